@@ -1,0 +1,1 @@
+"""Benchmarks of jaxops: run `python -m benchmarks --help` from a checkout."""

@@ -1,0 +1,187 @@
+"""Run XLA's real GPU compiler with no GPU present, and read what it made."""
+
+import dataclasses
+import functools
+import importlib.util
+import pathlib
+import re
+import shutil
+import subprocess
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+
+from jaxops._runtime.device import GPUS
+
+_LAUNCHED = re.compile(
+    r" = .*? (fusion|custom-call|copy|sort|transpose|while|conditional|dot|reduce|scatter)\("
+)
+
+
+def is_available() -> bool:
+    return (
+        importlib.util.find_spec("jax_plugins") is not None
+        and importlib.util.find_spec("jax_triton") is not None
+    )
+
+
+def _text_proto(fields: dict[str, Any]) -> str:
+    return " ".join(
+        f"{key} {{ {_text_proto(value)} }}" if isinstance(value, dict) else f"{key}: {value}"
+        for key, value in fields.items()
+    )
+
+
+@functools.cache
+def gpu_mesh(name: str) -> jax.sharding.Mesh:
+    """A mesh of one GPU that can be compiled for, but not run on."""
+    gpu = GPUS[name.upper()]
+    capability: dict[str, Any] = dict(zip(("major", "minor"), divmod(gpu.compute_capability, 10)))
+    if gpu.compute_capability >= 90:
+        capability["feature_extension"] = "ACCELERATED_FEATURES"
+    device = {
+        "name": f'"{gpu.kind}"',
+        "cuda_compute_capability": capability,
+        "core_count": gpu.cores,
+        "memory_bandwidth": int(gpu.bandwidth),
+        "shared_memory_per_block_optin": gpu.shared_memory,
+        "shared_memory_per_core": gpu.shared_memory + 1024,
+        "shared_memory_per_block": 48 << 10,
+        "l2_cache_size": 50 << 20,
+        "device_memory_size": 80 << 30,
+        "clock_rate_ghz": 1.98,
+        "fpus_per_core": 128,
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "threads_per_core_limit": 2048,
+        **{f"registers_per_{scope}_limit": 1 << 16 for scope in ("core", "block")},
+        **{f"thread_dim_limit_{axis}": limit for axis, limit in zip("xyz", (1024, 1024, 64))},
+        **{f"block_dim_limit_{axis}": limit for axis, limit in zip("xyz", (2**31 - 1, 65535, 65535))},
+        **{f"{part}_version": '"13.0.0"' for part in ("driver", "runtime", "compile_time_toolkit")},
+        "dnn_version": '"9.10.0"',
+    }
+    target = {
+        "platform_name": '"CUDA"',
+        "device_description_str": device["name"],
+        "dnn_version_info": {"major": 9, "minor": 10},
+        "gpu_device_info": device,
+    }
+    topology = topologies.get_topology_desc(
+        platform="cuda", target_config=_text_proto(target), topology="1x1x1"
+    )
+    return topologies.make_mesh(topology, (1,), ("gpu",))
+
+
+def _ptxas() -> str:
+    wheels = importlib.util.find_spec("nvidia")
+    folders = wheels.submodule_search_locations if wheels else None
+    found = [str(path) for folder in folders or () for path in pathlib.Path(folder).glob("*/bin/ptxas")]
+    return max(found, default=shutil.which("ptxas") or "ptxas")
+
+
+@dataclasses.dataclass(frozen=True)
+class CompiledKernel:
+    """One of jaxops's kernels, as PTX."""
+
+    name: str
+    ptx: str
+    shared_memory: int
+
+    @functools.cached_property
+    def _assembler_report(self) -> str:
+        architecture = re.findall(r"^\.target (\w+)", self.ptx, re.MULTILINE)[0]
+        with tempfile.TemporaryDirectory() as folder:
+            pathlib.Path(folder, "kernel.ptx").write_text(self.ptx)
+            command = [_ptxas(), "-v", f"-arch={architecture}", "kernel.ptx", "-o", "kernel.cubin"]
+            return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stderr
+
+    @property
+    def registers(self) -> int:
+        return int(re.findall(r"Used (\d+) registers", self._assembler_report)[0])
+
+    @property
+    def spilled_bytes(self) -> int:
+        return sum(map(int, re.findall(r"(\d+) bytes spill stores", self._assembler_report)))
+
+    @property
+    def uses_tensor_cores(self) -> bool:
+        return bool(re.search(r"wgmma\.mma_async|mma\.sync|tcgen05\.mma", self.ptx))
+
+    def _widths(self, instruction: str) -> set[int]:
+        found = re.findall(rf"\b{instruction}[\w.:]*?(?:\.v(\d))?\.(?:[bfus]|bf)(8|16|32|64|128)\s", self.ptx)
+        return {int(count or 1) * int(bits) // 8 for count, bits in found}
+
+    @property
+    def load_widths(self) -> set[int]:
+        """The bytes that one thread reads from global memory, for each kind of load."""
+        copies = re.findall(r"cp\.async\.c[ag]\.shared\.global[^;]*?\], (0x\w+|\d+)[,;]", self.ptx)
+        return self._widths(r"ld\.global") | {int(width, 0) for width in copies}
+
+    @property
+    def store_widths(self) -> set[int]:
+        return self._widths(r"st\.global")
+
+
+def _proto_fields(message: bytes) -> dict[int, Any]:
+    """The integer and length-delimited fields of a protobuf message, by number."""
+    at, fields = 0, {}
+
+    def varint() -> int:
+        nonlocal at
+        end = next(i for i in range(at, len(message)) if message[i] < 0x80) + 1
+        value, at = sum((byte & 0x7F) << 7 * i for i, byte in enumerate(message[at:end])), end
+        return value
+
+    while at < len(message):
+        (number, kind), value = divmod(varint(), 8), varint()
+        fields[number] = message[at : at + value] if kind == 2 else value
+        at += value if kind == 2 else 0
+    return fields
+
+
+def _operations(operation: Any) -> Iterator[Any]:
+    for inner in (inner for region in operation.regions for block in region for inner in block):
+        yield inner.operation
+        yield from _operations(inner.operation)
+
+
+def _triton_kernels(lowered: jax.stages.Lowered) -> Iterator[CompiledKernel]:
+    for operation in _operations(lowered.compiler_ir().operation):
+        attributes = operation.attributes
+        if operation.name == "stablehlo.custom_call" and "triton_kernel_call" in str(
+            attributes["call_target_name"]
+        ):
+            is_ffi = "mhlo.backend_config" in attributes
+            payload = attributes["mhlo.backend_config"]["opaque"] if is_ffi else attributes["backend_config"]
+            call = _proto_fields(_proto_fields(zlib.decompress(payload.value_bytes))[1])
+            kernel = _proto_fields(call[1])
+            yield CompiledKernel(kernel[1].decode(), kernel[4].decode(), kernel.get(3, 0))
+
+
+@dataclasses.dataclass(frozen=True)
+class CrossCompiled:
+    hlo: str
+    temporary_bytes: int
+    kernels: tuple[CompiledKernel, ...]  # jaxops's own
+
+    @property
+    def launches(self) -> list[str]:
+        """The instructions of the entry computation that run on the GPU; a loop counts once."""
+        entry = self.hlo[self.hlo.index("\nENTRY ") :]
+        return [line.strip() for line in entry.splitlines() if _LAUNCHED.search(line)]
+
+
+def cross_compile(fn: Callable[..., Any], *args: Any, gpu: str = "H100", **jit_options: Any) -> CrossCompiled:
+    """Compile `fn` for `gpu`. The leaves of `args` need only a shape and a dtype."""
+    mesh = gpu_mesh(gpu)
+    whole = jax.NamedSharding(mesh, jax.P())
+    types = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=whole), args)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        lowered = jax.jit(fn, **jit_options).lower(*types)
+    compiled = lowered.compile()
+    kernels = tuple(_triton_kernels(lowered))
+    return CrossCompiled(compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes, kernels)

@@ -1,0 +1,1 @@
+"""The einsum front end: from an equation to a sequence of primitives."""

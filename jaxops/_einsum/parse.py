@@ -1,0 +1,141 @@
+"""Read an einsum equation and check it against its operands' shapes. No JAX here."""
+
+import collections
+import dataclasses
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+Term = tuple[str, ...]
+ELLIPSIS = "..."
+
+
+@dataclasses.dataclass(frozen=True)
+class Equation:
+    """An equation as written: `output` is None where it is implicit, and terms may hold ELLIPSIS."""
+
+    text: str
+    inputs: tuple[Term, ...]
+    output: Term | None
+    caller: str = "einsum"
+
+    def __str__(self) -> str:
+        text = self.text if len(self.text) <= 80 else f"{self.text[:40]} [cut] {self.text[-30:]}"
+        return f'{self.caller}("{text}")'
+
+    def error(self, message: str) -> ValueError:
+        return ValueError(f"{self}: {message}")
+
+
+@dataclasses.dataclass(frozen=True)
+class SizedEquation:
+    """An equation with a label on every axis. An axis of size 1 may broadcast to its label's size."""
+
+    inputs: tuple[Term, ...]
+    output: Term
+    sizes: dict[str, Any]
+
+
+def _read_term(text: str, where: str, equation: Equation) -> Term:
+    before, dots, after = text.partition(ELLIPSIS)
+    for character in before + after:
+        if character == ".":
+            raise equation.error(
+                f'{where} has a stray "."; an ellipsis is three dots, at most once in a term'
+            )
+        if character.isascii() and not character.isalnum():
+            advice = '; the arrow is "->", and comes once' if character in "->" else ""
+            raise equation.error(f"{character!r} in {where} is not a label{advice}")
+    return (*before, *[dots] * bool(dots), *after)
+
+
+def parse_text(text: str) -> Equation:
+    written = Equation(text, (), None)
+    # Editors and papers turn the arrow and the dots into single characters.
+    plain = (
+        "".join(text.split())
+        .replace("\N{RIGHTWARDS ARROW}", "->")
+        .replace("\N{HORIZONTAL ELLIPSIS}", ELLIPSIS)
+    )
+    left, arrow, right = plain.partition("->")
+    inputs = tuple(_read_term(term, f"operand {i}", written) for i, term in enumerate(left.split(",")))
+    return Equation(text, inputs, _read_term(right, "the output", written) if arrow else None)
+
+
+def _read_sublist(sublist: Any, where: str) -> Term:
+    if not isinstance(sublist, Sequence) and getattr(sublist, "ndim", None) != 1:
+        raise TypeError(
+            f'einsum: the first argument must be an equation such as "ij,jk->ik", or each operand must be '
+            f"followed by a list of labels; for {where} that is a {type(sublist).__name__}"
+        )
+    labels = list(sublist.tolist() if hasattr(sublist, "tolist") else sublist)
+    for label in labels:
+        if label is not Ellipsis and not isinstance(label, numbers.Integral | str):
+            raise TypeError(f"einsum: the labels of {where} must be integers, strings or ..., not {label!r}")
+    term = tuple(ELLIPSIS if label is Ellipsis else str(label) for label in labels)
+    if term.count(ELLIPSIS) > 1:
+        raise ValueError(f"einsum: the labels of {where} hold more than one ellipsis")
+    return term
+
+
+def parse_interleaved(arguments: Sequence[Any]) -> tuple[Equation, list[Any]]:
+    """The form `a, [0, 1], b, [1, 2], [0, 2]`."""
+    if len(arguments) < 2:
+        raise ValueError('einsum needs an equation and its operands, as in einsum("ij,jk->ik", a, b)')
+    inputs = tuple(_read_sublist(labels, f"operand {i}") for i, labels in enumerate(arguments[1::2]))
+    output = _read_sublist(arguments[-1], "the output") if len(arguments) % 2 else None
+    text = ", ".join(map(" ".join, inputs)) + ("" if output is None else f" -> {' '.join(output)}")
+    return Equation(text, inputs, output), list(arguments[: 2 * len(inputs) : 2])
+
+
+def _expand(term: Term, rank: int) -> Term:
+    """Label the `rank` axes of an ellipsis from the right, so that they line up as in broadcasting."""
+    if ELLIPSIS not in term:
+        return term
+    at = term.index(ELLIPSIS)
+    return (*term[:at], *(f"{ELLIPSIS}{-axis}" for axis in range(rank, 0, -1)), *term[at + 1 :])
+
+
+def _implicit_order(label: str) -> tuple[int, int | str]:
+    return (0, int(label)) if label.isascii() and label.removeprefix("-").isdigit() else (1, label)
+
+
+def _sizes(equation: Equation, inputs: Sequence[Term], shapes: Sequence[tuple[Any, ...]]) -> dict[str, Any]:
+    sizes: dict[str, Any] = {}
+    set_by: dict[str, int] = {}
+    for position, (term, shape) in enumerate(zip(inputs, shapes)):
+        own: dict[str, Any] = {}
+        for label, size in zip(term, shape):
+            name = f'axis {label.removeprefix(ELLIPSIS)} of "..."' if label.startswith(ELLIPSIS) else label
+            if own.setdefault(label, size) != size:
+                raise equation.error(f"{name} is both {own[label]} and {size} in operand {position}")
+            if sizes.get(label, 1) == 1:
+                sizes[label], set_by[label] = size, position
+            elif size not in (1, sizes[label]):
+                first = f"{sizes[label]} in operand {set_by[label]}"
+                raise equation.error(f"{name} is {first} but {size} in operand {position}")
+    return sizes
+
+
+def apply_shapes(equation: Equation, shapes: Sequence[tuple[Any, ...]]) -> SizedEquation:
+    if len(shapes) != len(equation.inputs):
+        given = f"{len(shapes)} {'was' if len(shapes) == 1 else 'were'} given"
+        listed = f", of shapes {', '.join(map(str, shapes[:8]))}" if shapes else ""
+        raise equation.error(f"the equation names {len(equation.inputs)} operands but {given}{listed}")
+    inputs, broadcast_rank = [], 0
+    for position, (term, shape) in enumerate(zip(equation.inputs, shapes)):
+        named = len(term) - term.count(ELLIPSIS)
+        if len(shape) < named or (len(shape) > named and ELLIPSIS not in term):
+            labels = f'{named} label{"s" * (named != 1)}, "{"".join(term)}"'
+            raise equation.error(f"operand {position} has {labels}, but its shape is {shape}")
+        inputs.append(_expand(term, len(shape) - named))
+        broadcast_rank = max(broadcast_rank, len(shape) - named)
+
+    counts = collections.Counter(label for term in equation.inputs for label in term if label != ELLIPSIS)
+    output = equation.output
+    if output is None:
+        output = (ELLIPSIS, *sorted((label for label in counts if counts[label] == 1), key=_implicit_order))
+    for label in output:
+        if label != ELLIPSIS and label not in counts:
+            raise equation.error(f"{label} is in the output but in no operand")
+    return SizedEquation(tuple(inputs), _expand(output, broadcast_rank), _sizes(equation, inputs, shapes))

@@ -1,0 +1,68 @@
+"""The steps of an einsum that touch one array. XLA fuses them with their neighbours."""
+
+import functools
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops._runtime.arrays import accumulator_dtype, align, cast
+from jaxops._runtime.labels import Term, distinct
+from jaxops._runtime.sharding import is_sharded
+
+
+class Labelled(NamedTuple):
+    array: Any
+    term: Term
+
+
+def drop_broadcast_axes(value: Labelled, sizes: dict[str, Any]) -> Labelled:
+    """An axis of size 1 under a longer label is as if the operand lacked the label."""
+    dropped = [axis for axis, label in enumerate(value.term) if value.array.shape[axis] != sizes[label]]
+    term = tuple(label for axis, label in enumerate(value.term) if axis not in dropped)
+    return Labelled(lax.squeeze(value.array, dropped), term)
+
+
+def _diagonals(value: Labelled) -> Labelled:
+    array, term = value
+    labels = distinct(term)
+    if labels != term and is_sharded([array]):  # a gather has no sharding rule
+        return Labelled(jnp.einsum(array, list(map(labels.index, term)), list(range(len(labels)))), labels)
+    while repeated := [label for label in term if term.count(label) > 1]:
+        first = term.index(repeated[0])
+        second = term.index(repeated[0], first + 1)
+        term = (*term[:first], *term[first + 1 : second], *term[second + 1 :], repeated[0])
+        size, others = array.shape[first], jnp.moveaxis(array, (first, second), (-2, -1))
+        array = lax.slice_in_dim(others.reshape(*others.shape[:-2], size * size), 0, None, size + 1, axis=-1)
+    return Labelled(array, term)
+
+
+def keep_only(value: Labelled, needed: Collection[str], dtype: Any) -> Labelled:
+    """Take the diagonal of each repeated label, and sum the labels not `needed` for a result of `dtype`."""
+    array, term = _diagonals(value)
+    if not (summed := [axis for axis, label in enumerate(term) if label not in needed]):
+        return Labelled(array, term)
+    with jax.numpy_dtype_promotion("standard"):
+        wide = (
+            dtype
+            if array.dtype.itemsize < 2 and dtype != jnp.bool_
+            else jnp.promote_types(array.dtype, dtype)
+        )
+    add = lax.reduce_or if wide == jnp.bool_ else lax.reduce_sum
+    total = cast(add(cast(array, accumulator_dtype(wide)), summed), wide)
+    return Labelled(total, tuple(label for label in term if label in needed))
+
+
+def spread_to(value: Labelled, output: Term) -> jax.Array:
+    """Lay `value` out as `output`, with zeros off the diagonal of each repeated label."""
+    array = align(value.array, value.term, distinct(output))
+    if not (repeats := [axis for axis, label in enumerate(output) if output.index(label) != axis]):
+        return array
+    shape = [array.shape[distinct(output).index(label)] for label in output]
+    position = functools.partial(lax.broadcasted_iota, jnp.int32, shape)
+    on_diagonal = functools.reduce(
+        lax.bitwise_and, (position(a) == position(output.index(output[a])) for a in repeats)
+    )
+    return jnp.where(on_diagonal, lax.expand_dims(array, repeats), jnp.zeros_like(array, shape=()))

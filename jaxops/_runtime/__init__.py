@@ -1,0 +1,1 @@
+"""What every operation shares: options, devices, dispatch, sharding and kernel launches."""

@@ -1,0 +1,71 @@
+"""Small facts about arrays and dtypes that every operation needs."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops._runtime.labels import Term
+
+KERNEL_FLOATS = tuple(map(jnp.dtype, ("float16", "bfloat16", "float32", "float64")))
+
+
+class ArrayType(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+
+def as_operand(value: Any, name: str) -> Any:
+    """`value` as something that jit accepts, without moving it to a device."""
+    if isinstance(value, jax.Array | np.ndarray | np.generic | bool | int | float | complex):
+        return value
+    if convert := getattr(value, "__jax_array__", None):
+        return convert()
+    advice = "; convert it with jnp.asarray" if isinstance(value, list | tuple) else ""
+    raise TypeError(f"{name} must be an array or a scalar, not {type(value).__name__}{advice}")
+
+
+def accumulator_dtype(dtype: Any) -> np.dtype:
+    """The dtype in which sums of `dtype` are formed: floats of under 32 bits widen."""
+    dtype = jnp.dtype(dtype)
+    return np.dtype("float32") if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
+
+
+def cast(array: Any, dtype: Any) -> jax.Array:
+    """Convert, keeping a weak type where nothing changes, and the real part where `dtype` is real."""
+    if array.dtype == dtype:
+        return array
+    if jnp.iscomplexobj(array) and not jnp.issubdtype(dtype, jnp.complexfloating):
+        array = array.real
+    return lax.convert_element_type(array, dtype)
+
+
+def with_weak_type(array: jax.Array, weak_type: bool) -> jax.Array:
+    if jax.typeof(array).weak_type == weak_type:
+        return array
+    return lax.convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=weak_type, sharding=None)
+
+
+def align(array: Any, term: Term, to: Term) -> jax.Array:
+    """Lay `array` out along the labels `to`, with an axis of size 1 for each that it lacks."""
+    order = [term.index(label) for label in to if label in term]
+    missing = [axis for axis, label in enumerate(to) if label not in term]
+    return lax.expand_dims(lax.transpose(array, order), missing)
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def ceil_power_of_two(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()

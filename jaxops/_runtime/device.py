@@ -1,0 +1,91 @@
+"""The device that a computation is compiled for, and what it can do."""
+
+import dataclasses
+import re
+from typing import Any
+
+import jax
+
+SECTOR_BYTES = 32  # the unit in which a GPU moves global memory
+LINE_BYTES = 128
+MAX_PROGRAMS = 2**31 - 1  # of a one-dimensional grid
+LAUNCH_SECONDS = 3e-6
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    """An NVIDIA GPU's limits and datasheet rates, in bytes and in operations a second."""
+
+    kind: str
+    compute_capability: int
+    cores: int
+    shared_memory: int
+    bandwidth: float
+    half_flops: float  # dense 16-bit tensor cores; TF32 runs at half of this
+    single_flops: float
+    double_flops: float
+
+
+GPUS = {
+    "T4": Gpu("Tesla T4", 75, 40, 65536, 0.32e12, 65e12, 8.1e12, 0.25e12),
+    "A100": Gpu("NVIDIA A100", 80, 108, 166912, 2.0e12, 312e12, 19.5e12, 19.5e12),
+    "A10": Gpu("NVIDIA A10", 86, 72, 101376, 0.6e12, 125e12, 31e12, 0.49e12),
+    "L4": Gpu("NVIDIA L4", 89, 58, 101376, 0.3e12, 121e12, 30e12, 0.47e12),
+    "H100": Gpu("NVIDIA H100 80GB HBM3", 90, 132, 232448, 3.35e12, 989e12, 67e12, 67e12),
+    "H200": Gpu("NVIDIA H200", 90, 132, 232448, 4.8e12, 989e12, 67e12, 67e12),
+    "B200": Gpu("NVIDIA B200", 100, 148, 232448, 7.7e12, 2250e12, 75e12, 37e12),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """Where an operation will run. `gpu` is None on everything but a recognised NVIDIA GPU."""
+
+    kind: str
+    gpu: Gpu | None = None
+    # Only named to `explain`: what is installed on this machine has no bearing on it.
+    hypothetical: bool = False
+
+
+def _listed(kind: str) -> Gpu | None:
+    words = re.findall(r"[A-Z]+\d+", kind.upper())
+    return next((GPUS[word] for word in words if word in GPUS), None)
+
+
+def _attached(device: Any) -> Gpu:
+    """Limits from the device itself. An unlisted card borrows a relative's rates per core."""
+    capability = round(float(device.compute_capability) * 10)
+    relatives = [gpu for gpu in GPUS.values() if gpu.compute_capability == capability]
+    model = _listed(device.device_kind) or next(iter(relatives), GPUS["A10"])
+    scale = device.core_count / model.cores
+    rates = (model.bandwidth, model.half_flops, model.single_flops, model.double_flops)
+    limits = (capability, device.core_count, device.shared_memory_per_block_optin)
+    return Gpu(device.device_kind, *limits, *(rate * scale for rate in rates))
+
+
+def device_target(device: Any) -> Target:
+    is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+    return Target(device.device_kind, _attached(device) if is_cuda else None)
+
+
+def named_target(name: str) -> Target:
+    if name.lower() in ("cpu", "tpu"):
+        return Target(name.lower(), hypothetical=True)
+    if gpu := _listed(name):
+        return Target(gpu.kind, gpu, hypothetical=True)
+    raise ValueError(f"device must be a jax.Device or one of cpu, tpu, {', '.join(GPUS)}, not {name!r}")
+
+
+def default_device() -> Any:
+    chosen = jax.config.jax_default_device
+    return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
+
+
+def gpu_target(mesh: jax.sharding.AbstractMesh) -> Target:
+    """The GPU to compile for: the mesh's device where it has one, else the default device."""
+    abstract = mesh.abstract_device
+    kind = abstract.device_kind if abstract else None
+    for device in (default_device(), *jax.local_devices()):
+        if device.platform == "gpu" and kind in (None, device.device_kind):
+            return device_target(device)
+    return Target(kind, _listed(kind)) if kind else Target("an unnamed GPU")
