@@ -72,7 +72,9 @@ def trace(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Jaxpr, list[Any]
     def with_arrays(*arrays: Any) -> Any:
         given = iter(arrays)
         return fn(
-            *tree.unflatten([next(given) if traced else leaf for leaf, traced in zip(leaves, is_array)])
+            *jax.tree.unflatten(
+                tree, [next(given) if traced else leaf for leaf, traced in zip(leaves, is_array)]
+            )
         )
 
     arrays = [leaf for leaf, traced in zip(leaves, is_array) if traced]

@@ -62,9 +62,9 @@ def tile_seconds(tiles: Tiles) -> float:
     )
     idle = ceil_div(tiles.programs, gpu.cores) * gpu.cores / tiles.programs
     times = [*(limit * idle for limit in limits), ceil_div(tiles.programs, slots) * waits * MEMORY_LATENCY]
-    # A program alone on its multiprocessor has nobody to hide its first load and last store.
-    overlap = 0.2 if tiles.resident > 1 else 0.3
-    return (max(times) + overlap * (sum(times) - max(times))) * scattered + _scratch_seconds(tiles)
+    # With no long loop to pipeline, only other programs can hide one's loads and stores.
+    exposed = 0.15 + (0.85 if tiles.steps < 4 else 0.15) / tiles.resident
+    return (max(times) + exposed * (sum(times) - max(times))) * scattered + _scratch_seconds(tiles)
 
 
 def kernel_seconds(tiles: Tiles) -> float:

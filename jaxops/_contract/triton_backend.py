@@ -28,7 +28,7 @@ class Sum(NamedTuple):
 
     shape: tuple[int, ...]
     as_matrices: bool
-    # Triton would transpose it in copies of 4 bytes. Any arithmetic on it makes those 16, through registers.
+    # Triton would transpose it in 4-byte copies. Any arithmetic on it makes them 16, via registers.
     left_in_registers: bool
     precision: str
     steps: int

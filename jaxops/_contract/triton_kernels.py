@@ -5,6 +5,24 @@ import triton.language as tl
 
 
 @triton.jit
+def _span_offsets(lane: tl.tensor, program: tl.tensor, step: tl.tensor, SPAN: tl.constexpr) -> tuple:
+    index = tl.zeros_like(lane)
+    if SPAN.tile > 1:
+        index = lane // SPAN.lane_period % SPAN.tile
+    if SPAN.tiles > 1:
+        number = step if SPAN.summed else program
+        index += (number // SPAN.period % SPAN.tiles).to(lane.dtype) * SPAN.tile
+    offsets = tl.zeros_like(lane)
+    for d in tl.static_range(len(SPAN.digits)):
+        digit = index // SPAN.digits[d][0]
+        if d + 1 < len(SPAN.digits):
+            digit %= SPAN.digits[d][1]
+        offsets += digit * SPAN.digits[d][2]
+    inside = index < SPAN.extent if SPAN.extent % SPAN.tile != 0 else tl.full(lane.shape, True, tl.int1)
+    return offsets, inside
+
+
+@triton.jit
 def _side_offsets(program: tl.tensor, step: tl.tensor, SIDE: tl.constexpr, WIDE: tl.constexpr) -> tuple:
     lane = tl.arange(0, SIDE.lanes)
     if WIDE:
@@ -12,34 +30,11 @@ def _side_offsets(program: tl.tensor, step: tl.tensor, SIDE: tl.constexpr, WIDE:
     offsets = tl.zeros_like(lane)
     inside = tl.full((SIDE.lanes,), True, tl.int1)
     for s in tl.static_range(len(SIDE.spans)):
-        offsets, inside = _add_span(offsets, inside, lane, program, step, SIDE.spans[s])
+        more, also_inside = _span_offsets(lane, program, step, SIDE.spans[s])
+        offsets += more
+        inside &= also_inside
     if SIDE.contiguous > 0:  # Triton cannot see this through the divisions
         offsets = tl.max_contiguous(tl.multiple_of(offsets, SIDE.contiguous), SIDE.contiguous)
-    return offsets, inside
-
-
-@triton.jit
-def _add_span(
-    offsets: tl.tensor,
-    inside: tl.tensor,
-    lane: tl.tensor,
-    program: tl.tensor,
-    step: tl.tensor,
-    SPAN: tl.constexpr,
-) -> tuple:
-    index = tl.zeros_like(lane)
-    if SPAN.tile > 1:
-        index = lane // SPAN.lane_period % SPAN.tile
-    if SPAN.tiles > 1:
-        number = step if SPAN.summed else program
-        index += (number // SPAN.period % SPAN.tiles).to(lane.dtype) * SPAN.tile
-    if SPAN.extent % SPAN.tile != 0:
-        inside &= index < SPAN.extent
-    for d in tl.static_range(len(SPAN.digits)):
-        digit = index // SPAN.digits[d][0]
-        if d + 1 < len(SPAN.digits):
-            digit %= SPAN.digits[d][1]
-        offsets += digit * SPAN.digits[d][2]
     return offsets, inside
 
 

@@ -20,7 +20,7 @@ def resolve_precision(precision: Any) -> Precision:
     if isinstance(precision, lax.DotAlgorithm | _Preset):
         return precision
     if isinstance(precision, str) and precision in _Preset.__members__:
-        return _Preset[precision]
+        return _Preset.__members__[precision]
     try:
         lhs, rhs = precision if isinstance(precision, tuple | list) else (precision, precision)
         return lax.Precision(lhs), lax.Precision(rhs)

@@ -64,6 +64,7 @@ def implementation(
     """The chosen backend as a function of the operands."""
     if choice.backend == "xla":
         return functools.partial(operation.xla, problem)
+    assert choice.gpu is not None
     launcher: Callable[..., Any] = functools.partial(launch_on_gpu, choice.gpu)
     if interpret:
         from jaxops._runtime.interpret import launch_on_host
