@@ -1,0 +1,86 @@
+"""How much of each 32-byte sector that a kernel touches it uses, from the interpreter's addresses."""
+
+import collections
+import random
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._explain import Site, sites, trace
+from jaxops._runtime.arrays import ArrayType
+from jaxops._runtime.device import SECTOR_BYTES, named_target
+from jaxops._runtime.launch import TRITON_LOCK, Launch, fill_unused
+
+SAMPLED_PROGRAMS = 8
+SAMPLED_STEPS = 8
+
+
+def _sample(numbers: range, most: int) -> list[int]:
+    """The first, the last and some between. Random, as even spacing can meet only edge tiles."""
+    if len(numbers) <= most:
+        return list(numbers)
+    return [numbers[0], *sorted(random.Random(0).sample(numbers[1:-1], most - 2)), numbers[-1]]
+
+
+def _sampled_range(*bounds: Any) -> list[int]:
+    """Stands in for a kernel's `range`, so that a long loop ends soon and its stores are still seen."""
+    known = (bound.handle.data.item() if hasattr(bound, "handle") else bound for bound in bounds)
+    return _sample(range(*known), SAMPLED_STEPS)
+
+
+def _launches(site: Site) -> list[tuple[Launch, list[ArrayType]]]:
+    """Each launch that a site makes, with the types of its inputs."""
+    problem, choice = site.decision.problem, site.decision.choice
+    captured = []
+
+    def capture(launch: Launch, inputs: Sequence[Any]) -> list[jax.Array]:
+        captured.append((launch, [ArrayType(array.shape, array.dtype) for array in fill_unused(inputs)]))
+        return [jnp.zeros(*output) for output in launch.outputs]
+
+    run = site.operation.kernels[choice.backend].run
+    types = (jax.ShapeDtypeStruct(*operand) for operand in problem.operands)
+    jax.eval_shape(lambda *operands: run(problem, choice.tiles, capture, *operands), *types)
+    return captured
+
+
+def launch_sector_use(launch: Launch, inputs: Sequence[ArrayType]) -> dict[str, float]:
+    """Bytes used over bytes touched, for each argument that a sample of the launch's programs reaches."""
+    from jaxops._runtime.interpret import run_programs
+
+    # The system maps zeros lazily, so full-size buffers cost only the pages that are written.
+    buffers = [np.zeros(*array) for array in (*inputs, *launch.outputs)]
+    used: collections.Counter[int] = collections.Counter()
+    touched: collections.Counter[int] = collections.Counter()
+
+    def observe(_access: str, position: int, elements: np.ndarray) -> None:
+        buffer = buffers[position]
+        offsets = np.unique(elements) * buffer.itemsize
+        starts = np.unique(offsets // SECTOR_BYTES) * SECTOR_BYTES
+        used[position] += offsets.size * buffer.itemsize
+        # No kernel could use what lies past a buffer's end, as it does after a scalar.
+        touched[position] += int(np.minimum(SECTOR_BYTES, buffer.nbytes - starts).sum())
+
+    module = sys.modules[launch.kernel.fn.__module__]
+    with TRITON_LOCK, mock.patch.object(module, "range", _sampled_range, create=True):
+        run_programs(launch, buffers, _sample(range(launch.programs), SAMPLED_PROGRAMS), observe)
+    return {launch.kernel.arg_names[at]: used[at] / touched[at] for at in sorted(used)}
+
+
+def sector_use(fn: Callable[..., Any], *args: Any, gpu: str = "H100") -> dict[str, float]:
+    """For each argument of the Triton kernels in `fn(*args)`, the share of touched sectors' bytes in use.
+
+    Each load or store of a tile counts alone, so no cache is assumed. The worst launch is reported,
+    and the result is empty where no kernel runs. `args` need only shapes and dtypes: kernels see zeros.
+    """
+    worst: dict[str, float] = {}
+    for site in sites(*trace(fn, args), named_target(gpu)):
+        if site.decision.choice.backend == "triton":
+            for launch, inputs in _launches(site):
+                for name, share in launch_sector_use(launch, inputs).items():
+                    worst[name] = min(share, worst.get(name, 1.0))
+    return worst
