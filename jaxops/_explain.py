@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from jaxops._runtime import device as devices
@@ -51,12 +50,14 @@ class Explanation:
 class Site:
     """A primitive in a traced function, with the decision that lowering will make for it."""
 
-    equation: JaxprEqn
+    equation: Any
     operation: Operation
     decision: Decision
 
 
-def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    from jax.extend.core import jaxprs_in_params  # on import it would load Pallas
+
     for equation in jaxpr.eqns:
         if equation.primitive in OPERATIONS:
             yield equation
@@ -64,7 +65,7 @@ def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from _equations(inner)
 
 
-def trace(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Jaxpr, list[Any]]:
+def trace(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, list[Any]]:
     """The live part of `fn`, and the values of its inputs. Arguments that are not arrays stay static."""
     leaves, tree = jax.tree.flatten(tuple(args))
     is_array = [hasattr(leaf, "shape") and hasattr(leaf, "dtype") for leaf in leaves]
@@ -102,7 +103,7 @@ def target_of(device: Any) -> devices.Target:
     return devices.gpu_target(mesh) if is_gpu else devices.Target(mesh.abstract_device.device_kind)
 
 
-def sites(jaxpr: Jaxpr, inputs: Sequence[Any], target: devices.Target) -> Iterator[Site]:
+def sites(jaxpr: Any, inputs: Sequence[Any], target: devices.Target) -> Iterator[Site]:
     for equation in _equations(jaxpr):
         operation, params, result = OPERATIONS[equation.primitive], equation.params, equation.outvars[0].aval
         mesh = result.sharding.mesh  # type: ignore[attr-defined]

@@ -67,7 +67,8 @@ def _verdict(problem: Problem, gpu: Gpu) -> Verdict:
         return Verdict(False, "it is compute-bound, where cuBLAS outweighs the transposes")
     ours, theirs = cost.kernel_seconds(_tilings(problem, gpu)[0]), cost.xla_seconds(layout, gpu)
     copies = sum(layout.nbytes[tensor] for tensor in copied) / 2**20
-    reason = f"modelled at {ours * 1e6:.0f} us against {theirs * 1e6:.0f} us for XLA, which transposes {copies:.0f} MiB"
+    times = f"{ours * 1e6:.0f} us against {theirs * 1e6:.0f} us"
+    reason = f"modelled at {times} for XLA, which transposes {copies:.0f} MiB"
     return Verdict(ours * MARGIN < theirs, reason)
 
 

@@ -119,18 +119,10 @@ def evaluate(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, a
     """An `alpha` or `beta` of None stands for 1."""
     equation = apply_shapes(request.equation, [operand.shape for operand in operands])
     output, sizes = equation.output, equation.sizes
-    dtype, weak_type = (
-        (request.dtype, False)
-        if request.dtype
-        else jax.dtypes.result_type(*operands, return_weak_type_flag=True)
-    )
-    final = dtype
-    if extras := [extra for extra in (alpha, beta, addend) if extra is not None]:
-        product = jax.ShapeDtypeStruct((), dtype, weak_type=weak_type)
-        promoted = jax.eval_shape(
-            lambda *terms: sum(terms[1:], terms[0]), product, *(jnp.zeros_like(x, shape=()) for x in extras)
-        )
-        final, weak_type = promoted.dtype, promoted.weak_type
+    extras = [extra for extra in (alpha, beta, addend) if extra is not None]
+    factors = operands if request.dtype is None else [request.dtype]
+    dtype = jax.dtypes.result_type(*factors)
+    final, weak_type = jax.dtypes.result_type(*factors, *extras, return_weak_type_flag=True)
     if addend is not None:
         _check_addend(request.equation, addend, tuple(sizes[label] for label in output))
     if not request.reads_addend:

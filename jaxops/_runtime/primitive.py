@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
 from jax.interpreters import mlir, xla
 from jax.sharding import NamedSharding
 
@@ -16,6 +15,7 @@ from jaxops._runtime import sharding
 from jaxops._runtime.arrays import ArrayType
 from jaxops._runtime.device import Target, gpu_target
 from jaxops._runtime.dispatch import Choice, choose
+from jaxops._runtime.jax_core import Primitive
 from jaxops._runtime.launch import compiling_triton, launch_on_gpu
 from jaxops._runtime.operation import Operation, Problem, Spec
 from jaxops._runtime.options import Options

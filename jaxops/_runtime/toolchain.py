@@ -7,11 +7,11 @@ import importlib.util
 
 import jax
 import numpy as np
-from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxops._runtime.arrays import ArrayType
 from jaxops._runtime.device import Gpu
+from jaxops._runtime.jax_core import Primitive
 from jaxops._runtime.launch import Launch, compiling_triton, launch_on_gpu
 
 PACKAGES = ("jax", "jaxlib", "jax-triton", "triton", "numpy")

@@ -1,0 +1,90 @@
+"""Run a function on a named backend, and make sure that this backend is what ran."""
+
+import dataclasses
+import importlib.util
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops._explain import target_of
+
+# Relative to the largest expected magnitude: a few roundings of each dtype.
+TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 1e-5, "complex64": 1e-5}
+_CALLS = {"triton": "triton_kernel_call", "pallas": "mosaic_gpu"}
+
+
+def has_gpu(capability=80):
+    gpu = target_of(None).gpu
+    return gpu is not None and gpu.compute_capability >= capability
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    name: str
+
+    @classmethod
+    def or_skip(cls, name):
+        if name == "triton" and not importlib.util.find_spec("triton"):
+            pytest.skip("needs triton")
+        return cls(name)
+
+    @property
+    def interpreted(self):
+        return self.name != "xla" and not has_gpu()
+
+    def options(self, **more):
+        return jaxops.options(backend=self.name, interpret=self.interpreted, **more)
+
+    def run(self, fn, *args, precision="highest", **options):
+        with self.options(**options), jax.default_matmul_precision(precision):
+            jitted = jax.jit(fn)
+            used = {op.backend for op in jaxops.explain(jitted, *args).operations if "empty" not in op.reason}
+            assert used <= {self.name}
+            lowered = jitted.lower(*args)
+            marker = "callback" if self.interpreted else _CALLS.get(self.name)
+            assert marker is None or not used or marker in lowered.as_text()
+            return jax.block_until_ready(lowered.compile()(*args))
+
+
+def widened(array):
+    array = np.asarray(array)
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def assert_close(found, expected, tolerance=None):
+    """Compare pytrees, each leaf to the accuracy of its own dtype."""
+    found, expected = jax.tree.leaves(found), jax.tree.leaves(expected)
+    assert len(found) == len(expected) > 0
+    for ours, theirs in zip(found, expected):
+        assert ours.shape == np.shape(theirs)
+        if not jnp.issubdtype(ours.dtype, jnp.inexact):
+            np.testing.assert_array_equal(ours, theirs)
+            continue
+        theirs = widened(theirs)
+        scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1)
+        allowed = tolerance or TOLERANCES.get(ours.dtype.name, 1e-13)
+        np.testing.assert_allclose(widened(ours), theirs, rtol=0, atol=allowed * scale)
+
+
+def normal(rng, shape, dtype="float32"):
+    values = rng.standard_normal(shape)
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        values = values + 1j * rng.standard_normal(shape)
+    elif not jnp.issubdtype(dtype, jnp.floating):
+        values = rng.integers(0, 4, shape) - jnp.issubdtype(dtype, jnp.signedinteger)
+    return np.asarray(values).astype(jnp.dtype(dtype))
+
+
+def shapes_of(equation, sizes):
+    return [tuple(sizes[label] for label in term) for term in equation.split("->")[0].split(",")]
+
+
+def operands_of(rng, equation, sizes, dtype="float32"):
+    return [normal(rng, shape, dtype) for shape in shapes_of(equation, sizes)]
+
+
+def abstract(shape, dtype="float32"):
+    return jax.ShapeDtypeStruct(shape, dtype)

@@ -1,0 +1,47 @@
+import re
+
+import pytest
+
+import jaxops
+from jaxops.__main__ import main
+
+
+@pytest.mark.values
+def test_the_self_check_passes(capsys):
+    assert main([]) == 0
+    printed = capsys.readouterr().out
+    assert all(
+        text in printed for text in ("jax 0.", "backend:", "jit ok   vmap ok   grad ok", "All checks passed")
+    )
+
+
+def test_the_self_check_notices_a_wrong_result(capsys, monkeypatch):
+    monkeypatch.setattr("jaxops._cli.self_check._backends", lambda: {"xla": {"backend": "xla"}})
+    monkeypatch.setattr(jaxops, "matmul", lambda a, b: 1.001 * a @ b)
+    assert main([]) == 1
+    assert "WRONG" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("sizes", [["i=8", "j=4", "k=2"], ["i=8,", "j", "=", "4,k=2"]])
+def test_an_equation_shows_plan_error_and_time(capsys, sizes):
+    assert main(["ij, jk", *sizes, "--device", "H100"]) == 0
+    printed = capsys.readouterr().out
+    assert "ij,jk->ik on float32[8,4], float32[4,2]" in printed and "On NVIDIA H100" in printed
+    assert float(re.search(r"jaxops.einsum +[\d.]+ ms +(\S+)", printed)[1]) < 2e-3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["ij,jk", "i=2"], "needs a size for j, k"),
+        (["ij", "i=2", "j=-1"], "such as i=64, not 'j=-1'"),
+        (["ij", "i=2", "j=2", "z=3"], "z is not a label"),
+        (["ij", "i=2", "j=2", "i=3"], "i is given two sizes"),
+        (["ij->k", "i=2", "j=2"], "k is in the output but in no operand"),
+        (["ij", "i=1000000", "j=1000000"], "takes up to 2,147,483,648"),
+    ],
+)
+def test_bad_arguments(capsys, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    assert message in capsys.readouterr().err
