@@ -85,7 +85,7 @@ def _ptxas() -> str:
 
 @dataclasses.dataclass(frozen=True)
 class CompiledKernel:
-    """One of jaxops's kernels, as PTX."""
+    """A kernel, or a module of several, as PTX."""
 
     name: str
     ptx: str
@@ -101,7 +101,7 @@ class CompiledKernel:
 
     @property
     def registers(self) -> int:
-        return int(re.findall(r"Used (\d+) registers", self._assembler_report)[0])
+        return max(map(int, re.findall(r"Used (\d+) registers", self._assembler_report)))
 
     @property
     def spilled_bytes(self) -> int:

@@ -1,0 +1,79 @@
+"""Hand arrays to each library that a baseline may use, wait for its work, and take its results back."""
+
+import dataclasses
+import functools
+import importlib.util
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Library:
+    copy_from_jax: Callable[[jax.Array], Any]
+    to_jax: Callable[[Any], jax.Array]
+    # Takes the result of the latest call, and returns once all calls are done.
+    wait: Callable[[Any], Any]
+
+
+def on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+def share_the_gpu() -> None:
+    """Call before JAX starts: it would take most of the memory, and leave none for the others."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def _torch() -> Library | None:
+    import torch
+
+    if not (torch.cuda.is_available() if on_gpu() else jax.default_backend() == "cpu"):
+        return None
+    if on_gpu():
+        torch.set_float32_matmul_precision("high")  # TF32, which is JAX's default
+
+    def wait(_result: Any) -> None:
+        if on_gpu():
+            torch.cuda.synchronize()
+
+    return Library(
+        lambda array: torch.from_dlpack(array).clone(),
+        lambda tensor: jnp.from_dlpack(tensor.detach().contiguous()),
+        wait,
+    )
+
+
+def _cupy() -> Library | None:
+    if not on_gpu():
+        return None
+    os.environ["CUPY_TF32"] = "1"  # read on import
+    import cupy
+
+    # Through the host, which is slower than DLPack but asks nothing of either side's version.
+    return Library(
+        lambda array: cupy.asarray(np.asarray(array)),
+        lambda array: jnp.asarray(cupy.asnumpy(array)),
+        lambda _result: cupy.cuda.runtime.deviceSynchronize(),
+    )
+
+
+def _numpy() -> Library | None:
+    return Library(np.array, jnp.asarray, lambda _result: None) if jax.default_backend() == "cpu" else None
+
+
+def _jax() -> Library:
+    return Library(jnp.copy, jnp.asarray, jax.block_until_ready)
+
+
+_LOADERS = {"jax": _jax, "torch": _torch, "cupy": _cupy, "numpy": _numpy}
+
+
+@functools.cache
+def load_library(name: str) -> Library | None:
+    """None where the library is not installed, or cannot run on JAX's device."""
+    return _LOADERS[name]() if importlib.util.find_spec(name) else None

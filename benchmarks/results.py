@@ -1,0 +1,134 @@
+"""The results files: one for each device, updated a row at a time."""
+
+import contextlib
+import functools
+import importlib.metadata
+import json
+import os
+import pathlib
+import platform
+import re
+import subprocess
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from benchmarks.backends import NAMED_BACKENDS
+from benchmarks.case import Case
+
+ROOT = pathlib.Path(__file__).resolve().parent.parent
+RESULTS = ROOT / "benchmarks" / "results"
+_PACKAGES = (
+    "jax",
+    "jaxlib",
+    "jax-triton",
+    "triton",
+    "numpy",
+    "torch",
+    "cupy",
+    "cupy-cuda12x",
+    "cupy-cuda13x",
+)
+
+Row = dict[str, Any]
+
+
+def new_row(case: Case) -> Row:
+    names = {"suite": case.suite, "case": case.name, "description": case.description}
+    return names | {"backend": None, "accepted": [], "declined": {}, "failed": {}}
+
+
+@contextlib.contextmanager
+def recording_failure(row: Row, name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # whatever one implementation does, the others still get their turn
+        row["failed"].setdefault(name, f"{type(error).__name__}: {' '.join(str(error).split())[:500]}")
+
+
+def has_fault(row: Row) -> bool:
+    """Whether jaxops failed or could not be checked. A baseline's failure is no fault of ours."""
+    return any(name in row["failed"] for name in ("jaxops", "case", *NAMED_BACKENDS))
+
+
+def significant(value: float) -> float:
+    return float(f"{value:.4g}")
+
+
+def _git(*arguments: str) -> str:
+    return subprocess.run(["git", *arguments], cwd=ROOT, check=True, capture_output=True, text=True).stdout
+
+
+@functools.cache
+def _commit() -> str:
+    try:
+        is_dirty = bool(_git("status", "--porcelain", "--", "jaxops"))
+        return _git("rev-parse", "--short=12", "HEAD").strip() + "-dirty" * is_dirty
+    except (OSError, subprocess.CalledProcessError):
+        return os.environ.get("JAXOPS_COMMIT", "unknown")
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError, IndexError):
+        return re.findall(r"model name\s*: (.*)", pathlib.Path("/proc/cpuinfo").read_text())[0]
+    return platform.processor() or platform.machine()
+
+
+def read_results(path: pathlib.Path) -> dict[str, Any]:
+    try:
+        results = json.loads(path.read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise ValueError(f"{path} is not a results file ({error}); move it away") from None
+    if not isinstance(results, dict) or not {"device", "mode", "rows"} <= results.keys():
+        raise ValueError(f"{path} is not a results file; move it away")
+    return results
+
+
+def write_atomically(path: pathlib.Path, content: Any) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+    partial.replace(path)
+
+
+class ResultsFile:
+    """`out` is a folder, or a .json file. `compiled_for` names the GPU of a compile-only run."""
+
+    def __init__(self, out: pathlib.Path, compiled_for: str | None = None) -> None:
+        device = compiled_for or jax.devices()[0].device_kind
+        self.header = {"device": device, "mode": "compiled" if compiled_for else "measured"}
+        if device == "cpu":
+            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+            self.header["processor"] = f"{_processor()}, {cores} cores"
+        stem = re.sub(r"[^a-z0-9]+", "-", device.lower()) + "-compiled" * bool(compiled_for)
+        self.path = out if out.suffix == ".json" else out / f"{stem}.json"
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._stored()  # Refuse a wrong file before any work is done.
+
+    def _stored(self) -> dict[str, Any]:
+        if not self.path.exists():
+            return {"rows": []}
+        stored = read_results(self.path)
+        if (stored["device"], stored["mode"]) != (self.header["device"], self.header["mode"]):
+            raise ValueError(
+                f"{self.path} holds figures {stored['mode']} for {stored['device']}; change --out"
+            )
+        return stored
+
+    def add(self, row: Row, scale: float, ceilings: dict[str, float]) -> Row:
+        """Replaces the row of the same case and scale, so that a rehearsal never costs a full-size figure."""
+        stored, row = self._stored(), row | {"scale": scale, "commit": _commit()}
+        rows = {(old["suite"], old["case"], old["scale"]): old for old in (*stored["rows"], row)}
+        rates = stored.get("ceilings", {}) | {name: significant(rate) for name, rate in ceilings.items()}
+        run = {"commit": _commit(), "versions": _versions(), "ceilings": rates}
+        write_atomically(self.path, self.header | run | {"rows": list(rows.values())})
+        return row

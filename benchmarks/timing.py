@@ -1,0 +1,60 @@
+"""Time several callables against each other."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# A batch of calls lasts about this long, so that its one wait is a small part of it.
+BATCH_SECONDS = 0.03
+MOST_CALLS = 500
+
+
+class Timed(NamedTuple):
+    """`call` starts the work, and `wait` takes the latest call's result and returns when all is done."""
+
+    call: Callable[[], Any]
+    wait: Callable[[Any], Any]
+
+
+class Timing(NamedTuple):
+    median_ms: float
+    least_ms: float
+    spread: float  # the interquartile range over the median
+
+
+def _seconds_per_call(timed: Timed, calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls - 1):
+        timed.call()
+    timed.wait(timed.call())
+    return (time.perf_counter() - start) / calls
+
+
+def _warm_up(timed: Timed) -> int:
+    """Returns the calls in a batch. A lone call's time is mostly its wait, so the estimate is refined."""
+    _seconds_per_call(timed, 1)
+    calls = 1
+    for _ in range(2):
+        calls = min(math.ceil(BATCH_SECONDS / _seconds_per_call(timed, calls)), MOST_CALLS)
+        if calls == 1:
+            break
+    return calls
+
+
+def time_in_turn(contenders: Mapping[str, Timed], rounds: int) -> dict[str, Timing]:
+    """Wall time a call. Each round times a batch of each, so that drift in the clocks falls on all alike."""
+    names = list(contenders)
+    calls = {name: _warm_up(contenders[name]) for name in names}
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for number in range(rounds):
+        for place in range(len(names)):
+            name = names[(number + place) % len(names)]
+            samples[name].append(1e3 * _seconds_per_call(contenders[name], calls[name]))
+    timings = {}
+    for name, times in samples.items():
+        least, low, median, high = np.percentile(times, [0, 25, 50, 75]).tolist()
+        timings[name] = Timing(median, least, (high - low) / median)
+    return timings
