@@ -1,0 +1,36 @@
+"""One case of each kernel, for the stages that check repeatability, 64-bit offsets and memory accesses."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from benchmarks.case import Case
+from benchmarks.einsum_case import einsum_case
+
+
+class KernelCase(NamedTuple):
+    backend: str
+    # Takes a count, and returns a case whose largest array has at least that many elements.
+    build: Callable[[int], Case]
+    # Whether this kernel is the one that runs under deterministic=True.
+    deterministic: bool = True
+
+
+def _einsum(equation: str, long_label: str, sizes: Mapping[str, int], dtype: str) -> Callable[[int], Case]:
+    terms = [term for term in equation.replace("->", ",").split(",") if long_label in term]
+    row = max(math.prod(sizes[label] for label in term if label != long_label) for term in terms)
+    return lambda elements: einsum_case(
+        "kernels", equation, equation, {**sizes, long_label: elements // row + 1}, dtype
+    )
+
+
+# Extents that no tile divides, so that the masks are at work.
+KERNEL_CASES = {
+    "contract_tensor_cores": KernelCase(
+        "triton", _einsum("abc,bd->adc", "a", {"b": 40, "c": 72, "d": 40}, "bfloat16")
+    ),
+    "contract_multiply_add": KernelCase(
+        "triton", _einsum("bij,bjk->bik", "b", {"i": 3, "j": 3, "k": 3}, "float16")
+    ),
+    "contract_split_sum": KernelCase("triton", _einsum("ki,kj->ij", "k", {"i": 40, "j": 24}, "float32")),
+}

@@ -1,0 +1,161 @@
+import fcntl
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+
+import jaxops
+from benchmarks.accuracy import WrongResult
+from benchmarks.backends import on_backend
+from benchmarks.gpu_check import checks, command, journal
+from benchmarks.gpu_check.journal import Journal
+from benchmarks.gpu_check.kernel_cases import KERNEL_CASES
+from benchmarks.gpu_check.processes import Job, run_jobs
+from benchmarks.gpu_check.stages import ON_GPU, Stage, stages
+from benchmarks.results import ROOT
+from jaxops._runtime.primitive import OPERATIONS
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the GPU check is for Linux")
+
+
+def python_job(name, code, seconds=60):
+    return Job(name, [sys.executable, "-c", code], seconds)
+
+
+def parsed(*arguments):
+    run = command._parser().parse_args(arguments)
+    command._complete(run)
+    return run
+
+
+def test_a_hang_or_a_crash_costs_only_its_own_job():
+    jobs = [
+        python_job("hangs", "import time; time.sleep(600)", seconds=0.5),
+        python_job("crashes", "import os; os.kill(os.getpid(), 9)"),
+        python_job("fails", "raise SystemExit('wrong')"),
+        Job("is missing", ["/no/such/tool"], 60),
+        python_job("passes", "print('right')"),
+    ]
+    ended = {done.job.name: (done.status, done.output.strip()) for done in run_jobs(jobs, 2, 60)}
+    assert ended.pop("is missing")[0] == "failed"
+    assert ended == {
+        "hangs": ("timed out", ""),
+        "crashes": ("crashed", ""),
+        "fails": ("failed", "wrong"),
+        "passes": ("passed", "right"),
+    }
+
+
+def test_a_job_that_is_ended_takes_its_children_with_it(tmp_path):
+    code = f"""
+import fcntl, os, time
+lock = open({str(tmp_path / "lock")!r}, "w")
+fcntl.flock(lock, fcntl.LOCK_EX)
+if os.fork() == 0:
+    time.sleep(60)
+"""
+    (done,) = run_jobs([python_job("leaves a child", code)], 1, 60)
+    assert done.status == "passed"
+    started = time.monotonic()
+    with (tmp_path / "lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+    assert time.monotonic() - started < 50  # the child would have held it for 60
+
+
+def test_a_stage_that_runs_out_of_time_resumes_where_it_stopped(tmp_path):
+    log = Journal(tmp_path / "journal.jsonl")
+    log.record("stage", "done", "passed")
+    slow = Stage(
+        "stage", [python_job("done", "1 / 0"), python_job("left", "import time; time.sleep(600)")], 1
+    )
+    assert command._run_stage(slow, log, parsed("--stage-seconds", "1")) == 1
+    assert command._print_summary(log, {"stage": 1}) == command.UNFINISHED
+
+    quick = slow._replace(jobs=[slow.jobs[0], python_job("left", "pass")])
+    assert command._run_stage(quick, log, parsed()) == 0
+    assert command._print_summary(log, {"stage": 0}) == 0
+
+    command._run_stage(quick, log, parsed("--again"))
+    assert "ZeroDivisionError" in log.outcomes("stage")["done"].detail
+    assert command._print_summary(log, {"stage": 0}) == command.FAILED
+
+
+def test_a_failure_is_tried_again_once_the_source_changes(tmp_path, monkeypatch):
+    log = Journal(tmp_path / "journal.jsonl")
+    log.record("stage", "good", "passed")
+    log.record("stage", "bad", "timed out")
+    assert log.settled("stage") == {"good", "bad"}
+    monkeypatch.setattr(journal, "source_fingerprint", lambda: "edited")
+    assert log.settled("stage") == {"good"}
+
+
+def test_pytest_outlives_a_hung_test_and_a_faulted_device_and_resumes(tmp_path):
+    (tmp_path / "test_it.py").write_text(
+        "import time\n"
+        "def test_hangs(): time.sleep(600)\n"
+        "def test_faults(): raise RuntimeError('CUDA_ERROR_ILLEGAL_ADDRESS')\n"
+        "def test_fails(): assert False\n"
+        "def test_passes(): pass\n"
+    )
+    log = Journal(tmp_path / "journal.jsonl")
+    arguments = [
+        "-p",
+        "benchmarks.gpu_check.pytest_plugin",
+        "-n1",
+        f"--journal={log.path}",
+        "--test-seconds=2",
+    ]
+
+    def run_pytest():
+        environment = os.environ | {"PYTHONPATH": str(ROOT)}
+        line = [sys.executable, "-m", "pytest", *arguments]
+        return subprocess.run(line, cwd=tmp_path, env=environment, capture_output=True).returncode
+
+    assert run_pytest() == 1
+    statuses = {name.partition("::test_")[2]: done.status for name, done in log.outcomes("tests").items()}
+    assert statuses == {"hangs": "crashed", "faults": "crashed", "fails": "failed", "passes": "passed"}
+    written = log.path.read_text()
+    assert run_pytest() == 0
+    assert log.path.read_text() == written
+
+
+def test_the_stages_come_in_order_and_only_a_real_run_needs_the_sanitizer(tmp_path):
+    line = {"equation": "ij,jk", "sizes": {"i": 2, "j": 2, "k": 2}}
+    (tmp_path / "mine.jsonl").write_text(json.dumps(line))
+    run = parsed("--data", str(tmp_path), "--suite", "mine")
+    planned = {stage.name: stage for stage in stages(run, command._chosen_cases(run))}
+    assert list(planned) == ["tests", "deterministic", "large", "sanitizer", "benchmarks:mine"]
+    assert all(job.command[0].endswith("compute-sanitizer") for job in planned["sanitizer"].jobs)
+    assert run.stage_seconds < 8 * 60
+    assert {job.command[0] for stage in stages(parsed("--rehearse"), []) for job in stage.jobs} == {
+        sys.executable
+    }
+
+
+def test_every_kernel_has_a_case_past_two_to_the_31():
+    covered = set()
+    for kernel in KERNEL_CASES.values():
+        case = kernel.build(ON_GPU.large)
+        assert max(array.size for array in (*case.types, case.result)) > 2**31
+        way = on_backend(case, kernel.backend, deterministic=kernel.deterministic)
+        steps = jaxops.explain(way.run, *case.prepared_types(way), device="H100").operations
+        covered |= {(step.name, step.backend) for step in steps}
+    assert covered >= {(each.name, backend) for each in OPERATIONS.values() for backend in each.kernels}
+
+
+def test_a_kernel_check_passes_on_equal_bits_and_fails_on_others(monkeypatch):
+    pytest.importorskip("triton", minversion=None if checks.on_gpu() else "3.7")
+    checks.check_kernel("contract_tensor_cores", 1000, runs=2)
+    monkeypatch.setattr(checks, "_bits", lambda result: object())
+    with pytest.raises(WrongResult, match="run 2 differs"):
+        checks.check_kernel("contract_tensor_cores", 1000, runs=2)
+
+
+def test_without_a_gpu_the_check_says_how_to_rehearse():
+    if checks.on_gpu():
+        pytest.skip("there is a GPU")
+    with pytest.raises(SystemExit, match="--rehearse"):
+        checks.check_machine(rehearse=False)
