@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import shutil
 import sys
@@ -30,6 +31,7 @@ class Sizes(NamedTuple):
 ON_GPU = Sizes(deterministic=1 << 25, large=(1 << 31) + (1 << 27), sanitizer=1 << 19)
 REHEARSED = Sizes(deterministic=1 << 13, large=1 << 16, sanitizer=1 << 13)
 REHEARSED_TESTS = 12
+REHEARSED_BENCHMARKS = 4  # of each suite
 REHEARSED_SCALE = 1e-4
 
 
@@ -96,6 +98,8 @@ def stages(run: argparse.Namespace, cases: Sequence[Case]) -> list[Stage]:
     suites: dict[str, list[Job]] = {}
     for case in cases:
         suites.setdefault(f"benchmarks:{case.suite}", []).append(_benchmark_job(run, case))
+    if run.rehearse:
+        suites = {name: jobs[:: math.ceil(len(jobs) / REHEARSED_BENCHMARKS)] for name, jobs in suites.items()}
     return [
         _tests(run),
         Stage(
