@@ -23,7 +23,7 @@ A, B = np.ones((3, 4), "float32"), np.ones((5, 6), "float32")
         (("ij,j%", A, A), {}, ValueError, "'%' in operand 1 is not a label"),
         ((A, [0, 1], B, [1, 2]), {}, ValueError, "1 is 4 in operand 0 but 5 in operand 1"),
         ((A, B), {}, TypeError, "the first argument must be an equation"),
-        ((A, [0, 1.5]), {}, TypeError, "must be integers, strings or ..., not 1.5"),
+        ((A, [0, 1.5]), {}, TypeError, "must be integers, strings, tuples or ..., not 1.5"),
         (("i", [1, 2]), {}, TypeError, "operand 0 must be an array or a scalar, not list"),
         (("ij", A), {"alpha": A}, ValueError, "alpha must be a scalar, but its shape is (3, 4)"),
         (

@@ -119,3 +119,19 @@ def test_offsets_are_wide_only_past_2_to_the_31():
         return "shl.b64" in cross_compile(*call).kernels[0].ptx.split("wgmma")[0]
 
     assert is_wide(2**15 + 1) and not is_wide(2**14)
+
+
+WIDENING = [("float16", "float64"), ("float64", "bfloat16")]
+
+
+@pytest.mark.parametrize("dtypes", WIDENING)
+def test_16_bit_factors_widen_to_float64(x64, rng, triton, dtypes):
+    operands = [rng.standard_normal((32, 32)).astype(jnp.dtype(dtype)) for dtype in dtypes]
+    assert_close(triton.run(jaxops.matmul, *operands), np.matmul(*map(widened, operands)))
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("dtypes", WIDENING)
+def test_widening_to_float64_compiles(x64, dtypes):
+    with jaxops.options(backend="triton"):
+        assert cross_compile(jaxops.matmul, *(abstract((32, 32), dtype) for dtype in dtypes)).kernels

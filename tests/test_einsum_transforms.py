@@ -108,3 +108,25 @@ def test_derivatives_and_batches_are_the_same_primitive(rng):
     text = str(jax.make_jaxpr(jax.vmap(jax.hessian(square)))(normal(rng, (2, 3, 4)), normal(rng, (2, 4, 5))))
     assert "jaxops_einsum" in text
     assert not any(other in text for other in ("dot_general", "while", "scan"))
+
+
+@pytest.mark.parametrize(
+    ("lhs", "rhs"), [("float16", "float16"), ("float16", "bfloat16"), ("bfloat16", "bfloat16")]
+)
+def test_a_wide_cotangent_is_not_rounded_to_the_operand(backend, lhs, rhs):
+    a, b = jnp.ones((1, 1), lhs), jnp.ones((1, 2), rhs)
+    product = functools.partial(jaxops.matmul, b=b, preferred_element_type="float32")
+
+    def pullback(cotangent):
+        return jax.vjp(product, a)[1](cotangent)
+
+    assert_close(backend.run(pullback, jnp.array([[1e6 + 3, -1e6]])), [3 * a])
+
+
+def test_a_gradient_keeps_a_weak_type():
+    assert jax.typeof(jax.grad(lambda x: jaxops.einsum(",", x, 2.0))(1.0)).weak_type
+
+
+def test_an_integer_product_has_an_empty_transpose():
+    x = jnp.ones((2, 2), "int32")
+    assert jax.linear_transpose(lambda a: jaxops.einsum("ij,jk", a, x), x)(x)[0].dtype == jax.dtypes.float0

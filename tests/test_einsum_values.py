@@ -243,3 +243,11 @@ def test_matmul(backend, rng, shapes, flags):
     given = [x.mT if flag and x.ndim > 1 else x for x, flag in zip((a, b), flags)]
     found = backend.run(functools.partial(jaxops.matmul, transpose_a=flags[0], transpose_b=flags[1]), *given)
     assert_close(found, widened(a) @ widened(b))
+
+
+@pytest.mark.parametrize(
+    ("labels", "shape"),
+    [([10, 9], (3, 2)), (["10", "9"], (2, 3)), ([1, "1"], (2, 3)), ([(0, 10), (0, 9)], (3, 2))],
+)
+def test_interleaved_labels_keep_their_identity_and_order(labels, shape):
+    assert jaxops.einsum(np.ones((2, 3)), labels).shape == shape

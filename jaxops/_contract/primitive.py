@@ -11,7 +11,7 @@ from jax.interpreters import ad, batching
 
 from jaxops._contract import triton_backend, xla
 from jaxops._contract.spec import Contraction
-from jaxops._runtime.arrays import accumulator_dtype, align, cast
+from jaxops._runtime.arrays import accumulator_dtype, align, cast, with_weak_type
 from jaxops._runtime.labels import fresh_label, with_label
 from jaxops._runtime.operation import Operation
 from jaxops._runtime.primitive import bind, define_primitive
@@ -66,7 +66,7 @@ def _contract_jvp(
 def _contract_transpose(
     cotangent: Any, *operands: Any, spec: Contraction, options: Any, **params: Any
 ) -> Any:
-    if type(cotangent) is ad.Zero:
+    if type(cotangent) is ad.Zero or not jax.numpy.issubdtype(spec.dtype, jax.numpy.inexact):
         return [None] * len(operands)
     lhs, rhs, alpha, beta, addend = spec.unpack(operands)
     wide = cast(cotangent, accumulator_dtype(spec.dtype))
@@ -92,7 +92,9 @@ def _contract_transpose(
     if (term := spec.addend) is not None:
         rules += [lambda: (wide * cast(align(addend, term, spec.output), wide.dtype)).sum(), of_addend]
     return [
-        cast(rule(), operand.aval.dtype) if ad.is_undefined_primal(operand) else None
+        with_weak_type(cast(rule(), operand.aval.dtype), operand.aval.weak_type)
+        if ad.is_undefined_primal(operand)
+        else None
         for rule, operand in zip(rules, operands)
     ]
 

@@ -56,9 +56,15 @@ def _reorder(tile: tl.tensor, VIEW: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load_factor(array: tl.tensor, program: tl.tensor, step: tl.tensor, VIEW: tl.constexpr) -> tl.tensor:
+def _load_factor(
+    array: tl.tensor, program: tl.tensor, step: tl.tensor, VIEW: tl.constexpr, FACTOR: tl.constexpr
+) -> tl.tensor:
     offsets, inside = _tile_offsets(program, step, VIEW)
-    return _reorder(tl.load(array + offsets, inside, 0.0), VIEW)
+    factor = _reorder(tl.load(array + offsets, inside, 0.0), VIEW).to(FACTOR)
+    if FACTOR.primitive_bitwidth > 2 * array.dtype.element_ty.primitive_bitwidth:
+        # Triton 3.6 cannot compile a float64 dot that it traces back to a 16-bit load. It stops at a sum.
+        factor = tl.sum(tl.expand_dims(factor, 0), 0)
+    return factor
 
 
 @triton.jit
@@ -88,8 +94,8 @@ def jaxops_contract(
 
     total = tl.zeros(SUM.shape, TOTAL)
     for step in range(first, stop):
-        left = _load_factor(lhs, program, program * 0 + step, LHS).to(FACTOR)
-        right = _load_factor(rhs, program, program * 0 + step, RHS).to(FACTOR)
+        left = _load_factor(lhs, program, program * 0 + step, LHS, FACTOR)
+        right = _load_factor(rhs, program, program * 0 + step, RHS, FACTOR)
         if SUM.left_in_registers:
             left += 0.0
         if SUM.as_matrices:

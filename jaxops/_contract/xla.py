@@ -3,6 +3,8 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxops._contract.spec import Contraction
@@ -16,6 +18,18 @@ def apply_epilogue(spec: Contraction, total: Any, alpha: Any, beta: Any, addend:
     if spec.addend is not None:
         total = total + beta * cast(align(addend, spec.addend, spec.output), total.dtype)
     return cast(total, spec.dtype)
+
+
+def _product_dtype(dtype: np.dtype, factors: set[np.dtype]) -> np.dtype:
+    """dot_general converts unlike factors to its result's dtype, so that must hold them."""
+    if len(factors) == 1 or not jnp.issubdtype(dtype, jnp.inexact):
+        return dtype
+    for factor in factors:
+        if jnp.issubdtype(factor, jnp.inexact):
+            needed, held = jnp.finfo(factor), jnp.finfo(dtype)
+            if needed.nmant > held.nmant or needed.maxexp > held.maxexp:
+                dtype = jnp.promote_types(accumulator_dtype(dtype), accumulator_dtype(factor))
+    return dtype
 
 
 def contract(problem: Problem, *operands: jax.Array) -> jax.Array:
@@ -34,5 +48,6 @@ def contract(problem: Problem, *operands: jax.Array) -> jax.Array:
         tuple([term.index(x) for x in group] for term in terms) for group in (summed, batch)
     )
     dtype = accumulator_dtype(spec.dtype) if spec.has_epilogue else spec.dtype
+    dtype = _product_dtype(dtype, {lhs.dtype, rhs.dtype})
     total = lax.dot_general(lhs, rhs, (summed_axes, batch_axes), spec.precision, dtype)  # type: ignore[arg-type]
     return apply_epilogue(spec, align(total, product_term(*terms), spec.output), *epilogue)

@@ -12,11 +12,11 @@ ELLIPSIS = "..."
 
 @dataclasses.dataclass(frozen=True)
 class Equation:
-    """An equation as written: `output` is None where it is implicit, and terms may hold ELLIPSIS."""
+    """An equation as written, with its output filled in where implicit. Terms may hold ELLIPSIS."""
 
     text: str
     inputs: tuple[Term, ...]
-    output: Term | None
+    output: Term
     caller: str = "einsum"
 
     def __str__(self) -> str:
@@ -49,8 +49,15 @@ def _read_term(text: str, where: str, equation: Equation) -> Term:
     return (*before, *[dots] * bool(dots), *after)
 
 
+def _implicit_output(inputs: Sequence[Sequence[Any]], ellipsis: Any) -> tuple[Any, ...]:
+    """The labels that come once, in their own order: 9 before 10, but "10" before "9"."""
+    counts = collections.Counter(label for term in inputs for label in term if label != ellipsis)
+    once = (label for label in counts if counts[label] == 1)
+    return (ellipsis, *sorted(once, key=lambda label: (type(label).__name__, label)))
+
+
 def parse_text(text: str) -> Equation:
-    written = Equation(text, (), None)
+    written = Equation(text, (), ())
     # Editors and papers turn the arrow and the dots into single characters.
     plain = (
         "".join(text.split())
@@ -59,32 +66,43 @@ def parse_text(text: str) -> Equation:
     )
     left, arrow, right = plain.partition("->")
     inputs = tuple(_read_term(term, f"operand {i}", written) for i, term in enumerate(left.split(",")))
-    return Equation(text, inputs, _read_term(right, "the output", written) if arrow else None)
+    output = _read_term(right, "the output", written) if arrow else _implicit_output(inputs, ELLIPSIS)
+    return Equation(text, inputs, output)
 
 
-def _read_sublist(sublist: Any, where: str) -> Term:
+def _read_sublist(sublist: Any, where: str) -> list[Any]:
     if not isinstance(sublist, Sequence) and getattr(sublist, "ndim", None) != 1:
         raise TypeError(
             f'einsum: the first argument must be an equation such as "ij,jk->ik", or each operand must be '
             f"followed by a list of labels; for {where} that is a {type(sublist).__name__}"
         )
-    labels = list(sublist.tolist() if hasattr(sublist, "tolist") else sublist)
+    labels = [label.item() if hasattr(label, "item") else label for label in sublist]
     for label in labels:
-        if label is not Ellipsis and not isinstance(label, numbers.Integral | str):
-            raise TypeError(f"einsum: the labels of {where} must be integers, strings or ..., not {label!r}")
-    term = tuple(ELLIPSIS if label is Ellipsis else str(label) for label in labels)
-    if term.count(ELLIPSIS) > 1:
+        if label is not Ellipsis and not isinstance(label, numbers.Integral | str | tuple):
+            raise TypeError(
+                f"einsum: the labels of {where} must be integers, strings, tuples or ..., not {label!r}"
+            )
+    if labels.count(Ellipsis) > 1:
         raise ValueError(f"einsum: the labels of {where} hold more than one ellipsis")
-    return term
+    return labels
+
+
+def _name(label: Any) -> str:
+    """Quote a string that might be taken for another kind of label."""
+    if label is Ellipsis:
+        return ELLIPSIS
+    return label if isinstance(label, str) and label.isidentifier() else repr(label)
 
 
 def parse_interleaved(arguments: Sequence[Any]) -> tuple[Equation, list[Any]]:
     """The form `a, [0, 1], b, [1, 2], [0, 2]`."""
     if len(arguments) < 2:
         raise ValueError('einsum needs an equation and its operands, as in einsum("ij,jk->ik", a, b)')
-    inputs = tuple(_read_sublist(labels, f"operand {i}") for i, labels in enumerate(arguments[1::2]))
-    output = _read_sublist(arguments[-1], "the output") if len(arguments) % 2 else None
-    text = ", ".join(map(" ".join, inputs)) + ("" if output is None else f" -> {' '.join(output)}")
+    sublists = [_read_sublist(labels, f"operand {i}") for i, labels in enumerate(arguments[1::2])]
+    explicit = len(arguments) % 2 == 1
+    last = _read_sublist(arguments[-1], "the output") if explicit else _implicit_output(sublists, Ellipsis)
+    inputs, output = tuple(tuple(map(_name, labels)) for labels in sublists), tuple(map(_name, last))
+    text = ", ".join(map(" ".join, inputs)) + (f" -> {' '.join(output)}" if explicit else "")
     return Equation(text, inputs, output), list(arguments[: 2 * len(inputs) : 2])
 
 
@@ -94,10 +112,6 @@ def _expand(term: Term, rank: int) -> Term:
         return term
     at = term.index(ELLIPSIS)
     return (*term[:at], *(f"{ELLIPSIS}{-axis}" for axis in range(rank, 0, -1)), *term[at + 1 :])
-
-
-def _implicit_order(label: str) -> tuple[int, int | str]:
-    return (0, int(label)) if label.isascii() and label.removeprefix("-").isdigit() else (1, label)
 
 
 def _sizes(equation: Equation, inputs: Sequence[Term], shapes: Sequence[tuple[Any, ...]]) -> dict[str, Any]:
@@ -131,11 +145,8 @@ def apply_shapes(equation: Equation, shapes: Sequence[tuple[Any, ...]]) -> Sized
         inputs.append(_expand(term, len(shape) - named))
         broadcast_rank = max(broadcast_rank, len(shape) - named)
 
-    counts = collections.Counter(label for term in equation.inputs for label in term if label != ELLIPSIS)
-    output = equation.output
-    if output is None:
-        output = (ELLIPSIS, *sorted((label for label in counts if counts[label] == 1), key=_implicit_order))
+    output, known = equation.output, {ELLIPSIS}.union(*equation.inputs)
     for label in output:
-        if label != ELLIPSIS and label not in counts:
+        if label not in known:
             raise equation.error(f"{label} is in the output but in no operand")
     return SizedEquation(tuple(inputs), _expand(output, broadcast_rank), _sizes(equation, inputs, shapes))
