@@ -12,7 +12,7 @@ from jaxops._runtime.options import BACKENDS
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m jaxops",
-        description="With no arguments, check jaxops against NumPy. With an equation, set it beside jnp.einsum.",
+        description="Check jaxops against NumPy or, given an equation, set it beside jnp.einsum.",
         epilog='example: python -m jaxops "abcd,cm->abmd" a=64 b=64 c=32 d=64 m=16',
     )
     parser.add_argument("equation", nargs="?", help="an einsum equation, in quotes")

@@ -100,7 +100,11 @@ def target_of(device: Any) -> devices.Target:
     if mesh.abstract_device is None:
         return devices.device_target(devices.default_device())
     is_gpu = mesh.abstract_device.platform == "gpu"
-    return devices.gpu_target(mesh) if is_gpu else devices.Target(mesh.abstract_device.device_kind)
+    return (
+        devices.gpu_target(mesh)
+        if is_gpu
+        else devices.Target(mesh.abstract_device.device_kind, mesh.abstract_device.platform)
+    )
 
 
 def sites(jaxpr: Any, inputs: Sequence[Any], target: devices.Target) -> Iterator[Site]:

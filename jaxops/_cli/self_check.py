@@ -33,6 +33,13 @@ def _checks(random: np.random.Generator) -> Iterator[_Check]:
         "einsum", (3, 12, 16), lambda x: jaxops.einsum(equation, x, w), lambda x: np.einsum(equation, x, w)
     )
     yield _Check("matmul", (9, 12), lambda x: jaxops.matmul(x, w), lambda x: x @ w)
+    ids = np.array([0, 0, 2, 3, 3, 3])
+    rows = np.eye(4)[ids]
+    yield _Check("gather", (4, 5), lambda x: jaxops.gather(x, ids), lambda x: rows @ x)
+    zeros = np.zeros((4, 5), np.float32)
+    yield _Check("scatter", (6, 5), lambda x: jaxops.scatter(zeros, ids, x, 0, "add"), lambda x: rows.T @ x)
+    means = rows.T / np.maximum(rows.sum(0), 1)[:, None]
+    yield _Check("segment_mean", (6, 5), lambda x: jaxops.segment_mean(x, ids, 4, True), lambda x: means @ x)
 
 
 def _errors(check: _Check, random: np.random.Generator) -> dict[str, float]:

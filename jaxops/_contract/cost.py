@@ -77,17 +77,17 @@ def kernel_seconds(tiles: Tiles) -> float:
 
 
 def copied_by_xla(layout: Layout) -> list[int]:
-    """The fewest tensors that must be transposed to leave a strided, batched matmul."""
+    """The fewest tensors that must be transposed to leave a matmul. XLA strides over batch axes."""
 
     def order(tensor: int, group: str) -> list[str]:
         return [axis.name for axis in layout.axes_of[tensor] if axis.group == group]
 
     def is_matrix(tensor: int) -> bool:
         groups = [group for group, _ in itertools.groupby(axis.group for axis in layout.axes_of[tensor])]
-        return len(groups) == len(set(groups)) and groups[0] != "B"
+        return groups[0] != "B" and all(groups.count(group) <= 1 for group in "MNK")
 
     def agree(first: int, second: int) -> bool:
-        shared = (group for group, holders in GROUPS.items() if first in holders and second in holders)
+        shared = (group for group in "MNK" if first in GROUPS[group] and second in GROUPS[group])
         return all(order(first, group) == order(second, group) for group in shared)
 
     usable = (

@@ -10,11 +10,10 @@ from jaxops._contract.layout import LHS, arithmetic_of, layout_of
 from jaxops._contract.spec import Contraction
 from jaxops._contract.tiles import Tiles
 from jaxops._contract.tiling import ranked_tiles
-from jaxops._contract.views import views
 from jaxops._contract.xla import apply_epilogue
 from jaxops._runtime.arrays import KERNEL_FLOATS, ArrayType, accumulator_dtype, ceil_div
 from jaxops._runtime.device import MAX_PROGRAMS, Gpu
-from jaxops._runtime.launch import Launch, Launcher
+from jaxops._runtime.launch import Launch, Launcher, triton_dtype
 from jaxops._runtime.operation import Kernel, Problem, Verdict
 
 # Under this, tensors stay in the cache and launches dominate, so fusing with neighbours matters more.
@@ -73,9 +72,8 @@ def _verdict(problem: Problem, gpu: Gpu) -> Verdict:
 
 
 def _run(problem: Problem, tiles: Tiles, launcher: Launcher, *operands: jax.Array) -> jax.Array:
-    import triton.language as tl
-
     from jaxops._contract.triton_kernels import jaxops_contract
+    from jaxops._contract.views import views
 
     spec: Contraction = problem.spec
     lhs, rhs, *epilogue = spec.unpack(operands)
@@ -95,7 +93,7 @@ def _run(problem: Problem, tiles: Tiles, launcher: Launcher, *operands: jax.Arra
         scaled=whole and spec.scaled,
         has_addend=whole and spec.addend is not None,
     )
-    dtypes = {"FACTOR": getattr(tl, layout.arithmetic.dtype.name), "TOTAL": getattr(tl, total.name)}
+    dtypes = {"FACTOR": triton_dtype(layout.arithmetic.dtype), "TOTAL": triton_dtype(total)}
     output = result if whole else ArrayType((tiles.splits, *result.shape), total)
     constants = {**views(tiles), "SUM": loop, **dtypes}
     launch = Launch(jaxops_contract, tiles.programs, (output,), constants, tiles.warps, tiles.stages)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from jaxops._contract.layout import ADDEND, GROUPS, LHS, OUT, RHS, TENSORS
 from jaxops._contract.tiles import Strand, Tiles
+from jaxops._runtime.triton_library import THREADS_TAKE_FIRST_AXIS
 
 
 class Span(NamedTuple):
@@ -84,6 +85,8 @@ def _view(tiles: Tiles, tensor: int, groups: str, addressed: int) -> View:
     vector = tiles.vector_length(tensor)
     if tensor == OUT or vector == 1 or not tiles.layout.is_matrix_work:
         in_memory.sort(key=lambda strands: min(map(stride, strands), default=math.inf), reverse=True)
+        if THREADS_TAKE_FIRST_AXIS and (vector == 1 or len(groups) > 2):
+            in_memory.reverse()
     # A batch tile of one is no axis in registers, but it still moves the addresses.
     in_memory[0] = [strand for strand in held if strand.group not in groups] + in_memory[0]
     sides = tuple(_side(strands, addressed, _periods(tiles), vector) for strands in in_memory)

@@ -14,8 +14,15 @@ from jaxops._contract.primitive import einsum_p
 from jaxops._contract.spec import Contraction
 from jaxops._einsum.parse import Equation, apply_shapes
 from jaxops._einsum.plan import plan_steps
-from jaxops._einsum.unary import Labelled, drop_broadcast_axes, keep_only, spread_to
-from jaxops._runtime.arrays import accumulator_dtype, cast, with_weak_type
+from jaxops._einsum.unary import keep_only, spread_to
+from jaxops._runtime.arrays import (
+    Labelled,
+    accumulator_dtype,
+    broadcasts_to,
+    cast,
+    drop_broadcast_axes,
+    with_weak_type,
+)
 from jaxops._runtime.labels import Term, distinct
 from jaxops._runtime.options import Options
 from jaxops._runtime.precision import Precision
@@ -68,8 +75,7 @@ def _scale_and_add(product: Any, alpha: Any, beta: Any, addend: Any, dtype: np.d
 
 
 def _check_addend(equation: Equation, addend: Any, shape: tuple[Any, ...]) -> None:
-    sizes_fit = all(size in (1, wanted) for size, wanted in zip(addend.shape[::-1], shape[::-1]))
-    if addend.ndim > len(shape) or not sizes_fit:
+    if not broadcasts_to(addend.shape, shape):
         raise equation.error(f"addend of shape {addend.shape} does not broadcast to the result's, {shape}")
 
 

@@ -2,33 +2,21 @@
 
 import functools
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._runtime.arrays import accumulator_dtype, align, cast
+from jaxops._runtime.arrays import Labelled, accumulator_dtype, align, cast
 from jaxops._runtime.labels import Term, distinct
 from jaxops._runtime.sharding import is_sharded
-
-
-class Labelled(NamedTuple):
-    array: Any
-    term: Term
-
-
-def drop_broadcast_axes(value: Labelled, sizes: dict[str, Any]) -> Labelled:
-    """An axis of size 1 under a longer label is as if the operand lacked the label."""
-    dropped = [axis for axis, label in enumerate(value.term) if value.array.shape[axis] != sizes[label]]
-    term = tuple(label for axis, label in enumerate(value.term) if axis not in dropped)
-    return Labelled(lax.squeeze(value.array, dropped), term)
 
 
 def _diagonals(value: Labelled) -> Labelled:
     array, term = value
     labels = distinct(term)
-    if labels != term and is_sharded([array]):  # a gather has no sharding rule
+    if labels != term and is_sharded([array]):  # a reshape would have to move data
         return Labelled(jnp.einsum(array, list(map(labels.index, term)), list(range(len(labels)))), labels)
     while repeated := [label for label in term if term.count(label) > 1]:
         first = term.index(repeated[0])

@@ -27,7 +27,11 @@ class ArrayType(NamedTuple):
 
 def as_operand(value: Any, name: str) -> Any:
     """`value` as something that jit accepts, without moving it to a device."""
-    if isinstance(value, jax.Array | np.ndarray | np.generic | bool | int | float | complex):
+    if isinstance(value, np.ndarray | np.generic):
+        if value.dtype.kind in "OSUmM" or value.dtype.char in "gG":
+            raise TypeError(f"{name} has dtype {value.dtype}, which JAX lacks; convert it with .astype")
+        return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))
+    if isinstance(value, jax.Array | bool | int | float | complex):
         return value
     if convert := getattr(value, "__jax_array__", None):
         return convert()
@@ -61,6 +65,29 @@ def align(array: Any, term: Term, to: Term) -> jax.Array:
     order = [term.index(label) for label in to if label in term]
     missing = [axis for axis, label in enumerate(to) if label not in term]
     return lax.expand_dims(lax.transpose(array, order), missing)
+
+
+class Labelled(NamedTuple):
+    array: Any
+    term: Term
+
+
+def drop_broadcast_axes(value: Labelled, sizes: dict[str, Any]) -> Labelled:
+    """An axis of size 1 under a longer label, or under none in `sizes`, is as if it were not there."""
+    dropped = [axis for axis, label in enumerate(value.term) if value.array.shape[axis] != sizes.get(label)]
+    term = tuple(label for axis, label in enumerate(value.term) if axis not in dropped)
+    return Labelled(lax.squeeze(value.array, dropped), term)
+
+
+def sum_to(array: Any, term: Term, to: Term) -> jax.Array:
+    """The transpose of broadcasting an array labelled `to` out to `term`."""
+    summed = [axis for axis, label in enumerate(term) if label not in to]
+    total = lax.reduce_sum(cast(array, accumulator_dtype(array.dtype)), summed) if summed else array
+    return align(total, tuple(label for label in term if label in to), to)
+
+
+def broadcasts_to(shape: tuple[Any, ...], to: tuple[Any, ...]) -> bool:
+    return len(shape) <= len(to) and all(size in (1, wanted) for size, wanted in zip(shape[::-1], to[::-1]))
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -42,6 +42,7 @@ class Target:
     """Where an operation will run. `gpu` is None on everything but a recognised NVIDIA GPU."""
 
     kind: str
+    platform: str
     gpu: Gpu | None = None
     # Only named to `explain`: what is installed on this machine has no bearing on it.
     hypothetical: bool = False
@@ -65,14 +66,16 @@ def _attached(device: Any) -> Gpu:
 
 def device_target(device: Any) -> Target:
     is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
-    return Target(device.device_kind, _attached(device) if is_cuda else None)
+    return Target(
+        device.device_kind, "cuda" if is_cuda else device.platform, _attached(device) if is_cuda else None
+    )
 
 
 def named_target(name: str) -> Target:
     if name.lower() in ("cpu", "tpu"):
-        return Target(name.lower(), hypothetical=True)
+        return Target(name.lower(), name.lower(), hypothetical=True)
     if gpu := _listed(name):
-        return Target(gpu.kind, gpu, hypothetical=True)
+        return Target(gpu.kind, "cuda", gpu, hypothetical=True)
     raise ValueError(f"device must be a jax.Device or one of cpu, tpu, {', '.join(GPUS)}, not {name!r}")
 
 
@@ -88,4 +91,4 @@ def gpu_target(mesh: jax.sharding.AbstractMesh) -> Target:
     for device in (default_device(), *jax.local_devices()):
         if device.platform == "gpu" and kind in (None, device.device_kind):
             return device_target(device)
-    return Target(kind, _listed(kind)) if kind else Target("an unnamed GPU")
+    return Target(kind, "cuda", _listed(kind)) if kind else Target("an unnamed GPU", "cuda")

@@ -70,7 +70,7 @@ def choose(
     if any(isinstance(size, int) and size == 0 for size in problem.sizes.values()):
         return Choice("xla", "an array is empty")
     if options.interpret and target.gpu is None:
-        target = Target("the interpreter", GPUS["H100"], target.hypothetical)
+        target = dataclasses.replace(target, gpu=GPUS["H100"])
     obstacle = obstacle or _obstacle(problem, target)
     if backend == "auto":
         return (

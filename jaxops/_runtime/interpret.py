@@ -92,6 +92,23 @@ def _dot(lhs: Any, rhs: Any, total: Any, *_: Any) -> Any:
     return _Handle(product + total.data, total.dtype.scalar)
 
 
+def _splat(block: Any, scalar: Any) -> Any:
+    """The interpreter would turn the result of a scalar comparison back into integers."""
+    return _Handle(np.full(block.shape, scalar.data.reshape(())), scalar.dtype.scalar)
+
+
+def _scan(scan: Any, inputs: Sequence[Any]) -> list[Any]:
+    """By doubling, a tile at a time. The interpreter's own scan calls Python for every element."""
+    arrays = [np.moveaxis(tensor.handle.data, scan.axis, 0).copy() for tensor in inputs]
+    length = len(arrays[0])
+    for distance in (1 << level for level in range(length.bit_length() - 1)):
+        earlier = [scan.to_tensor(np.roll(array, distance, 0), x.dtype) for array, x in zip(arrays, inputs)]
+        later = [scan.to_tensor(array, x.dtype) for array, x in zip(arrays, inputs)]
+        for array, combined in zip(arrays, scan.combine_fn(*earlier, *later)):
+            array[distance:] = combined.handle.data[distance:]
+    return [scan.to_tensor(np.moveaxis(array, 0, scan.axis), x.dtype) for array, x in zip(arrays, inputs)]
+
+
 @functools.cache
 def _as_python(function: Callable[..., Any]) -> Callable[..., Any]:
     return interpreter.InterpretedFunction(function).rewrite()
@@ -110,6 +127,7 @@ def _interpreting(memory: _Memory) -> Iterator[None]:
         "cast_impl": _cast,
         "create_fp_to_fp": _cast,
         "create_dot": _dot,
+        "create_splat": _splat,
         "options": dataclasses.replace(_builder.options, sanitize_overflow=False),
     }
     with contextlib.ExitStack() as stack:
@@ -118,6 +136,9 @@ def _interpreting(memory: _Memory) -> Iterator[None]:
             stack.callback(interpreter._patch_lang(function).restore)
         stack.enter_context(mock.patch.multiple(_builder, **replacements))
         stack.enter_context(mock.patch.object(triton.JITFunction, "__call__", _call_nested))
+        stack.enter_context(mock.patch.object(interpreter.ScanOps, "generic_scan", _scan))
+        # Triton 3.6's own conversion, which run-time loop bounds use, fails under NumPy 2.5.
+        stack.enter_context(mock.patch.object(tl.tensor, "__index__", lambda self: self.handle.data.item()))
         stack.enter_context(np.errstate(all="ignore"))
         yield
 

@@ -41,6 +41,12 @@ class Launch:
 Launcher = Callable[[Launch, Sequence[Any]], Sequence[jax.Array]]
 
 
+def triton_dtype(dtype: Any) -> Any:
+    import triton.language as tl
+
+    return getattr(tl, dtype.name)
+
+
 def fill_unused(inputs: Sequence[Any]) -> list[Any]:
     """jax-triton 0.3 drops None arguments, so some real buffer stands in for them."""
     stand_in = next(array for array in inputs if array is not None)

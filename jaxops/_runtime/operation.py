@@ -35,6 +35,7 @@ class Problem:
     spec: Any
     operands: tuple[ArrayType, ...]
     deterministic: bool = False
+    platform: str = "cuda"
 
     @property
     def result(self) -> ArrayType:

@@ -44,7 +44,7 @@ def decide(
 ) -> Decision:
     """`devices` counts those that share the operation; inside shard_map each has its own, so it is 1."""
     types = tuple(ArrayType(aval.shape, aval.dtype) for aval in avals)
-    whole = local = Problem(spec, types, options.deterministic)
+    whole = local = Problem(spec, types, options.deterministic, target.platform)
     mesh, partition = result.sharding.mesh, None
     if devices > math.prod(mesh.shape[axis] for axis in mesh.explicit_axes):
         obstacle = (
@@ -83,7 +83,7 @@ def _lower(operation: Operation, ctx: Any, *operands: Any, spec: Spec, options: 
     module, (result,) = ctx.module_context, ctx.avals_out
     mesh = result.sharding.mesh
     platforms = tuple(ctx.platforms or module.platforms)
-    target = gpu_target(mesh) if platforms == ("cuda",) else Target("/".join(platforms))
+    target = gpu_target(mesh) if platforms == ("cuda",) else Target(name := "/".join(platforms), name)
     obstacle = "jax.export cannot hold a kernel call" if module.lowering_parameters.for_export else None
     devices = _sharing_devices(module.axis_context)
     decision = decide(operation, spec, options, ctx.avals_in, result, target, devices, obstacle)

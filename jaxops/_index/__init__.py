@@ -1,0 +1,1 @@
+"""Gather and scatter, and every spelling of them."""

@@ -1,0 +1,29 @@
+"""Triton functions that the kernels of several operations call."""
+
+import triton
+import triton.language as tl
+
+# Among a tile's axes that are equally contiguous, Triton 3.6 spreads threads along the first, and later
+# versions along the last. Tiles are laid out to suit.
+THREADS_TAKE_FIRST_AXIS = triton.__version__.startswith("3.6.")
+
+
+@triton.jit
+def offsets_of(count: tl.tensor, DIGITS: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
+    """The offset of each count, by the `Digits` of an array. `WIDE` asks for 64 bits."""
+    if WIDE:
+        count = count.to(tl.int64)
+    offsets = tl.zeros_like(count)
+    for d in tl.static_range(len(DIGITS)):
+        digit = count // DIGITS[d][0]
+        if d + 1 < len(DIGITS):
+            digit %= DIGITS[d][1]
+        offsets += digit * DIGITS[d][2]
+    return offsets
+
+
+@triton.jit
+def load_keys(keys: tl.tensor, at: tl.tensor, inside: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Keys, with -1 for those outside [0, COUNT) and for lanes that are not `inside`."""
+    key = tl.load(keys + at, inside, -1)
+    return tl.where((key >= 0) & (key < COUNT), key, -1)
