@@ -51,6 +51,7 @@ def test_einsum_errors(args, kwargs, error, message):
         (A, B, "the summed axis is 4 in a but 5 in b"),
         (A[:, :1], B, "is 1 in a but 5 in b"),
         (2.0, B, "a is a scalar"),
+        (np.ones((2, 3, 5)), np.ones((4, 5, 6)), r"batch axes of a and b .* \(2, 3, 5\) and \(4, 5, 6\)"),
     ],
 )
 def test_matmul_errors(a, b, message):

@@ -74,8 +74,8 @@ def test_complex_gradients(rng, complex_at, conj):
 
 @pytest.mark.parametrize(
     "axes",
-    [(0, None, None, None, None), (None, 3, None, None, None), (2, 1, None, 2, None), (None, None, None, 0, None),
-     (1, None, 0, None, 0), (None, None, 0, None, None)],
+    [(0, None, None, None, None), (None, 3, None, None, None), (2, 1, None, 2, None),
+     (None, None, None, 0, None), (1, None, 0, None, 0), (None, None, 0, None, None)],
 )  # fmt: skip
 def test_nested_vmap(backend, rng, axes):
     def mapped(shape, axis):

@@ -7,7 +7,7 @@ import opt_einsum
 import pytest
 
 import jaxops
-from tests.backends import assert_close, normal, operands_of, widened
+from tests.backends import assert_close, normal, operands_of, shapes_of, widened
 
 GRAMMAR = [
     ("ij,jk", [(3, 4), (4, 5)]),
@@ -251,3 +251,13 @@ def test_matmul(backend, rng, shapes, flags):
 )
 def test_interleaved_labels_keep_their_identity_and_order(labels, shape):
     assert jaxops.einsum(np.ones((2, 3)), labels).shape == shape
+
+
+@pytest.mark.parametrize(
+    ("equation", "alpha"), [("ij->i", 1e-3), ("ij,ij->ii", 1e-4), ("ij,i->i", 1e-5), ("ij,ij->i", 1e-4j)]
+)
+def test_alpha_scales_a_sum_before_it_is_rounded(backend, equation, alpha):
+    operands = [np.full(shape, 100, np.float16) for shape in shapes_of(equation, {"i": 2, "j": 1000})]
+    found = backend.run(lambda *xs: jaxops.einsum(equation, *xs, alpha=alpha), *operands)
+    totals = np.einsum(equation.replace("->ii", "->i"), *map(np.float64, operands))
+    assert_close(found, alpha * (np.diag(totals) if equation.endswith("ii") else totals), 2e-3)

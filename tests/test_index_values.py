@@ -79,8 +79,9 @@ def random_key(rng, shape):
 
 MASK = np.array([[True, False, True, True], [False, False, True, False], [True, False, False, False]])
 KEYS = [
-    np.s_[MASK], np.s_[MASK, 1::2], np.s_[:, MASK[0].tolist(), [0, 0, 4]], np.s_[1, :, [0, 0]], np.s_[[0], ..., [1], :],
-    np.s_[True], np.s_[0, False], np.s_[[], 1], (), np.s_[::-1, 1:3], np.s_[None, 2, ..., -1],
+    np.s_[MASK], np.s_[MASK, 1::2], np.s_[:, MASK[0].tolist(), [0, 0, 4]], np.s_[1, :, [0, 0]],
+    np.s_[[0], ..., [1], :], np.s_[True], np.s_[0, False], np.s_[[], 1], (),
+    np.s_[::-1, 1:3], np.s_[None, 2, ..., -1],
     *(random_key(np.random.default_rng(seed), (3, 4, 5)) for seed in range(36)),
 ]  # fmt: skip
 
@@ -123,8 +124,9 @@ def test_one_bad_coordinate_drops_the_whole_tuple(backend):
 
 
 @pytest.mark.parametrize(
-    ("method", "reduction"), [("set", "update"), ("add", "add"), ("multiply", "mul"), ("min", "min"), ("max", "max"), ("mean", "mean")]
-)  # fmt: skip
+    ("method", "reduction"),
+    [("set", "update"), ("multiply", "mul"), *((x, x) for x in ("add", "min", "max", "mean"))],
+)
 def test_at(rng, method, reduction):
     x, key, updates = normal(rng, (4, 2)), np.s_[[1, 1, 3], 0], normal(rng, 3)
     assert_close(

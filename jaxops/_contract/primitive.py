@@ -11,7 +11,7 @@ from jax.interpreters import ad, batching
 
 from jaxops._contract import triton_backend, xla
 from jaxops._contract.spec import Contraction
-from jaxops._runtime.arrays import accumulator_dtype, align, cast, with_weak_type
+from jaxops._runtime.arrays import accumulator_dtype, align, cast, sum_to, with_weak_type
 from jaxops._runtime.labels import fresh_label, with_label
 from jaxops._runtime.operation import Operation
 from jaxops._runtime.primitive import bind, define_primitive
@@ -82,9 +82,7 @@ def _contract_transpose(
 
     def of_addend() -> jax.Array:
         assert spec.addend is not None
-        kept = tuple(label for label in spec.output if label in spec.addend)
-        summed = [axis for axis, label in enumerate(spec.output) if label not in kept]
-        return align(beta * wide.sum(summed), kept, spec.addend)
+        return beta * sum_to(wide, spec.output, spec.addend)
 
     rules = [lambda: of_factor(lhs, spec.lhs, rhs, spec.rhs), lambda: of_factor(rhs, spec.rhs, lhs, spec.lhs)]
     if spec.scaled:

@@ -140,8 +140,11 @@ def matmul(
         terms.append(term if len(shape) == 1 else f"...{term}")
         free += term.replace("k", "")
         inner.append(shape[term.index("k") - len(term)])
+    shapes = f"{np.shape(a)} and {np.shape(b)}"
+    batches = zip(np.shape(a)[-3::-1], np.shape(b)[-3::-1])
+    if any(left != right and 1 not in (left, right) for left, right in batches):
+        raise ValueError(f"matmul: the batch axes of a and b do not broadcast, in shapes {shapes}")
     if inner[0] != inner[1]:  # einsum would broadcast a 1
-        shapes = f"{np.shape(a)} and {np.shape(b)}"
         raise ValueError(
             f"matmul: the summed axis is {inner[0]} in a but {inner[1]} in b, of shapes {shapes}"
         )

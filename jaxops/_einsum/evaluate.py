@@ -79,13 +79,15 @@ def _check_addend(equation: Equation, addend: Any, shape: tuple[Any, ...]) -> No
         raise equation.error(f"addend of shape {addend.shape} does not broadcast to the result's, {shape}")
 
 
-def _prepare(request: Request, values: list[Labelled], output: Term, dtype: np.dtype) -> list[Labelled]:
+def _prepare(
+    request: Request, values: list[Labelled], output: Term, dtype: np.dtype, sums: np.dtype
+) -> list[Labelled]:
     """Leave each operand with distinct labels that something else needs."""
     uses = collections.Counter(label for term in (*(v.term for v in values), output) for label in set(term))
     needed = {label for label, count in uses.items() if count > 1}
     prepared = []
     for value, conjugate in zip(values, request.conj):
-        array, term = keep_only(value, needed, dtype)
+        array, term = keep_only(value, needed, sums)
         # A kernel widens floats as it loads them; other mixtures meet in the result's dtype.
         mixes_kinds = jnp.issubdtype(dtype, jnp.floating) and not jnp.issubdtype(array.dtype, jnp.inexact)
         if jax.typeof(array).weak_type or (mixes_kinds and request.dtype is None):
@@ -99,14 +101,14 @@ def _contract_all(
     values: list[Labelled],
     output: Term,
     sizes: dict[str, Any],
-    dtype: np.dtype,
+    dtypes: tuple[np.dtype, np.dtype],
     weak_type: bool,
     epilogue: _Epilogue | None,
 ) -> Labelled:
     steps = plan_steps([value.term for value in values], distinct(output), sizes, request.optimize)
     for step in steps:
         lhs, rhs = values[step.lhs], values[step.rhs]
-        spec = Contraction(lhs.term, rhs.term, step.output, dtype, request.precision)
+        spec = Contraction(lhs.term, rhs.term, step.output, dtypes[step is steps[-1]], request.precision)
         operands = [lhs.array, rhs.array]
         if epilogue and step is steps[-1]:
             addend = epilogue.addend and epilogue.addend.term
@@ -135,7 +137,9 @@ def evaluate(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, a
         beta = addend = None
 
     values = [drop_broadcast_axes(Labelled(*pair), sizes) for pair in zip(operands, equation.inputs)]
-    values = _prepare(request, values, output, dtype)
+    # What alpha will scale is rounded only afterwards.
+    unrounded = accumulator_dtype(dtype) if extras else dtype
+    values = _prepare(request, values, output, dtype, unrounded)
     epilogue = None
     in_kernel = len(values) > 1 and distinct(output) == output and not is_sharded([*operands, *extras])
     if extras and in_kernel and jnp.issubdtype(dtype, jnp.floating) and jnp.issubdtype(final, jnp.floating):
@@ -146,9 +150,10 @@ def evaluate(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, a
         )
         epilogue = _Epilogue(alpha, beta, labelled, final)
 
-    result = spread_to(_contract_all(request, values, output, sizes, dtype, weak_type, epilogue), output)
+    dtypes = (dtype, unrounded)
+    result = spread_to(_contract_all(request, values, output, sizes, dtypes, weak_type, epilogue), output)
     if not epilogue:
-        result = cast(result, dtype)
+        result = cast(result, unrounded)
         result = _scale_and_add(result, alpha, beta, addend, final) if extras else result
     if request.out_sharding is not None:
         result = jax.reshard(result, request.out_sharding)

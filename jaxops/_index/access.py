@@ -207,7 +207,7 @@ def reduce_into(
     if reduction == "mean":
         mean = mean_into(places, x, updates, flags["include_self"])
         return jax.reshard(mean, placed) if placed else mean
-    return places.write(x, *updates, reduction, placed, **flags)
+    return places.write(x, updates.array, updates.term, reduction, placed, **flags)
 
 
 def _updates_for(caller: str, updates: Any, dtype: np.dtype, reduction: str) -> jax.Array:

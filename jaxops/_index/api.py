@@ -54,9 +54,10 @@ def scatter(
 
 
 def gather_elements(x: ArrayLike, indices: Any, axis: int = 0, **settings: Unpack[ReadSettings]) -> jax.Array:
-    """`out[i, j] = x[indices[i, j], j]` for `axis=0`, as `torch.gather`. Keywords and determinism as `gather`.
+    """`out[i, j] = x[indices[i, j], j]` for `axis=0`, as `torch.gather`.
 
     `indices` has the rank of `x`. Where it is smaller on another axis, it addresses the leading block.
+    Keywords and determinism are those of `gather`.
 
     >>> print(jaxops.gather_elements(jnp.array([[1, 2], [3, 4]]), [[1], [0]], axis=1))
     [[2]

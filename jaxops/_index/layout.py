@@ -14,7 +14,7 @@ from jaxops._runtime.operation import Problem
 class Rows(NamedTuple):
     """Where element (row, column) of an array lies: start + offset of the row + offset of the column."""
 
-    count: int
+    length: int
     row: Digits
     column: Digits
     start: int
@@ -33,7 +33,7 @@ class Layout:
 
     @property
     def per_batch(self) -> int:
-        return self.values.count // math.prod(
+        return self.values.length // math.prod(
             self.space.sizes[label] for label in self.space.addressing.batch
         )
 

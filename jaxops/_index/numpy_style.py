@@ -39,7 +39,7 @@ def _is_mask(item: Any) -> bool:
 
 
 def _with_axes(caller: str, shape: tuple[Any, ...], key: Any) -> Iterator[tuple[int | None, Any]]:
-    """Each item with the axis of x that it consumes. Masks become arrays, and ... is followed by its slices."""
+    """Each item with the axis of x that it takes. Masks become arrays, and ... is followed by its slices."""
     items = [_classified(caller, item) for item in (key if isinstance(key, tuple) else (key,))]
     if (ellipses := sum(item is Ellipsis for item in items)) > 1:
         raise IndexError(f"{caller}: a key may hold only one ellipsis")
@@ -94,7 +94,8 @@ def _selection(caller: str, x: Any, key: Any, wrap: bool) -> tuple[Any, Selectio
 
     labels, entries = numbered("a", len(shape)), numbered("i", rank)
     picks: list[int | Slice | None] = []
-    added, shown = [], []
+    added: list[int] = []
+    shown: list[str] = []
     # NumPy leaves the indexed axes where they were if they are neighbours, and else puts them first.
     entries_at = advanced[0] if advanced and advanced[-1] - advanced[0] < len(advanced) else 0
     for at, (axis, item) in enumerate(items):

@@ -63,7 +63,8 @@ def _segment_function(name: str, reduction: str, summary: str, example: str) -> 
     bits = "always" if exact else "for floats on a GPU only if `deterministic`"
     call = f"print(jaxops.{name}(jnp.array([2.0, 2.0, 5.0]), [0, 0, 2]))"
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"{summary}\n{_SHARED_DOC}    Every run gives the same bits: {bits}.\n\n    >>> {call}\n    {example}\n    "
+    closing = f"Every run gives the same bits: {bits}.\n\n    >>> {call}\n    {example}"
+    function.__doc__ = f"{summary}\n{_SHARED_DOC}    {closing}\n    "
     return function
 
 
@@ -97,7 +98,7 @@ segment_logsumexp = _segment_function(
 segment_softmax = _segment_function(
     "segment_softmax",
     "softmax",
-    "Softmax within each segment, in the shape of `data`. It is 0 on padding and in a segment that is all -inf.",
+    "Softmax within each segment, shaped like `data`. It is 0 on padding and in a segment that is all -inf.",
     "[0.5 0.5 1. ]",
 )
 segment_argmin = _segment_function(

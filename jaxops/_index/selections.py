@@ -84,7 +84,8 @@ def coordinates(caller: str, x: Any, indices: Any, batch_dims: Any) -> Selection
         )
     if not 0 < (depth := indices.shape[-1]) <= len(shape) - batch:
         raise ValueError(
-            f"{caller}: with {shapes}, the last axis of indices must hold 1 to {len(shape) - batch} coordinates"
+            f"{caller}: with {shapes}, the last axis of indices must hold "
+            f"1 to {len(shape) - batch} coordinates"
         )
     labels = numbered("a", len(shape))
     entries = (*labels[:batch], *numbered("i", indices.ndim - 1 - batch))

@@ -123,7 +123,7 @@ class Gather:
         sizes = self.addressing.sizes(operands[0], operands[1:])
         return ArrayType(tuple(sizes[label] for label in self.output), operands[0].dtype)
 
-    def fill_value(self, dtype: np.dtype) -> np.generic:
+    def fill_value(self, dtype: np.dtype) -> np.number:
         return np.frombuffer(self.fill or bytes(dtype.itemsize), dtype)[0]
 
     def __str__(self) -> str:

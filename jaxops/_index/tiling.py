@@ -30,7 +30,8 @@ class Tiles(NamedTuple):
 
     def __str__(self) -> str:
         steps = f", {self.streams} x {self.steps} to a program" if self.steps * self.streams > 1 else ""
-        return f"{self.method}, {self.rows} rows by {self.columns}{steps}, {self.warps} warp{'s' * (self.warps > 1)}"
+        warps = f"{self.warps} warp{'s' * (self.warps > 1)}"
+        return f"{self.method}, {self.rows} rows by {self.columns}{steps}, {warps}"
 
 
 def _columns(layout: Layout, most: int) -> int:
@@ -44,7 +45,7 @@ def copy_tilings(layout: Layout, method: str) -> list[Tiles]:
     tilings = []
     for elements, warps in ((2048, 4), (1024, 4), (4096, 8), (512, 2)):
         columns = _columns(layout, elements // 2)
-        rows = min(elements // columns // (2 if columns < 4 else 1), ceil_power_of_two(layout.values.count))
+        rows = min(elements // columns // (2 if columns < 4 else 1), ceil_power_of_two(layout.values.length))
         tilings.append(Tiles(method, rows, columns, warps))
     return list(dict.fromkeys(tilings))
 
@@ -56,7 +57,7 @@ def run_tilings(layout: Layout, method: str, words: int, gpu: Gpu) -> list[Tiles
     their own, so that each holds whole columns and the scan needs no shuffles either. Only rows of
     under a sector are spread over the warp, since separate chunks would waste most of each access.
     """
-    entries, tilings = layout.values.count, []
+    entries, tilings = layout.values.length, []
     columns = _columns(layout, min(WARP_BYTES // layout.itemsize, 256 // words))
     vector = math.gcd(layout.width, WARP_BYTES // 32 // layout.itemsize)
     streams = max(32 * vector // columns, 1) if columns * layout.itemsize >= SECTOR_BYTES else 1

@@ -21,7 +21,7 @@ def _declines(problem: Problem, gpu: Gpu) -> str | None:
     if any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in problem.dtypes):
         return "the kernels serve real dtypes only"
     layout = layout_of(problem)
-    if max(layout.values.count, layout.width) > MOST_ENTRIES:
+    if max(layout.values.length, layout.width) > MOST_ENTRIES:
         return f"the kernels take up to {MOST_ENTRIES:,} entries of up to as many elements"
     return (
         None if layout.space.is_representable else "choosing among 2^31 or more places needs jax_enable_x64"
@@ -63,7 +63,7 @@ def _scatter_verdict(problem: Problem, gpu: Gpu) -> Verdict:
         return Verdict(False, "no rows are combined, and XLA fuses plain stores with their neighbours")
     if problem.deterministic and _rounds(problem):
         return Verdict(True, "it is deterministic, for which XLA needs a scan and copies of the data")
-    if layout.values.count * row_bytes < SMALLEST_BYTES:
+    if layout.values.length * row_bytes < SMALLEST_BYTES:
         return Verdict(False, f"under {SMALLEST_BYTES >> 20} MiB, launches cost more than atomics")
     if method == RUNS:
         return Verdict(True, "sorted rows combine in registers, where XLA's atomics would collide")

@@ -41,10 +41,10 @@ def jaxops_gather(
 ) -> None:
     chunk, column = _position(TILE.width, TILE.columns)
     entry = chunk * TILE.rows + tl.arange(0, TILE.rows)
-    key = load_keys(keys, entry, entry < VALUES.count, X.count)
+    key = load_keys(keys, entry, entry < VALUES.length, X.length)
     found, in_width = (key >= 0)[:, None], (column < TILE.width)[None, :]
     values = tl.where(found, tl.load(_pointers(x, key, column, X), found & in_width), tl.load(fill))
-    tl.store(_pointers(out, entry, column, VALUES), values, (entry < VALUES.count)[:, None] & in_width)
+    tl.store(_pointers(out, entry, column, VALUES), values, (entry < VALUES.length)[:, None] & in_width)
 
 
 @triton.jit
@@ -69,7 +69,7 @@ def jaxops_scatter_unique(
 ) -> None:
     chunk, column = _position(TILE.width, TILE.columns)
     entry = chunk * TILE.rows + tl.arange(0, TILE.rows)
-    key = load_keys(keys, entry, entry < VALUES.count, X.count)
+    key = load_keys(keys, entry, entry < VALUES.length, X.length)
     mask = (key >= 0)[:, None] & (column < TILE.width)[None, :]
     values = tl.load(_pointers(updates, entry, column, VALUES), mask)
     if STEP.reads_x:
@@ -104,7 +104,7 @@ def jaxops_scatter_atomic(
     chunk, in_width = chunks_of(group, TILE), column < TILE.width
     carry = empty_carry(TILE, TOTAL)
     for step in range(TILE.steps):
-        key, entry, begins, ends = tile_of_runs(keys, order, chunk, step, VALUES.count, X.count, TILE, True)
+        key, entry, begins, ends = tile_of_runs(keys, order, chunk, step, VALUES.length, X.length, TILE, True)
         values = tl.load(_pointers(updates, entry, column, VALUES), (key >= 0)[:, :, None] & in_width)
         values = scan_runs(begins, values.to(TOTAL), carry, STEP.reduction)
         carry = last_row(values)
@@ -148,13 +148,13 @@ def jaxops_scatter_sorted(
     chunk, in_width = chunks_of(group, TILE), column < TILE.width
     start = chunk * (TILE.rows * TILE.steps)
     stop = start + (TILE.rows * TILE.steps - 1)
-    first_key = load_keys(keys, start, start < VALUES.count, X.count)
-    last_key = load_keys(keys, stop, stop < VALUES.count, X.count)
+    first_key = load_keys(keys, start, start < VALUES.length, X.length)
+    last_key = load_keys(keys, stop, stop < VALUES.length, X.length)
     carry = empty_carry(TILE, TOTAL)
     carry2 = empty_carry(TILE, SECOND)
     for step in range(TILE.steps):
         key, entry, begins, ends = tile_of_runs(
-            keys, order, chunk, step, VALUES.count, X.count, TILE, STEP.ordered
+            keys, order, chunk, step, VALUES.length, X.length, TILE, STEP.ordered
         )
         present = (key >= 0)[:, :, None] & in_width
         values = tl.load(_pointers(updates, entry, column, VALUES), present).to(TOTAL)
@@ -190,7 +190,7 @@ def jaxops_scatter_sorted(
 
     is_tail = row_numbers(2) == 1
     edge_row = 2 * chunk + row_numbers(2)
-    missing = edge_row < EDGES.count
+    missing = edge_row < EDGES.length
     tl.store(edge_keys + edge_row, tl.where(is_tail, last_key, first_key), missing & (tl.min(column) == 0))
     # Where the loop wrote no head, the identity keeps the edges of a long run next to each other.
     if not STEP.final:

@@ -84,7 +84,7 @@ class _Scattering:
             **more,
         }
         outputs = (ArrayType(x.shape, x.dtype), *scratch)
-        programs = tiles.programs(rows.count, width)
+        programs = tiles.programs(rows.length, width)
         return self.launcher(Launch(kernel, programs, outputs, constants, tiles.warps, in_place=True), inputs)
 
     def store(self, x: Any, updates: Any, keys: Any, rows: Rows, reads_x: bool) -> jax.Array:
@@ -99,7 +99,7 @@ class _Scattering:
         reduction, rows, total = self.spec.reduction, self.layout.values, total_dtype(x.dtype)
         if not (self.spec.include_self or self.spec.blank):
             clearing = dataclasses.replace(self, tiles=copy_tilings(self.layout, STORES)[0])
-            everywhere = Rows(rows.count, (), (), 0, False)
+            everywhere = Rows(rows.length, (), (), 0, False)
             x = clearing.store(x, jnp.asarray(identity(reduction, x.dtype)), keys, everywhere, reads_x=False)
         block = min(LOCAL_SORT, keys.size)
         blocks = jnp.pad(keys, (0, -keys.size % block), constant_values=jnp.iinfo(keys.dtype).max)
@@ -128,7 +128,7 @@ class _Scattering:
         )
         rows, seconds = layout.values, None
         while not step.final:
-            chunks = ceil_div(rows.count, self.tiles.chunk)
+            chunks = ceil_div(rows.length, self.tiles.chunk)
             step = step._replace(
                 ordered=order is not None, has_seconds=seconds is not None, final=chunks == 1
             )
@@ -192,7 +192,7 @@ def gather(
         "VALUES": layout.values,
         "TILE": Tile(layout.width, tiles.rows, tiles.columns),
     }
-    programs = tiles.programs(layout.values.count, layout.width)
+    programs = tiles.programs(layout.values.length, layout.width)
     launch = Launch(
         jaxops_gather, programs, (ArrayType(problem.result.shape, x.dtype),), constants, tiles.warps
     )
