@@ -83,6 +83,7 @@ KEYS = [
     np.s_[[0], ..., [1], :], np.s_[True], np.s_[0, False], np.s_[[], 1], (),
     np.s_[::-1, 1:3], np.s_[None, 2, ..., -1],
     *(random_key(np.random.default_rng(seed), (3, 4, 5)) for seed in range(36)),
+    np.s_[:: 2**70, [1, 1], :: -(2**40)],
 ]  # fmt: skip
 
 
@@ -191,6 +192,32 @@ def test_integer_means_floor_and_never_overflow(backend, dtype):
     indices = np.array([0, 0, 1, 1, 2])
     found = backend.run(functools.partial(jaxops.scatter, reduction="mean"), x, indices, updates)
     np.testing.assert_array_equal(found, write_at(x, indices, updates, "mean"))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32"])
+@pytest.mark.parametrize("include_self", [False, True])
+def test_integer_means_of_many_updates(rng, dtype, include_self):
+    limits, indices = np.iinfo(dtype), rng.integers(0, 2, 300_000)
+    x, updates = (rng.integers(limits.min, limits.max, size, dtype) for size in (3, indices.size))
+    found = jaxops.scatter(x, indices, updates, 0, "mean", include_self=include_self)
+    np.testing.assert_array_equal(found, write_at(x, indices, updates, "mean", include_self))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "reduction", "update", "expected"),
+    [("uint32", "max", 2**32 - 1, 2**32 - 1), ("float32", "update", 2**40, 2**40), ("uint8", "add", -1, 0)],
+)
+def test_python_integers_take_the_dtype_of_x(dtype, reduction, update, expected):
+    assert jaxops.scatter(np.ones(1, dtype), 0, update, 0, reduction).tolist() == [expected]
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_the_last_of_many_wide_writes_wins(backend, rng, axis):
+    x, indices = normal(rng, (2, 3, 3, 3)), rng.choice([-9, -1, 0, 3], (2, 4, 2))
+    positions = [take_positions(x[0], member, axis) for member in indices]
+    updates = normal(rng, np.shape(positions))
+    found = backend.run(jax.vmap(functools.partial(jaxops.scatter, axis=axis)), x, indices, updates)
+    assert_close(found, np.stack([write_at(*member, "update") for member in zip(x, positions, updates)]))
 
 
 def test_start_10_and_updates_1_and_4_have_mean_5(backend):

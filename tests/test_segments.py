@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -69,15 +70,27 @@ def test_segments_under_vmap(backend, rng, name):
     assert_close(found, np.stack([oracle(name, *member, 4) for member in zip(data, ids)]))
 
 
-@pytest.mark.parametrize("name", ["sum", "prod", "min", "max"])
-@pytest.mark.parametrize("dtype", ["float32", "int8", "uint32", "bool"])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *itertools.product(["sum", "prod", "min", "max"], ["float32", "int8", "uint32"]),
+        ("min", "bool"),
+        ("max", "bool"),
+    ],
+)
 def test_drop_ins_for_jax_ops(rng, name, dtype):
     data, ids = normal(rng, (6, 2), dtype), np.array([3, 0, 0, -1, 3, 1])
     for arguments in [(), (2,), (3, False, False, None, "clip"), (5, False, False, 2)]:
         ours = getattr(jaxops, f"segment_{name}")(data, ids, *arguments)
-        theirs = getattr(jax.ops, f"segment_{name}")(data, ids, *arguments[:3], None, *arguments[4:])
+        theirs = getattr(jax.ops, f"segment_{name}")(data, ids, *arguments)
         assert ours.dtype == theirs.dtype
         assert_close(ours, theirs)
+
+
+def test_a_sum_of_bools_is_or_and_a_product_is_and():
+    data, ids = np.array([True, True, True, False]), np.array([0, 0, 1, 1])
+    assert jaxops.segment_sum(data, ids, 3).tolist() == [True, True, False]
+    assert jaxops.segment_prod(data, ids, 3).tolist() == [True, False, True]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -110,6 +123,35 @@ def test_softmax_at_the_extremes(backend):
 
     softmax = np.array([0, 0, 0.5, 0.5, 1, 0, 0])
     assert_close(backend.run(run, data), (softmax, np.array([0, 0, -0.25, 0.25, 0, 0, 0]), softmax))
+
+
+def test_no_nan_passes_where_softmax_is_0(backend):
+    data, ids = np.array([0, 0, -np.inf, -np.inf, np.nan], "float32"), np.array([0, 0, 0, 1, 2])
+    change = np.array([1, 0, np.nan, np.inf, np.nan], "float32")
+
+    def run(x, change):
+        softmax = functools.partial(segment("softmax", 2), segment_ids=ids)
+        return jax.jvp(softmax, (x,), (change,))[1], jax.vjp(softmax, x)[1](change)[0]
+
+    assert_close(backend.run(run, data, change), [np.array([0.25, -0.25, 0, 0, 0])] * 2)
+
+
+def test_logsumexp_of_infinities(backend):
+    data, ids = np.array([np.inf, np.inf, 1, np.inf, np.nan], "float32"), np.array([0, 0, 0, 1, 1])
+    assert_close(backend.run(segment("logsumexp", 3), data, ids), np.array([np.inf, np.nan, -np.inf]))
+
+
+def test_softmax_on_the_cpu_takes_each_exponential_once():
+    if jax.default_backend() != "cpu":
+        pytest.skip("on a GPU, XLA may fuse a copy into each consumer")
+    compiled = jax.jit(segment("softmax", 4)).lower(np.ones((9, 8), "float32"), np.zeros(9, int)).compile()
+    assert compiled.as_text().count(" exponential(") == 1
+
+
+@pytest.mark.parametrize("data", [1, np.ones((1, 2), "float32")])
+def test_data_broadcasts_over_the_ids_as_in_jax_ops(data):
+    ids = np.array([2, 0, 2])
+    assert_close(jaxops.segment_sum(data, ids), jax.ops.segment_sum(data, ids))
 
 
 def test_arg_reductions_take_the_first_nan_or_infinity(backend):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypedDict
 
@@ -107,12 +108,16 @@ def check_selection(
 ) -> tuple[Request, list[Any]]:
     caller, addressing = selection.caller, selection.addressing
     mode, wrap = check_mode(mode, caller), check_flag("wrap_negative_indices", wrap_negative_indices)
+    if jax.dtypes.issubdtype(getattr(x, "dtype", type(x)), jax.dtypes.prng_key):
+        raise TypeError(f"{caller}: PRNG keys are not numbers; pass jax.random.key_data(keys)")
+    added = sum(label.startswith("new") for label in addressing.x)  # for True and False in a key
     indices = []
     for number, array in enumerate(selection.indices):
-        size = np.shape(x)[axis := addressing.picks.index(number)]
+        size, axis = np.shape(x)[addressing.picks.index(number)], addressing.picks.index(number) - added
         if mode == "raise":
             array = raise_if_outside(array, caller, axis, size, wrap)
-        elif size == 0 and mode != "fill" and all(other.size for other in selection.indices):
+        # Nothing is read from an empty axis, so a check at run time would be dropped as unused.
+        if size == 0 and mode != "fill" and all(other.size for other in selection.indices):
             raise IndexError(f'{caller}: axis {axis} is empty, so mode="{mode}" has no place to use')
         indices.append(narrowed(array, size, caller))
     # Clamping can make distinct indices equal, and can break the order of tuples.
@@ -174,6 +179,30 @@ def read(selection: Selection, x: Any, fill_value: Any = None, **settings: Any) 
     return _read(request, stored.tobytes(), x, indices, None)
 
 
+def _integer_mean(places: Places, x: Any, updates: Labelled, count: Any, include_self: bool) -> jax.Array:
+    """Long division of the sum, in digits so short that no digit's sum can overflow."""
+    addressing, limits = places.addressing, jnp.iinfo(x.dtype)
+    sizes = addressing.sizes(x, places.indices)
+    most = 1 + math.prod(sizes[label] for label in addressing.entries if label not in addressing.batch)
+    wide = jax.dtypes.canonicalize_dtype("uint64")
+    digit_bits = min(
+        8 * wide.itemsize - min(most.bit_length() if isinstance(most, int) else 31, 31), limits.bits
+    )
+    # Measured from the lowest value nothing is negative, so division floors.
+    offset, mask = (np.array(value, wide) for value in (-limits.min, (1 << digit_bits) - 1))
+    old, new = (cast(array, wide) + offset for array in (x, updates.array))
+    count = count.astype(wide)
+    mean = rest = jnp.zeros((), wide)
+    for shift in reversed(range(0, limits.bits, digit_bits)):
+        total = places.total(jax.typeof(x), (new >> shift) & mask, updates.term, wide)
+        total += (old >> shift) & mask if include_self else 0
+        carried = rest << digit_bits
+        rest = carried % count + total % count
+        mean = (mean << digit_bits) + carried // count + total // count + rest // count
+        rest %= count
+    return cast(mean - offset, x.dtype)
+
+
 def mean_into(places: Places, x: Any, updates: Labelled, include_self: bool) -> jax.Array:
     like, wide = jax.typeof(x), accumulator_dtype(x.dtype)
     landed = places.counts(like)
@@ -182,19 +211,7 @@ def mean_into(places: Places, x: Any, updates: Labelled, include_self: bool) -> 
         total = places.total(like, *updates, wide)
         mean = (total + cast(x, wide) if include_self else total) / count.astype(wide)
         return jnp.where(landed > 0, cast(mean, x.dtype), x)
-    # Dividing before summing keeps the sums in range, however large the values.
-    wide = jax.dtypes.canonicalize_dtype(
-        "uint64" if jnp.issubdtype(x.dtype, jnp.unsignedinteger) else "int64"
-    )
-    count, term = jnp.broadcast_to(count.astype(wide), x.shape), places.addressing.read
-    shares = jnp.maximum(places.read(count), 1)
-    values = jnp.broadcast_to(align(cast(updates.array, wide), updates.term, term), shares.shape)
-    whole, rest = (
-        places.total(like, part(values, shares), term, wide)
-        + (part(cast(x, wide), count) if include_self else 0)
-        for part in (jax.lax.div, jax.lax.rem)
-    )
-    return jnp.where(landed > 0, cast(whole + rest // count, x.dtype), x)
+    return jnp.where(landed > 0, _integer_mean(places, x, updates, count, include_self), x)
 
 
 def reduce_into(
@@ -218,6 +235,20 @@ def _updates_for(caller: str, updates: Any, dtype: np.dtype, reduction: str) -> 
         raise TypeError(f"{caller}: updates of {updates.dtype} do not fit x of {dtype}; cast one of them")
     accumulates = reduction in ("add", "mul", "mean") and updates.dtype != dtype
     return cast(updates, accumulator_dtype(dtype) if accumulates else dtype)
+
+
+def _python_integer_for(caller: str, update: int, dtype: np.dtype, reduction: str) -> Any:
+    """jit would take it for an int32, which may hold less than x does, or more."""
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return float(update)
+    if dtype == jnp.bool_:
+        return bool(update)
+    limits = jnp.iinfo(dtype)
+    if reduction in ("add", "mul"):  # these wrap around anyway
+        update = (update - limits.min) % (1 << limits.bits) + limits.min
+    if not limits.min <= update <= limits.max:
+        raise ValueError(f"{caller}: the update {update} does not fit x's dtype, {dtype}")
+    return np.array(update, dtype)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
@@ -252,4 +283,6 @@ def write(
         raise TypeError(f'{caller}: complex numbers have no order, so no "{reduction}"')
     request, indices = check_selection(selection, x, **settings)
     updates = as_operand(updates, f"{caller}: updates")
+    if type(updates) is int:
+        updates = _python_integer_for(caller, updates, jax.dtypes.result_type(x), reduction)
     return _write(request, reduction, check_flag("include_self", include_self), x, indices, updates)

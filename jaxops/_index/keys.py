@@ -28,6 +28,15 @@ def is_inside(addressing: Addressing, shape: Sequence[Any], indices: Sequence[An
     return functools.reduce(jnp.logical_and, inside, jnp.ones((1,) * len(term), bool))
 
 
+def clamped(
+    addressing: Addressing, shape: Sequence[Any], indices: Sequence[Any]
+) -> tuple[Addressing, list[Any]]:
+    """For reads whose padding is discarded later. On the CPU, filling it would cost more than the read."""
+    sizes = (shape[addressing.picks.index(number)] for number in range(len(indices)))
+    inside = [jnp.clip(array, 0, size - 1) for array, size in zip(indices, sizes)]
+    return dataclasses.replace(addressing, in_bounds=True, is_sorted=False, is_unique=False), inside
+
+
 def identity(reduction: str, dtype: Any) -> np.ndarray:
     if reduction in ("add", "mul", "update"):
         return np.array(reduction == "mul", dtype)
@@ -102,6 +111,12 @@ def ends_a_run(keys: jax.Array) -> jax.Array:
     return jnp.append(keys[:-1] != keys[1:], True)
 
 
+def last_entries(keys: jax.Array, count: int) -> jax.Array:
+    """The position of each key's last entry, or -1."""
+    positions = lax.iota(jnp.int32, keys.size)
+    return jnp.full(count, -1, jnp.int32).at[keys].max(positions, mode="drop", wrap_negative_indices=False)
+
+
 def is_last(keys: jax.Array, count: int, is_sorted: bool) -> jax.Array:
     """Which entries have no later entry with the same key."""
     if is_sorted:
@@ -109,6 +124,4 @@ def is_last(keys: jax.Array, count: int, is_sorted: bool) -> jax.Array:
     if count > 8 * keys.size:  # a table of all keys would cost more than a sort
         ordered, origin = sort_keys(keys)
         return jnp.zeros(keys.shape, bool).at[origin].set(ends_a_run(ordered), unique_indices=True)
-    positions = lax.iota(jnp.int32, keys.size)
-    table = jnp.full(count, -1, jnp.int32).at[keys].max(positions, mode="drop", wrap_negative_indices=False)
-    return table.at[keys].get(mode="clip") == positions
+    return last_entries(keys, count).at[keys].get(mode="clip") == lax.iota(jnp.int32, keys.size)

@@ -15,6 +15,7 @@ from jaxops._index.selections import numbered, static_integer
 from jaxops._index.spec import Addressing, Slice
 from jaxops._runtime.arrays import as_operand
 from jaxops._runtime.indices import as_indices
+from jaxops._runtime.options import check_flag
 
 
 def _classified(caller: str, item: Any) -> Any:
@@ -23,6 +24,10 @@ def _classified(caller: str, item: Any) -> Any:
         return item
     if isinstance(item, numbers.Integral) and not isinstance(item, bool):
         return int(item)
+    if isinstance(item, list) and any(
+        part is None or part is ... or isinstance(part, slice) for part in item
+    ):
+        raise TypeError(f"{caller}: a list is one index array; to index several axes, make the key a tuple")
     leaves = jax.tree.leaves(item)
     if not leaves or not all(getattr(leaf, "dtype", type(leaf)) == np.dtype(bool) for leaf in leaves):
         return as_indices(item, f"{caller}: indices")
@@ -73,14 +78,18 @@ def _slice(caller: str, item: slice, label: str, size: Any) -> Slice | None:
     bounds = [None if part is None else static_integer(part, f"{caller}: a slice bound") for part in parts]
     if bounds[2] == 0:
         raise ValueError(f"{caller}: a slice's step cannot be zero")
+    if jax.export.is_symbolic_dim(size):
+        raise ValueError(f"{caller}: cannot slice an axis of symbolic size {size}; slice x beforehand")
     positions = range(size)[slice(*bounds)]
+    if len(positions) < 2:  # the step is never taken, and may be too large for an index
+        positions = range(positions[0], positions[0] + 1) if positions else range(0)
     return None if positions == range(size) else Slice(label, positions.start, positions.step, len(positions))
 
 
 def _selection(caller: str, x: Any, key: Any, wrap: bool) -> tuple[Any, Selection]:
     """x, with a leading axis for each True or False in the key, and what the key selects of it."""
     x = as_operand(x, f"{caller}: x")
-    shape = np.shape(x)
+    shape, wrap = np.shape(x), check_flag("wrap_negative_indices", wrap)
     items = list(_with_axes(caller, shape, key))
     advanced = [
         at for at, (_, item) in enumerate(items) if not isinstance(item, slice | type(None) | type(...))

@@ -11,12 +11,13 @@ import numpy as np
 
 from jaxops._index import selections
 from jaxops._index.access import Request, check_selection, reduce_into
-from jaxops._index.derivatives import shifted_exp
-from jaxops._index.keys import identity, is_inside
+from jaxops._index.keys import clamped, identity, is_inside
 from jaxops._index.primitive import Places
-from jaxops._index.spec import PAIR
+from jaxops._index.spec import PAIR, Addressing
+from jaxops._index.xla import finite_below
 from jaxops._runtime.arrays import Labelled, accumulator_dtype, as_operand, cast
 from jaxops._runtime.indices import as_indices
+from jaxops._runtime.options import Options
 
 
 def _maximum_and_sum(places: Places, shape: tuple[Any, ...], data: Labelled) -> Sequence[jax.Array]:
@@ -27,6 +28,30 @@ def _maximum_and_sum(places: Places, shape: tuple[Any, ...], data: Labelled) -> 
     paired = dataclasses.replace(places, addressing=places.addressing.mapped(PAIR, 0, [None]))
     highest, total = jnp.unstack(paired.write(start, *data, "exp", blank=True))
     return jax.lax.stop_gradient(highest), jnp.where(highest == -jnp.inf, 1, total)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _softmax(
+    addressing: Addressing, options: Options, shape: tuple[Any, ...], data: jax.Array, indices: Sequence[Any]
+) -> jax.Array:
+    places = Places(addressing, indices, options)
+    highest, total = _maximum_and_sum(places, shape, Labelled(data, addressing.read))
+    read = Places(*clamped(addressing, shape, indices), options).read
+    weights = jnp.exp(cast(data, total.dtype) - read(finite_below(highest)))
+    return jnp.where(is_inside(addressing, shape, indices, addressing.read), weights / read(total), 0)
+
+
+# dy = y * (dx - the segment's sum of y * dx), which needs no second exponential.
+@_softmax.defjvp
+def _softmax_jvp(
+    addressing: Addressing, options: Options, shape: tuple[Any, ...], primals: Any, tangents: Any
+) -> tuple[jax.Array, jax.Array]:
+    y = _softmax(addressing, options, shape, *primals)
+    places = Places(addressing, primals[1], options)
+    # Where y is 0, not even a NaN passes, in either direction.
+    d_data = jnp.where(y == 0, 0, cast(tangents[0], y.dtype))
+    mean = places.write(jnp.zeros(shape, y.dtype), y * d_data, addressing.read, "add", blank=True)
+    return y, jnp.where(y == 0, 0, y * (d_data - places.read(mean)))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
@@ -41,10 +66,7 @@ def _reduce(request: Request, reduction: str, segments: Any, data: Any, indices:
         highest, total = _maximum_and_sum(places, shape, Labelled(data, term))
         result = cast(highest + jnp.log(total), data.dtype)
     elif reduction == "softmax":
-        highest, total = map(places.read, _maximum_and_sum(places, shape, Labelled(data, term)))
-        counts = is_inside(places.addressing, shape, places.indices, term) & (highest != -jnp.inf)
-        weights = shifted_exp(cast(data, highest.dtype), highest, counts)
-        result = cast(weights / jnp.where(counts, total, 1), data.dtype)
+        result = cast(_softmax(places.addressing, places.options, shape, data, places.indices), data.dtype)
     elif reduction.startswith("arg"):
         values = cast(data, jnp.uint8) if data.dtype == jnp.bool_ else jax.lax.stop_gradient(data)
         result = places.write(jnp.full(shape, data.shape[0], jnp.int32), values, term, reduction, blank=True)
@@ -73,6 +95,8 @@ def reduce_segments(
     caller: str, reduction: str, data: Any, ids: Any, num_segments: Any, **settings: Any
 ) -> jax.Array:
     data, ids = as_operand(data, f"{caller}: data"), as_indices(ids, f"{caller}: segment_ids")
+    if ids.ndim == 1 and np.shape(data)[:1] in ((), (1,)):  # as in jax.ops, where segment_sum(1, ids) counts
+        data = jnp.broadcast_to(data, (*ids.shape, *np.shape(data)[1:]))
     if ids.ndim != 1 or ids.shape != np.shape(data)[:1]:
         raise ValueError(
             f"{caller}: segment_ids must hold one id for each row of data, "

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._index.keys import KeySpace, identity, is_last
+from jaxops._index.keys import KeySpace, clamped, identity, is_last, last_entries
 from jaxops._index.spec import PAIR, Addressing, Gather, Scatter, Slice
 from jaxops._runtime.arrays import accumulator_dtype, align, cast
 from jaxops._runtime.labels import Label, Term
@@ -132,6 +132,28 @@ def _only_winners(addressing: Addressing, x: Any, indices: Sequence[Any]) -> tup
     return dataclasses.replace(addressing, indices=terms, **promises), [first, *indices[1:]]  # type: ignore[arg-type]
 
 
+def _mostly_overwrites(spec: Scatter, space: KeySpace) -> bool:
+    """Whether it is cheaper for each place to read its last update, than to write them all."""
+    addressing, sizes = spec.addressing, space.sizes
+    if addressing.is_unique or any(isinstance(pick, Slice) for pick in addressing.picks):
+        return False
+    if not all(isinstance(size, int) for size in sizes.values()):
+        return False
+    entries, width = (math.prod(map(sizes.__getitem__, term)) for term in (space.entries, addressing.window))
+    # Under 8 elements a row, finding the winners costs as much as the writes that it saves.
+    return 2 * space.count <= entries < 2**31 and width >= 8 and set(space.entries) <= set(spec.updates)
+
+
+def _read_winners(spec: Scatter, space: KeySpace, x: Any, updates: Any, indices: Sequence[Any]) -> jax.Array:
+    window = spec.addressing.window
+    last = last_entries(space.keys(indices, space.entries), space.count)
+    last = last.reshape([size for _, size in space.axes])
+    rows = lax.collapse(align(updates, spec.updates, (*space.entries, *window)), 0, len(space.entries))
+    chosen = tuple(spec.output[axis] for axis, _ in space.axes)
+    winners = align(jnp.take(rows, last, 0, mode="clip"), (*chosen, *window), spec.output)
+    return jnp.where(align(last >= 0, chosen, spec.output), cast(winners, x.dtype), x)
+
+
 def _accumulate(
     problem: Problem, x: Any, updates: Any, own: Term, reduction: str, places: _Places
 ) -> jax.Array:
@@ -158,15 +180,22 @@ def _position_of_extreme(spec: Scatter, x: Any, updates: Any, places: _Places) -
     return places.write(x, jnp.where(hit, positions, jnp.iinfo(x.dtype).max), term, "min")
 
 
+def finite_below(highest: jax.Array) -> jax.Array:
+    """The shift of the exponentials. Softmax uses the same, so that XLA computes them once."""
+    return jnp.where(highest == -jnp.inf, 0, highest)
+
+
 def _maximum_and_sum(problem: Problem, x: Any, updates: Any, indices: Sequence[Any]) -> jax.Array:
     spec: Scatter = problem.spec
     axis = spec.output.index(PAIR)
     highest, total = jnp.unstack(x, axis=axis)
     places = _Places.of(spec.addressing.without([PAIR]), highest, indices, not problem.deterministic)
     highest = places.write(highest, updates, spec.updates, "max")
-    values, shift = align(cast(updates, x.dtype), spec.updates, places.term), places.read(highest, 0)
-    weights = jnp.where(values == shift, 1, jnp.exp(values - shift))
-    return jnp.stack([highest, _accumulate(problem, total, weights, places.term, "add", places)], axis)
+    values = align(cast(updates, x.dtype), spec.updates, places.term)
+    addressing, inside = clamped(places.addressing, highest.shape, indices)
+    weights = jnp.exp(values - _Places.of(addressing, highest, inside).read(finite_below(highest), 0))
+    total = _accumulate(problem, total, weights, places.term, "add", places)
+    return jnp.stack([highest, jnp.where(highest == jnp.inf, 1, total)], axis)
 
 
 def scatter(problem: Problem, x: jax.Array, updates: jax.Array, *indices: jax.Array) -> jax.Array:
@@ -176,6 +205,9 @@ def scatter(problem: Problem, x: jax.Array, updates: jax.Array, *indices: jax.Ar
         return x
     if reduction == "exp":
         return _maximum_and_sum(problem, x, updates, indices)
+    space = KeySpace(addressing, addressing.sizes(x, indices))
+    if reduction == "update" and _mostly_overwrites(spec, space):
+        return _read_winners(spec, space, x, updates, indices)
     operands: Sequence[Any] = indices
     if reduction == "update" and spec.updates and addressing.entries and not _keeps_order(problem):
         addressing, operands = _only_winners(addressing, x, indices)
