@@ -83,7 +83,7 @@ KEYS = [
     np.s_[[0], ..., [1], :], np.s_[True], np.s_[0, False], np.s_[[], 1], (),
     np.s_[::-1, 1:3], np.s_[None, 2, ..., -1],
     *(random_key(np.random.default_rng(seed), (3, 4, 5)) for seed in range(36)),
-    np.s_[:: 2**70, [1, 1], :: -(2**40)],
+    np.s_[:: 2**70, [1, 1], :: -(2**40)], np.s_[1, ::-2, 1:], np.s_[2:0:-1, None, np.array(-1), ::3],
 ]  # fmt: skip
 
 
@@ -97,6 +97,14 @@ def test_numpy_keys(backend, rng, number):
 
     expected = write_at(x, positions_of(x)[key], updates, reduction, include_self)
     assert_close(backend.run(both, x, updates), (x[key], expected))
+
+
+def test_slices_alone_are_left_to_xla(backend):
+    def corners(x):
+        return jaxops.getitem(x, np.s_[::2, None, ::-3]).sum()
+
+    with backend.options():
+        assert not jaxops.explain(jax.value_and_grad(corners), np.ones((3, 4), "float32")).operations
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)

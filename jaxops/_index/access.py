@@ -15,7 +15,7 @@ import jaxops._index.derivatives  # noqa: F401  (registers the scatter's JVP)
 from jaxops._index.bounds import apply_mode, check_mode, raise_if_outside
 from jaxops._index.keys import is_inside
 from jaxops._index.primitive import Places
-from jaxops._index.spec import Addressing
+from jaxops._index.spec import Addressing, Slice
 from jaxops._runtime.arrays import (
     Labelled,
     accumulator_dtype,
@@ -142,6 +142,25 @@ def _default_fill(dtype: np.dtype) -> Any:
     return jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.signedinteger) else jnp.iinfo(dtype).max
 
 
+def _read_block(places: Places, x: jax.Array, fill: bytes | None, placed: Any) -> jax.Array:
+    """With no entries to walk, slices are left to JAX: XLA's gather would need a start for each step."""
+    addressing = places.addressing
+    later = {
+        pick.label: (label, pick.key)
+        for label, pick in zip(addressing.x, addressing.picks)
+        if isinstance(pick, Slice) and (pick.step != 1 or not places.indices)
+    }
+    if places.indices and not later:
+        return places.read(x, fill, placed)
+    axes = [later.get(label, (label, slice(None))) for label in addressing.read]
+    whole, key = tuple(label for label, _ in axes), tuple(part for _, part in axes)
+    if places.indices:
+        picks = tuple(None if label in whole else pick for label, pick in zip(addressing.x, addressing.picks))
+        unsliced = dataclasses.replace(addressing, picks=picks, read=whole)
+        x = dataclasses.replace(places, addressing=unsliced).read(x, fill)
+    return jax.reshard(x[key], placed) if placed else x[key]
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _read(
     request: Request, fill: bytes | None, x: Any, indices: Sequence[Any], traced_fill: Any
@@ -149,7 +168,10 @@ def _read(
     x = jnp.asarray(x)
     places, _ = request.places(x, indices)
     term = places.addressing.read
-    values = places.read(x, fill, restricted_sharding(request.out_sharding, request.shown, term))
+    placed = restricted_sharding(request.out_sharding, request.shown, term)
+    values = (
+        places.read(x, fill, placed) if places.addressing.entries else _read_block(places, x, fill, placed)
+    )
     if traced_fill is not None:
         inside = is_inside(places.addressing, x.shape, places.indices, term)
         values = jnp.where(inside, values, cast(traced_fill, x.dtype))

@@ -21,6 +21,11 @@ class Slice(NamedTuple):
     step: int
     size: int
 
+    @property
+    def key(self) -> slice:
+        stop = self.start + self.step * self.size
+        return slice(self.start, stop if stop >= 0 else None, self.step)
+
 
 @dataclasses.dataclass(frozen=True)
 class Addressing:
