@@ -1,6 +1,7 @@
 """einsum, gather and scatter as JAX primitives that lower to GPU kernels."""
 
 from jaxops._einsum.api import einsum, matmul
+from jaxops._einsum.one_hot import OneHot, one_hot
 from jaxops._explain import ExplainedOperation, Explanation, explain
 from jaxops._index.api import gather, gather_elements, gather_nd, scatter, scatter_elements, scatter_nd
 from jaxops._index.numpy_style import at, getitem, setitem
@@ -22,6 +23,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ExplainedOperation",
     "Explanation",
+    "OneHot",
     "at",
     "einsum",
     "explain",
@@ -30,6 +32,7 @@ __all__ = [
     "gather_nd",
     "getitem",
     "matmul",
+    "one_hot",
     "options",
     "scatter",
     "scatter_elements",

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._einsum.evaluate import Request, evaluate
+from jaxops._einsum.one_hot import OneHot
 from jaxops._einsum.parse import Equation, parse_interleaved, parse_text
 from jaxops._einsum.plan import freeze_optimize
 from jaxops._runtime.arrays import as_operand
@@ -53,7 +54,10 @@ def _call(
     beta: Any = 1,
     deterministic: bool | None = None,
 ) -> jax.Array:
-    arrays = [as_operand(operand, f"{equation.caller}: operand {i}") for i, operand in enumerate(operands)]
+    arrays = [
+        operand if isinstance(operand, OneHot) else as_operand(operand, f"{equation.caller}: operand {i}")
+        for i, operand in enumerate(operands)
+    ]
     alpha, beta = _scalar(alpha, "alpha", equation), _scalar(beta, "beta", equation)
     request = Request(
         equation,
@@ -89,8 +93,9 @@ def einsum(
     Args:
         subscripts: an equation such as "ij,jk->ik", or the first operand of the interleaved form
             `a, [0, 1], b, [1, 2], [0, 2]`. A label repeated in the output is zero off its diagonal.
-        operands: arrays or scalars. Axes of size 1 broadcast.
+        operands: arrays, scalars or `one_hot`s. Axes of size 1 broadcast.
         optimize: the order of three or more operands: an opt_einsum name, a bool, a path or an optimizer.
+            With a `one_hot`, only a path overrides the planner.
         precision: as in JAX. 16-bit floats accumulate in float32.
         preferred_element_type: the contraction's dtype; by default the operands' promoted one.
         out_sharding: the result's sharding on an explicit mesh.
@@ -98,7 +103,7 @@ def einsum(
         alpha: a scalar, which may be complex, traced and differentiated.
         addend: broadcasts to the result. With a literal `beta=0` it is not read.
         beta: a scalar like `alpha`.
-        deterministic: None follows `options`. Dense contractions give the same bits on every run anyway.
+        deterministic: the same bits on every run; None follows `options`. Only a `one_hot` needs it.
 
     >>> print(jaxops.einsum("ij,j->i", jnp.eye(2), jnp.array([1.0, 2.0]), alpha=3, addend=1))
     [4. 7.]

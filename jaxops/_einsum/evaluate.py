@@ -12,10 +12,13 @@ from jax.sharding import NamedSharding
 
 from jaxops._contract.primitive import einsum_p
 from jaxops._contract.spec import Contraction
+from jaxops._einsum.one_hot import OneHot
 from jaxops._einsum.parse import Equation, apply_shapes
 from jaxops._einsum.plan import plan_steps
+from jaxops._einsum.sparse_step import Selector, Stepper, selector_of
 from jaxops._einsum.unary import keep_only, spread_to
 from jaxops._runtime.arrays import (
+    KERNEL_FLOATS,
     Labelled,
     accumulator_dtype,
     broadcasts_to,
@@ -53,6 +56,10 @@ class _Epilogue:
     addend: Labelled | None
     dtype: np.dtype
 
+    def added_to(self, spec: Contraction) -> Contraction:
+        addend = None if self.addend is None else self.addend.term
+        return dataclasses.replace(spec, dtype=self.dtype, scaled=self.alpha is not None, addend=addend)
+
     def operands(self) -> list[Any]:
         wide = accumulator_dtype(self.dtype)
         operands = [] if self.alpha is None else [cast(self.alpha, wide)]
@@ -79,56 +86,69 @@ def _check_addend(equation: Equation, addend: Any, shape: tuple[Any, ...]) -> No
         raise equation.error(f"addend of shape {addend.shape} does not broadcast to the result's, {shape}")
 
 
-def _prepare(
-    request: Request, values: list[Labelled], output: Term, dtype: np.dtype, sums: np.dtype
-) -> list[Labelled]:
-    """Leave each operand with distinct labels that something else needs."""
+def _prepare(request: Request, values: list[Any], output: Term, dtype: np.dtype, sums: np.dtype) -> list[Any]:
+    """Leave each dense operand with distinct labels that something else needs."""
     uses = collections.Counter(label for term in (*(v.term for v in values), output) for label in set(term))
     needed = {label for label, count in uses.items() if count > 1}
-    prepared = []
-    for value, conjugate in zip(values, request.conj):
+
+    def prepared(value: Labelled, conjugate: bool) -> Labelled:
         array, term = keep_only(value, needed, sums)
         # A kernel widens floats as it loads them; other mixtures meet in the result's dtype.
         mixes_kinds = jnp.issubdtype(dtype, jnp.floating) and not jnp.issubdtype(array.dtype, jnp.inexact)
         if jax.typeof(array).weak_type or (mixes_kinds and request.dtype is None):
             array = cast(array, dtype)
-        prepared.append(Labelled(array.conj() if conjugate and jnp.iscomplexobj(array) else array, term))
-    return prepared
+        return Labelled(array.conj() if conjugate and jnp.iscomplexobj(array) else array, term)
+
+    return [x if isinstance(x, Selector) else prepared(x, flag) for x, flag in zip(values, request.conj)]
 
 
 def _contract_all(
     request: Request,
-    values: list[Labelled],
+    values: list[Any],
     output: Term,
     sizes: dict[str, Any],
     dtypes: tuple[np.dtype, np.dtype],
     weak_type: bool,
     epilogue: _Epilogue | None,
 ) -> Labelled:
-    steps = plan_steps([value.term for value in values], distinct(output), sizes, request.optimize)
+    """`dtypes` are those of the earlier steps and of the last."""
+    selectors = {at: value for at, value in enumerate(values) if isinstance(value, Selector)}
+    hots, count = {at: selector.hot for at, selector in selectors.items()}, len(values)
+    steps = plan_steps([value.term for value in values], hots, distinct(output), sizes, request.optimize)
+    stepper, waiting = Stepper(sizes, request.precision, request.options), selectors
     for step in steps:
-        lhs, rhs = values[step.lhs], values[step.rhs]
-        spec = Contraction(lhs.term, rhs.term, step.output, dtypes[step is steps[-1]], request.precision)
-        operands = [lhs.array, rhs.array]
-        if epilogue and step is steps[-1]:
-            addend = epilogue.addend and epilogue.addend.term
-            spec = dataclasses.replace(
-                spec, dtype=epilogue.dtype, scaled=epilogue.alpha is not None, addend=addend
-            )
-            operands += epilogue.operands()
+        dtype, is_last = dtypes[step is steps[-1]], step is steps[-1]
         placed = restricted_sharding(request.out_sharding, output, step.output)
-        values.append(
-            Labelled(bind(einsum_p, operands, spec, request.options, placed, weak_type), step.output)
-        )
+        inputs = present = [values[at] for at in step.inputs if at in hots]
+        for at in (at for at in step.inputs if at not in hots):
+            # A step's result is already clear of the padding of the one-hots that went into it.
+            relevant = selectors if at < count else waiting
+            inputs = [*inputs, stepper.hide_padding(values[at], list(relevant.values()), present)]
+        waiting = {at: selector for at, selector in waiting.items() if at not in step.inputs}
+        # Of the two Triton kernels, only that with indices multiplies integers.
+        if present or (hots and request.options.backend == "triton" and dtype not in KERNEL_FLOATS):
+            is_count = len(present) == len(inputs) and not is_last
+            result = stepper.contract(
+                inputs, step.output, accumulator_dtype(dtype) if is_count else dtype, placed
+            )
+        else:
+            spec = Contraction(inputs[0].term, inputs[1].term, step.output, dtype, request.precision)
+            operands = [value.array for value in inputs]
+            if epilogue and is_last:
+                spec, operands = epilogue.added_to(spec), [*operands, *epilogue.operands()]
+            result = bind(einsum_p, operands, spec, request.options, placed, weak_type)
+        values.append(Labelled(result, step.output))
     return values[-1]
 
 
 def evaluate(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, addend: Any) -> jax.Array:
     """An `alpha` or `beta` of None stands for 1."""
-    equation = apply_shapes(request.equation, [operand.shape for operand in operands])
+    one_hots = [at for at, operand in enumerate(operands) if isinstance(operand, OneHot)]
+    equation = apply_shapes(request.equation, [operand.shape for operand in operands], one_hots)
     output, sizes = equation.output, equation.sizes
     extras = [extra for extra in (alpha, beta, addend) if extra is not None]
-    factors = operands if request.dtype is None else [request.dtype]
+    dense = [operand for operand in operands if not isinstance(operand, OneHot)]
+    factors = (dense or [jax.dtypes.canonicalize_dtype(float)]) if request.dtype is None else [request.dtype]
     dtype = jax.dtypes.result_type(*factors)
     final, weak_type = jax.dtypes.result_type(*factors, *extras, return_weak_type_flag=True)
     if addend is not None:
@@ -136,13 +156,19 @@ def evaluate(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, a
     if not request.reads_addend:
         beta = addend = None
 
-    values = [drop_broadcast_axes(Labelled(*pair), sizes) for pair in zip(operands, equation.inputs)]
+    values = [
+        selector_of(x, term, sizes)
+        if isinstance(x, OneHot)
+        else drop_broadcast_axes(Labelled(x, term), sizes)
+        for x, term in zip(operands, equation.inputs)
+    ]
     # What alpha will scale is rounded only afterwards.
     unrounded = accumulator_dtype(dtype) if extras else dtype
     values = _prepare(request, values, output, dtype, unrounded)
     epilogue = None
-    in_kernel = len(values) > 1 and distinct(output) == output and not is_sharded([*operands, *extras])
-    if extras and in_kernel and jnp.issubdtype(dtype, jnp.floating) and jnp.issubdtype(final, jnp.floating):
+    in_kernel = len(values) > 1 and not one_hots and distinct(output) == output
+    is_real = jnp.issubdtype(dtype, jnp.floating) and jnp.issubdtype(final, jnp.floating)
+    if extras and in_kernel and is_real and not is_sharded([*operands, *extras]):
         labelled = (
             None
             if addend is None

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import numbers
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 Term = tuple[str, ...]
@@ -114,24 +114,29 @@ def _expand(term: Term, rank: int) -> Term:
     return (*term[:at], *(f"{ELLIPSIS}{-axis}" for axis in range(rank, 0, -1)), *term[at + 1 :])
 
 
-def _sizes(equation: Equation, inputs: Sequence[Term], shapes: Sequence[tuple[Any, ...]]) -> dict[str, Any]:
+def _sizes(
+    equation: Equation, inputs: Sequence[Term], shapes: Sequence[tuple[Any, ...]], one_hots: Collection[int]
+) -> dict[str, Any]:
     sizes: dict[str, Any] = {}
-    set_by: dict[str, int] = {}
+    set_by: dict[str, str] = {}
     for position, (term, shape) in enumerate(zip(inputs, shapes)):
         own: dict[str, Any] = {}
-        for label, size in zip(term, shape):
+        for axis, (label, size) in enumerate(zip(term, shape)):
+            is_count = position in one_hots and axis == len(term) - 1
+            where = f"operand {position}{' (its num_classes)' * is_count}"
             name = f'axis {label.removeprefix(ELLIPSIS)} of "..."' if label.startswith(ELLIPSIS) else label
             if own.setdefault(label, size) != size:
                 raise equation.error(f"{name} is both {own[label]} and {size} in operand {position}")
             if sizes.get(label, 1) == 1:
-                sizes[label], set_by[label] = size, position
+                sizes[label], set_by[label] = size, where
             elif size not in (1, sizes[label]):
-                first = f"{sizes[label]} in operand {set_by[label]}"
-                raise equation.error(f"{name} is {first} but {size} in operand {position}")
+                raise equation.error(f"{name} is {sizes[label]} in {set_by[label]} but {size} in {where}")
     return sizes
 
 
-def apply_shapes(equation: Equation, shapes: Sequence[tuple[Any, ...]]) -> SizedEquation:
+def apply_shapes(
+    equation: Equation, shapes: Sequence[tuple[Any, ...]], one_hots: Collection[int] = ()
+) -> SizedEquation:
     if len(shapes) != len(equation.inputs):
         given = f"{len(shapes)} {'was' if len(shapes) == 1 else 'were'} given"
         listed = f", of shapes {', '.join(map(str, shapes[:8]))}" if shapes else ""
@@ -149,4 +154,6 @@ def apply_shapes(equation: Equation, shapes: Sequence[tuple[Any, ...]]) -> Sized
     for label in output:
         if label not in known:
             raise equation.error(f"{label} is in the output but in no operand")
-    return SizedEquation(tuple(inputs), _expand(output, broadcast_rank), _sizes(equation, inputs, shapes))
+    return SizedEquation(
+        tuple(inputs), _expand(output, broadcast_rank), _sizes(equation, inputs, shapes, one_hots)
+    )

@@ -1,14 +1,16 @@
-"""Order the operands of an einsum into pairwise steps, from shapes alone."""
+"""Order the operands of an einsum into steps, from shapes alone."""
 
 import collections
 import dataclasses
 import functools
 import numbers
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import opt_einsum
 
+from jaxops._einsum.loops import Hot
+from jaxops._einsum.sparse_plan import sparse_path
 from jaxops._runtime.labels import Term, distinct
 
 SYMBOLIC_SIZE = 64  # what a size that is unknown until run time counts as
@@ -17,10 +19,12 @@ Path = Sequence[Sequence[int]]
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """Contract two values. Operands are numbered from 0, and each step's result takes the next number."""
+    """Contract two dense values, or any values among which is a one-hot.
 
-    lhs: int
-    rhs: int
+    Operands are numbered from 0, and each step's result takes the next number.
+    """
+
+    inputs: tuple[int, ...]
     output: Term
 
 
@@ -46,43 +50,51 @@ def freeze_optimize(optimize: Any) -> Hashable:
     return optimize
 
 
-def _find_path(terms: Sequence[Term], output: Term, sizes: dict[str, Any], optimize: Any) -> Path:
-    if isinstance(optimize, tuple):
+def _find_path(
+    terms: Sequence[Term], hots: Mapping[int, Hot], output: Term, sizes: dict[str, Any], optimize: Any
+) -> Path:
+    if isinstance(optimize, tuple) and (optimize or not hots):
         return optimize
+    known = {x: max(size, 1) if isinstance(size, int) else SYMBOLIC_SIZE for x, size in sizes.items()}
+    if hots:
+        return sparse_path(terms, hots, output, known)
     if optimize is None or len(terms) <= 2:
         return [range(len(terms))]
     symbols = {label: opt_einsum.get_symbol(number) for number, label in enumerate(distinct(*terms))}
     *spelled, result = ("".join(map(symbols.__getitem__, term)) for term in (*terms, output))
-    known = {x: max(size, 1) if isinstance(size, int) else SYMBOLIC_SIZE for x, size in sizes.items()}
     shapes = [tuple(known[label] for label in term) for term in terms]
     return opt_einsum.contract_path(
         f"{','.join(spelled)}->{result}", *shapes, shapes=True, optimize=optimize
     )[0]
 
 
-def plan_steps(terms: Sequence[Term], output: Term, sizes: dict[str, Any], optimize: Any) -> list[Step]:
-    """`terms` repeat no label, and hold none that is in no other term nor the output."""
+def plan_steps(
+    terms: Sequence[Term], hots: Mapping[int, Hot], output: Term, sizes: dict[str, Any], optimize: Any
+) -> list[Step]:
+    """`terms` repeat no label. Those that are not `hots` hold none that nothing else needs."""
     values, waiting = list(terms), list(range(len(terms)))
     uses = collections.Counter(label for term in (*terms, output) for label in term)
     steps: list[Step] = []
-    for group in _find_path(terms, output, sizes, optimize):
+
+    def contract(*inputs: int) -> int:
+        given = [values[at] for at in inputs]
+        uses.subtract(label for term in given for label in term)
+        # A batched matmul leaves shared labels first, and indices move rows that are contiguous.
+        leading = [values[at] for at in inputs if at in hots] or [tuple(x for x in given[0] if x in given[1])]
+        values.append(tuple(label for label in distinct(*leading, *given) if uses[label]))
+        uses.update(values[-1])
+        steps.append(Step(inputs, values[-1]))
+        return len(values) - 1
+
+    for group in _find_path(terms, hots, output, sizes, optimize):
         valid = all(isinstance(at, numbers.Integral) and 0 <= at < len(waiting) for at in group)
         if not valid or not 0 < len(set(group)) == len(group):
             raise ValueError(
                 f"optimize: the path step {tuple(group)} does not fit the {len(waiting)} operands left"
             )
-        left, *others = (waiting[at] for at in sorted(group))
+        inputs = [waiting[at] for at in sorted(group)]
         waiting = [value for at, value in enumerate(waiting) if at not in group]
-        for right in others:
-            lhs, rhs = values[left], values[right]
-            uses.subtract((*lhs, *rhs))
-            # Shared labels first is the order in which a batched matmul leaves its result.
-            kept = tuple(label for label in distinct([x for x in lhs if x in rhs], lhs, rhs) if uses[label])
-            uses.update(kept)
-            steps.append(Step(left, right, kept if len(steps) + 2 < len(terms) else output))
-            left = len(values)
-            values.append(kept)
-        waiting.append(left)
+        waiting.append(contract(*inputs) if hots.keys() & inputs else functools.reduce(contract, inputs))
     if len(waiting) > 1:
         raise ValueError(f"optimize: the path leaves {len(waiting)} operands uncontracted")
-    return steps
+    return [*steps[:-1], *(Step(last.inputs, output) for last in steps[-1:])]

@@ -17,7 +17,7 @@ from jaxops._runtime.triton_reductions import (
 
 
 @triton.jit
-def _position(WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> tuple:
+def position(WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> tuple:
     """This program's chunk of entries and its columns. Neighbouring programs share the entries."""
     blocks: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     return tl.program_id(0) // blocks, tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)
@@ -30,6 +30,19 @@ def _pointers(array: tl.tensor, row: tl.tensor, column: tl.tensor, ROWS: tl.cons
 
 
 @triton.jit
+def stored_rows(
+    array: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    mask: tl.tensor,
+    ROWS: tl.constexpr,
+    TOTAL: tl.constexpr,
+) -> tl.tensor:
+    """The `LOAD` of a plain scatter. Another may compute its rows, from any `updates` that it knows."""
+    return tl.load(_pointers(array, row, column, ROWS), mask).to(TOTAL)
+
+
+@triton.jit
 def jaxops_gather(
     x: tl.tensor,
     keys: tl.tensor,
@@ -39,7 +52,7 @@ def jaxops_gather(
     VALUES: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    chunk, column = _position(TILE.width, TILE.columns)
+    chunk, column = position(TILE.width, TILE.columns)
     entry = chunk * TILE.rows + tl.arange(0, TILE.rows)
     key = load_keys(keys, entry, entry < VALUES.length, X.length)
     found, in_width = (key >= 0)[:, None], (column < TILE.width)[None, :]
@@ -67,7 +80,7 @@ def jaxops_scatter_unique(
     STEP: tl.constexpr,
     TOTAL: tl.constexpr,
 ) -> None:
-    chunk, column = _position(TILE.width, TILE.columns)
+    chunk, column = position(TILE.width, TILE.columns)
     entry = chunk * TILE.rows + tl.arange(0, TILE.rows)
     key = load_keys(keys, entry, entry < VALUES.length, X.length)
     mask = (key >= 0)[:, None] & (column < TILE.width)[None, :]
@@ -93,6 +106,7 @@ def jaxops_scatter_atomic(
     order: tl.tensor,
     old: tl.tensor,
     x: tl.tensor,
+    LOAD: tl.constexpr,
     X: tl.constexpr,
     VALUES: tl.constexpr,
     TILE: tl.constexpr,
@@ -100,13 +114,13 @@ def jaxops_scatter_atomic(
     TOTAL: tl.constexpr,
 ) -> None:
     """One atomic for each run of equal keys in a chunk."""
-    group, column = _position(TILE.width, TILE.columns)
+    group, column = position(TILE.width, TILE.columns)
     chunk, in_width = chunks_of(group, TILE), column < TILE.width
     carry = empty_carry(TILE, TOTAL)
     for step in range(TILE.steps):
         key, entry, begins, ends = tile_of_runs(keys, order, chunk, step, VALUES.length, X.length, TILE, True)
-        values = tl.load(_pointers(updates, entry, column, VALUES), (key >= 0)[:, :, None] & in_width)
-        values = scan_runs(begins, values.to(TOTAL), carry, STEP.reduction)
+        values = LOAD(updates, entry, column, (key >= 0)[:, :, None] & in_width, VALUES, TOTAL)
+        values = scan_runs(begins, values, carry, STEP.reduction)
         carry = last_row(values)
         places, mask = _pointers(x, key, column, X), ends[:, :, None] & in_width
         if STEP.reduction == "add":
@@ -131,6 +145,7 @@ def jaxops_scatter_sorted(
     edge_keys: tl.tensor,
     edges: tl.tensor,
     edge_seconds: tl.tensor,
+    LOAD: tl.constexpr,
     X: tl.constexpr,
     VALUES: tl.constexpr,
     EDGES: tl.constexpr,
@@ -144,7 +159,7 @@ def jaxops_scatter_sorted(
     A chunk's first and last runs may go on in its neighbours. Unless this is the final launch, they go
     to two rows of `edges`, which the next launch reduces in the same way.
     """
-    group, column = _position(TILE.width, TILE.columns)
+    group, column = position(TILE.width, TILE.columns)
     chunk, in_width = chunks_of(group, TILE), column < TILE.width
     start = chunk * (TILE.rows * TILE.steps)
     stop = start + (TILE.rows * TILE.steps - 1)
@@ -157,7 +172,7 @@ def jaxops_scatter_sorted(
             keys, order, chunk, step, VALUES.length, X.length, TILE, STEP.ordered
         )
         present = (key >= 0)[:, :, None] & in_width
-        values = tl.load(_pointers(updates, entry, column, VALUES), present).to(TOTAL)
+        values = LOAD(updates, entry, column, present, VALUES, TOTAL)
         if STEP.paired:
             if STEP.has_seconds:
                 second = tl.load(_pointers(seconds, entry, column, VALUES), present)

@@ -43,7 +43,22 @@ class Step(NamedTuple):
     pair_stride: int = 0
 
 
-def _loadable(array: jax.Array) -> jax.Array:
+class Source(NamedTuple):
+    """A kernel, and how it comes by its rows: its first inputs, their layout, and the function that loads."""
+
+    arrays: tuple[Any, ...]
+    rows: Any
+    load: Any
+    kernel: Any
+
+
+def _stored(array: jax.Array, rows: Rows, kernel: Any) -> Source:
+    from jaxops._index.triton_kernels import stored_rows
+
+    return Source((array,), rows, stored_rows, kernel)
+
+
+def loadable(array: jax.Array) -> jax.Array:
     """Triton's pointers do not reach bools, 8-bit floats or integers of under a byte alike on all GPUs."""
     if array.dtype in KERNEL_FLOATS or array.dtype.kind in "iu":
         return array
@@ -57,7 +72,7 @@ def total_dtype(dtype: np.dtype) -> np.dtype:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Scattering:
+class Scattering:
     spec: Scatter
     layout: Layout
     tiles: Tiles
@@ -93,10 +108,8 @@ class _Scattering:
         step = Step(self.spec.reduction, reads_x)
         return self.launch(jaxops_scatter_unique, [updates, keys, x], rows, step, total_dtype(x.dtype))[0]
 
-    def with_atomics(self, x: Any, updates: Any, keys: Any) -> jax.Array:
-        from jaxops._index.triton_kernels import jaxops_scatter_atomic
-
-        reduction, rows, total = self.spec.reduction, self.layout.values, total_dtype(x.dtype)
+    def with_atomics(self, x: Any, source: Source, keys: Any) -> jax.Array:
+        reduction, rows, total = self.spec.reduction, source.rows, total_dtype(x.dtype)
         if not (self.spec.include_self or self.spec.blank):
             clearing = dataclasses.replace(self, tiles=copy_tilings(self.layout, STORES)[0])
             everywhere = Rows(rows.length, (), (), 0, False)
@@ -106,17 +119,16 @@ class _Scattering:
         keys, order = (array.ravel() for array in sort_keys(blocks.reshape(-1, block)))
         as_integers = reduction != "add" and jnp.issubdtype(total, jnp.floating)
         wide = _ordered_bits(cast(x, total), reduction) if as_integers else cast(x, total)
-        (wide,) = self.launch(
-            jaxops_scatter_atomic, [updates, keys, order, wide], rows, Step(reduction, True), total
-        )
+        inputs = [*source.arrays, keys, order, wide]
+        (wide,) = self.launch(source.kernel, inputs, rows, Step(reduction, True), total, LOAD=source.load)
         return cast(lax.bitcast_convert_type(_flip_negatives(wide), total) if as_integers else wide, x.dtype)
 
-    def by_runs(self, x: Any, updates: Any, keys: Any, order: Any) -> jax.Array:
+    def by_runs(self, x: Any, source: Source, keys: Any, order: Any) -> jax.Array:
         from jaxops._index.triton_kernels import jaxops_scatter_sorted
 
         reduction, layout = self.spec.reduction, self.layout
         is_arg = reduction.startswith("arg")
-        total = total_dtype(updates.dtype if is_arg else x.dtype)
+        total = total_dtype(source.arrays[0].dtype if is_arg else x.dtype)
         second = x.dtype if is_arg else total
         step = Step(
             reduction,
@@ -126,25 +138,26 @@ class _Scattering:
             per_batch=layout.per_batch,
             pair_stride=layout.pair_stride,
         )
-        rows, seconds = layout.values, None
+        seconds = None
         while not step.final:
-            chunks = ceil_div(rows.length, self.tiles.chunk)
+            chunks = ceil_div(source.rows.length, self.tiles.chunk)
             step = step._replace(
                 ordered=order is not None, has_seconds=seconds is not None, final=chunks == 1
             )
             edges, shape = dense_rows(2 * chunks, layout.width), (2 * chunks, layout.width)
             scratch = [(shape[:1], keys.dtype), (shape, total), (shape if step.paired else (1,), second)]
-            x, keys, updates, seconds = self.launch(
-                jaxops_scatter_sorted,
-                [updates, seconds, keys, order, x],
-                rows,
+            x, keys, totals, seconds = self.launch(
+                source.kernel,
+                [*source.arrays, seconds, keys, order, x],
+                source.rows,
                 step,
                 total,
                 [ArrayType(*array) for array in scratch],
+                LOAD=source.load,
                 EDGES=edges,
                 SECOND=triton_dtype(second),
             )
-            rows, order = edges, None
+            source, order = _stored(totals, edges, jaxops_scatter_sorted), None
         return x
 
 
@@ -162,21 +175,22 @@ def _ordered_bits(x: jax.Array, reduction: str) -> jax.Array:
 def scatter(
     problem: Problem, tiles: Tiles, launcher: Launcher, x: jax.Array, updates: jax.Array, *indices: jax.Array
 ) -> jax.Array:
+    from jaxops._index.triton_kernels import jaxops_scatter_atomic, jaxops_scatter_sorted
+
     spec: Scatter = problem.spec
     layout = layout_of(problem)
-    scattering = _Scattering(spec, layout, tiles, launcher)
+    scattering = Scattering(spec, layout, tiles, launcher)
     keys = layout.space.keys(indices, layout.order)
-    x, updates = _loadable(x), _loadable(updates)
+    x, updates = loadable(x), loadable(updates)
     if tiles.method == STORES:
         if not spec.addressing.is_unique:
             keys = jnp.where(is_last(keys, layout.space.count, spec.addressing.is_sorted), keys, PADDING)
         x = scattering.store(x, updates, keys, layout.values, spec.reads_x)
     elif tiles.method == ATOMICS:
-        x = scattering.with_atomics(x, updates, keys)
+        x = scattering.with_atomics(x, _stored(updates, layout.values, jaxops_scatter_atomic), keys)
     else:
-        x = scattering.by_runs(
-            x, updates, *(sort_keys(keys) if tiles.method == SORTED_RUNS else (keys, None))
-        )
+        keys, order = sort_keys(keys) if tiles.method == SORTED_RUNS else (keys, None)
+        x = scattering.by_runs(x, _stored(updates, layout.values, jaxops_scatter_sorted), keys, order)
     return cast(x, problem.result.dtype)
 
 
@@ -186,7 +200,7 @@ def gather(
     from jaxops._index.triton_kernels import jaxops_gather
 
     layout = layout_of(problem)
-    x, fill = _loadable(x), _loadable(jnp.asarray(problem.spec.fill_value(x.dtype)))
+    x, fill = loadable(x), loadable(jnp.asarray(problem.spec.fill_value(x.dtype)))
     constants = {
         "X": layout.x,
         "VALUES": layout.values,

@@ -1,6 +1,7 @@
 """Small facts about arrays and dtypes that every operation needs."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +24,10 @@ class ArrayType(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+
+def types_of(arrays: Iterable[Any]) -> tuple[ArrayType, ...]:
+    return tuple(ArrayType(array.shape, array.dtype) for array in arrays)
 
 
 def as_operand(value: Any, name: str) -> Any:
@@ -90,7 +95,7 @@ def broadcasts_to(shape: tuple[Any, ...], to: tuple[Any, ...]) -> bool:
     return len(shape) <= len(to) and all(size in (1, wanted) for size, wanted in zip(shape[::-1], to[::-1]))
 
 
-def ceil_div(count: int, size: int) -> int:
+def ceil_div(count: Any, size: int) -> Any:
     return -(-count // size)
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 Label = str
@@ -29,6 +29,10 @@ def fresh_label(stem: str, *terms: Iterable[Label]) -> Label:
 
 def label_sizes(terms: Iterable[Term], arrays: Iterable[Any]) -> dict[Label, Any]:
     return {label: size for term, array in zip(terms, arrays) for label, size in zip(term, array.shape)}
+
+
+def volume(labels: Iterable[Label], sizes: Mapping[Label, Any]) -> Any:
+    return math.prod(sizes[label] for label in labels)
 
 
 def with_label(term: Term, axis: int | None, label: Label) -> Term:

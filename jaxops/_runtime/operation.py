@@ -36,6 +36,8 @@ class Problem:
     operands: tuple[ArrayType, ...]
     deterministic: bool = False
     platform: str = "cuda"
+    # XLA's partitioner will spread it over devices.
+    partitioned: bool = False
 
     @property
     def result(self) -> ArrayType:
@@ -79,3 +81,5 @@ class Operation:
     # Takes the problem and the operands.
     xla: Callable[..., jax.Array]
     kernels: Mapping[str, Kernel]
+    # On an explicit mesh, whether the XLA lowering runs on each shard, as kernels do.
+    xla_runs_per_shard: bool = False

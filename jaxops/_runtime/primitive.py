@@ -12,7 +12,7 @@ from jax.interpreters import mlir, xla
 from jax.sharding import NamedSharding
 
 from jaxops._runtime import sharding
-from jaxops._runtime.arrays import ArrayType
+from jaxops._runtime.arrays import types_of
 from jaxops._runtime.device import Target, gpu_target
 from jaxops._runtime.dispatch import Choice, choose
 from jaxops._runtime.jax_core import Primitive
@@ -43,8 +43,7 @@ def decide(
     obstacle: str | None = None,
 ) -> Decision:
     """`devices` counts those that share the operation; inside shard_map each has its own, so it is 1."""
-    types = tuple(ArrayType(aval.shape, aval.dtype) for aval in avals)
-    whole = local = Problem(spec, types, options.deterministic, target.platform)
+    whole = local = Problem(spec, types_of(avals), options.deterministic, target.platform, devices > 1)
     mesh, partition = result.sharding.mesh, None
     if devices > math.prod(mesh.shape[axis] for axis in mesh.explicit_axes):
         obstacle = (
@@ -52,10 +51,14 @@ def decide(
         )
     elif devices > 1:
         partition = sharding.partition(spec, avals, result)
-        local = dataclasses.replace(whole, operands=partition.shard_types(avals))
+        local = dataclasses.replace(whole, operands=partition.shard_types(avals), partitioned=False)
         obstacle = obstacle or partition.obstacle
     choice = choose(operation, local, options, target, obstacle)
-    return Decision(choice, whole, None) if choice.backend == "xla" else Decision(choice, local, partition)
+    if choice.backend == "xla" and not (
+        operation.xla_runs_per_shard and partition and not partition.obstacle
+    ):
+        return Decision(choice, whole, None)
+    return Decision(choice, local, partition)
 
 
 def implementation(

@@ -39,7 +39,7 @@ def as_named_sharding(sharding: Any, operands: Sequence[Any]) -> NamedSharding |
         return NamedSharding(sharding.mesh.abstract_mesh, sharding.spec)
     if not isinstance(sharding, PartitionSpec):
         raise TypeError(f"out_sharding must be a PartitionSpec or a NamedSharding, not {sharding!r}")
-    if (mesh := mesh_of(map(jax.typeof, operands))).empty:
+    if (mesh := mesh_of(map(jax.typeof, jax.tree.leaves(operands)))).empty:
         raise ValueError("out_sharding as a PartitionSpec needs a mesh: call under jax.set_mesh(mesh)")
     return NamedSharding(mesh, sharding)
 

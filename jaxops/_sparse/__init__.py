@@ -1,0 +1,1 @@
+"""Contractions in which index arrays choose the positions of some labels."""
