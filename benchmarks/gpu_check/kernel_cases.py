@@ -1,14 +1,16 @@
 """One case of each kernel, for the stages that check repeatability, 64-bit offsets and memory accesses."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from benchmarks.case import Case
+from benchmarks.case import Case, Implementation, with_gradient
 from benchmarks.einsum_case import einsum_case
-from benchmarks.index_patterns import pattern_ids
+from benchmarks.index_patterns import Ids, pattern_ids
 from benchmarks.workloads.indexing import gather_case, scatter_case, segment_case
+from benchmarks.workloads.one_hot import embedding_bag_case, experts_case, sparse_dense_case
 
 
 class KernelCase(NamedTuple):
@@ -37,6 +39,36 @@ def _rows(build: Callable[..., Case], pattern: str, rows_per_target: int = 1) ->
     return of_size
 
 
+def _bags(elements: int) -> Case:
+    rows = elements // 100 + 1
+    return embedding_bag_case("bags", pattern_ids("uniform", (rows // 6 + 1, 3), rows), 100, "bfloat16")
+
+
+def _edges(name: str, targets: Ids, width: int, dtype: str) -> Case:
+    sources = pattern_ids("uniform", targets.input.shape, targets.targets, seed=1)
+    return _in_one_step(sparse_dense_case(name, targets, sources, width, dtype))
+
+
+def _experts(elements: int) -> Case:
+    return _in_one_step(experts_case("few", pattern_ids("zipf", (elements // 72 + 1, 2), 3), 72, 24))
+
+
+def _experts_gradient(argument: int, elements: int) -> Case:
+    """The gradient alone: for the gates, argument 0, a score for each row; for argument 3, matrices."""
+
+    def alone(way: Implementation) -> Implementation:
+        return dataclasses.replace(way, run=lambda *arguments: way.run(*arguments)[1])
+
+    case = with_gradient(_experts(elements), [argument])
+    return dataclasses.replace(case, jaxops=alone(case.jaxops), baselines={"jax": alone(case.oracle)})
+
+
+def _in_one_step(case: Case) -> Case:
+    """At some sizes the planner would go round the kernel."""
+    path = [tuple(range(len(case.inputs)))]
+    return dataclasses.replace(case, jaxops=Implementation(functools.partial(case.jaxops.run, optimize=path)))
+
+
 _add, _max = (functools.partial(scatter_case, reduction) for reduction in ("add", "max"))
 
 # Extents that no tile divides, so that the masks are at work.
@@ -58,4 +90,12 @@ KERNEL_CASES = {
     "scatter_sorted_pairs": KernelCase(
         "triton", _rows(functools.partial(segment_case, "softmax"), "sorted_zipf", rows_per_target=16)
     ),
+    "products": KernelCase("triton", _bags),
+    "products_atomic": KernelCase("triton", _rows(_edges, "zipf"), deterministic=False),
+    "products_sorted": KernelCase("triton", _rows(_edges, "sorted_zipf")),
+    "products_through_a_sort": KernelCase("triton", _rows(_edges, "zipf")),
+    "grouped_rows_atomic": KernelCase("triton", _experts, deterministic=False),
+    "grouped_rows_sorted": KernelCase("triton", _experts),
+    "grouped_rows_scores": KernelCase("triton", functools.partial(_experts_gradient, 0)),
+    "grouped_matrices": KernelCase("triton", functools.partial(_experts_gradient, 3)),
 }
