@@ -85,6 +85,13 @@ def test_matrix_work_fits_smaller_gpus(gpu, dtype, precision):
 
 
 @pytest.mark.compiled
+def test_matrix_work_on_unaligned_rows_does_not_spill():
+    example = abstract_example(*EXAMPLES["experts"], FULL_SIZE["experts"][0] | {"i": 515}, "bfloat16")
+    kernels = cross_compile(example.ours, example.indices, example.data).kernels
+    assert [(kernel.uses_tensor_cores, kernel.spilled_bytes) for kernel in kernels] == [(True, 0)]
+
+
+@pytest.mark.compiled
 @pytest.mark.parametrize("name", ["sparse_times_dense", "edge_scores", "experts"])
 def test_prepared_one_hots_are_not_sorted_again(name):
     _, (_, indices, data, cotangent) = full_size(name)

@@ -2,12 +2,15 @@
 
 from typing import NamedTuple
 
+from jaxops._contract.tiles import VECTOR_BYTES
 from jaxops._index import tiling as index_tiling
 from jaxops._index.layout import Layout
 from jaxops._index.triton_launches import STORES
 from jaxops._runtime.arrays import ceil_div, ceil_power_of_two
 from jaxops._runtime.device import Gpu
+from jaxops._runtime.labels import Term
 from jaxops._runtime.precision import Arithmetic
+from jaxops._sparse.grouping import Grouping
 from jaxops._sparse.layout import Axes, ProductLayout
 
 ROWS_BY_ATOMICS, ROWS_BY_STORES = "grouped matmul, atomics", "grouped matmul, plain stores"
@@ -69,24 +72,29 @@ def run_tilings(
     return [ProductTiles(cut, depth) for cut in cuts]
 
 
+def _moves_in_vectors(axes: Axes, term: Term, itemsize: int) -> bool:
+    """Whether a tile of the tensor lies in aligned runs of memory, so that one address serves a vector."""
+    innermost = next(label for label in reversed(term) if axes.sizes[label] > 1)
+    return innermost in (*axes.depth, *axes.column) and axes.sizes[innermost] * itemsize % VECTOR_BYTES == 0
+
+
 def grouped_tilings(
-    axes: Axes, groups: int, method: str, arithmetic: Arithmetic, itemsize: int, gpu: Gpu
+    axes: Axes, grouping: Grouping, method: str, arithmetic: Arithmetic, itemsize: int, gpu: Gpu
 ) -> list[GroupedTiles]:
     """`itemsize` is that of the widest factor."""
     length, depth, width, batch = map(axes.size, (axes.row, axes.depth, axes.column, axes.batch))
-    # Without one tensor-core instruction for each product, large tiles outgrow the registers.
-    side = (
-        128
-        if arithmetic.dtype.itemsize == 2 or arithmetic.mode == "tf32"
-        else 64
-        if arithmetic.on_tensor_cores
-        else 32
+    terms = (axes.spec.tensors[at] for at in (grouping.left, grouping.matrix, grouping.right))
+    # Large tiles outgrow the registers if each element has its own address, or each product several steps.
+    is_lean = all(_moves_in_vectors(axes, term, itemsize) for term in terms) and (
+        arithmetic.dtype.itemsize == 2 or arithmetic.mode == "tf32"
     )
-    step = 128 // max(itemsize, arithmetic.dtype.itemsize, 2) // (1 if side == 128 else 2)
+    side = 128 if is_lean else 64 if arithmetic.on_tensor_cores else 32
+    # Before Hopper the factors pass through registers too, which leaves room for half as many.
+    is_direct = gpu.compute_capability >= 90
+    step = (128 if is_lean and is_direct else 64) // max(itemsize, arithmetic.dtype.itemsize, 2)
     tilings = []
     shapes = ((side, side), (side // 2, side), (side // 2, side // 2), (side, side // 2))
-    # Before Hopper the factors pass through registers too, and the largest tile spills.
-    for tall, broad in shapes[gpu.compute_capability < 90 :]:
+    for tall, broad in shapes[is_lean and not is_direct :]:
         columns = _fitted(width, broad, 16)
         if method == MATRICES:
             rows, deep = max(step, 16), _fitted(depth, tall, 16)
@@ -95,7 +103,7 @@ def grouped_tilings(
             wanted = length if tiles >= gpu.cores else max(length * tiles // (4 * gpu.cores), 4 * rows)
             longest, result, loaded = ceil_div(wanted, rows) * rows, deep * columns, rows * (deep + columns)
         else:
-            rows, deep = _fitted(length // groups // 2, tall, 16), _fitted(depth, step, 16)
+            rows, deep = _fitted(length // grouping.groups // 2, tall, 16), _fitted(depth, step, 16)
             longest, result, loaded = rows, rows * columns, deep * (rows + columns)
         stages = 3 if 4 * loaded * itemsize <= gpu.shared_memory else 2
         warps = 8 if result >= side * side // 2 and side > 32 else 4

@@ -64,10 +64,8 @@ def _tilings(problem: Problem, gpu: Gpu) -> list[Any]:
     if grouped := _grouped_layout(problem):
         arithmetic = grouped.arithmetic
         assert isinstance(arithmetic, Arithmetic)
-        itemsize, groups = max(dtype.itemsize for dtype in grouped.factor_dtypes), grouped.grouping.groups
-        return tiling.grouped_tilings(
-            grouped.axes, groups, _grouped_method(grouped), arithmetic, itemsize, gpu
-        )
+        itemsize, method = max(dtype.itemsize for dtype in grouped.factor_dtypes), _grouped_method(grouped)
+        return tiling.grouped_tilings(grouped.axes, grouped.grouping, method, arithmetic, itemsize, gpu)
     layout, words = ProductLayout(problem), total_dtype(problem.spec.dtype).itemsize // 4
     if not layout.rows_meet:
         return tiling.store_tilings(layout, words)
