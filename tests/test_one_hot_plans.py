@@ -195,6 +195,8 @@ def test_attributes():
                 lambda: jnp.sum(HOT),
                 lambda: HOT @ jnp.asarray(X),
                 lambda: np.asarray(HOT),
+                lambda: 2 * HOT,
+                lambda: HOT[0],
             )
         ),
     ],

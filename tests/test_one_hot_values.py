@@ -158,6 +158,7 @@ PLANS = [
     ("e,er,ei,rio->eo", "-1--", "auto"),
     ("es,ed,ef,sf->e", "11--", "auto"),
     ("es,ed,si,di->", "11--", "auto"),
+    ("es,si,io->eo", "1--", [(0, 1), (0, 1)]),
 ]
 
 
@@ -175,8 +176,32 @@ def test_nan_on_padding_reaches_nothing(backend, rng, equation, kinds, optimize)
     for array, term in zip(example.data, (term for term, kind in zip(terms, kinds) if kind == "-")):
         if term[0] in "esdr":
             array[: 5 if term[0] == "e" else 1] = np.nan
+    if "->e" in equation:
+        cotangent[:5] = np.nan
     run = functools.partial(example.value_and_gradients, optimize=optimize)
     assert_close(backend.run(run, example.indices, example.data, cotangent), expected)
+
+
+def test_nan_under_a_padded_scalar_index(backend, rng):
+    x, weights = normal(rng, (3, 4)), normal(rng, (4, 2))
+    expected = np.broadcast_to(x[::2].sum(0)[:, None], weights.shape)
+    x[1] = np.nan
+
+    def total(weights, ids, x):
+        def each(index, row):
+            return jaxops.einsum("i,io,c->co", row, weights, one_hot(index, 2), optimize=[(0, 1), (0, 1)])
+
+        return jax.vmap(each)(ids, x).sum()
+
+    assert_close(backend.run(jax.grad(total), weights, np.array([0, -1, 1]), x), expected)
+
+
+def test_more_one_hots_than_a_kernel_takes(backend, rng):
+    example = Example.make(rng, "ea,eb,ec,ed,ef,e->abcdf", "11111-", dict.fromkeys("abcdf", 2) | {"e": 60})
+    assert_close(
+        backend.run(example.ours, example.indices, example.data),
+        example.expected(example.indices, example.data),
+    )
 
 
 @pytest.mark.parametrize(
@@ -268,3 +293,22 @@ def test_slices_and_stacks_of_an_ordered_one_hot(backend, rng):
     stacked = jax.vmap(lambda i: one_hot(jnp.sort(i), 4, indices_are_sorted=True))(ids)
     found = backend.run(lambda hot: jaxops.einsum("bec,ef->cf", hot, x), stacked)
     assert_close(found, np.einsum("bec,ef->cf", np.eye(4)[np.sort(ids)], x))
+
+
+@pytest.mark.parametrize("label", "eso")
+def test_sharded_along_any_label(rng, label):
+    if jax.device_count() < 2:
+        pytest.skip("needs two devices")
+    example = Example.make(rng, "es,si,io->eo", "1--", {"e": 8, "s": 6, "i": 3, "o": 4})
+    expected = example.expected(example.indices, example.data)
+
+    def split(array, term):
+        return jax.device_put(array, jax.P(*("x" if x == label else None for x in term)))
+
+    run = functools.partial(
+        example.value_and_gradients, one_hot=lambda *args: one_hot(*args).prepare(), optimize=[(0, 1), (0, 1)]
+    )
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))):
+        data, cotangent = list(map(split, example.data, ("si", "io"))), split(np.float32(expected), "eo")
+        found = jax.jit(run)([split(example.indices[0], "e")], data, cotangent)
+    assert_close(found, (expected, example.expected_gradients(expected)))

@@ -138,7 +138,7 @@ def _contract_all(
                 spec, operands = epilogue.added_to(spec), [*operands, *epilogue.operands()]
             result = bind(einsum_p, operands, spec, request.options, placed, weak_type)
         values.append(Labelled(result, step.output))
-    return values[-1]
+    return stepper.hide_padded_results(values[-1], selectors.values(), present) if hots else values[-1]
 
 
 def evaluate(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, addend: Any) -> jax.Array:

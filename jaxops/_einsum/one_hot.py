@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxops._index.keys import sort_keys
 from jaxops._runtime.indices import as_indices, narrowed
 from jaxops._runtime.options import check_flag
+from jaxops._runtime.sharding import is_sharded
 
 
 @jax.jit
@@ -56,8 +57,11 @@ class OneHot:
         return jax.nn.one_hot(self.indices, self.num_classes, dtype=float if dtype is None else dtype)
 
     def prepare(self) -> "OneHot":
-        """An equal one-hot that carries its sort order, so that no call or gradient sorts it again."""
-        if self.is_sorted or self.is_prepared:
+        """An equal one-hot that carries its sort order, so that no call or gradient sorts it again.
+
+        One that is sorted already, or split over an explicit mesh, has no use for an order and gets none.
+        """
+        if self.is_sorted or self.is_prepared or is_sharded([self.indices]):
             return self
         return OneHot(self.indices, self.num_classes, _sorting_order(self.indices), None, self.indices.shape)
 
@@ -66,7 +70,8 @@ class OneHot:
             "a jaxops.one_hot is only an operand of jaxops.einsum; for an array, call its .todense()"
         )
 
-    __array__ = __jax_array__
+    __array__ = __getitem__ = __matmul__ = __rmatmul__ = __jax_array__
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __jax_array__
 
     def __repr__(self) -> str:
         state = ", prepared" * (self.order is not None) + ", sorted" * (self.sorted_rank is not None)

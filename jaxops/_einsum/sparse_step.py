@@ -1,7 +1,7 @@
 """Carry out one step of an einsum that has one-hots."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,9 +17,9 @@ from jaxops._runtime.labels import Label, Term, distinct, fresh_label
 from jaxops._runtime.options import Options
 from jaxops._runtime.precision import Precision
 from jaxops._runtime.primitive import bind
-from jaxops._runtime.sharding import infer_sharding, is_sharded
+from jaxops._runtime.sharding import infer_sharding, is_sharded, restricted_sharding
 from jaxops._sparse.primitive import sparse_p
-from jaxops._sparse.spec import Sparse
+from jaxops._sparse.spec import MOST_OPERANDS, Sparse
 
 
 class Selector(NamedTuple):
@@ -121,10 +121,21 @@ class Stepper:
         plain = self._plain(spec, operands, placed) if selectors else None
         return bind(sparse_p, operands, spec, self.options, placed) if plain is None else plain
 
+    def _is_read(self, family: Sequence[Selector], shared: Term, value: Labelled) -> jax.Array:
+        """Whether any live entry of the family reaches each position of `value` along `shared`."""
+        # A mask is no step of the plan, so a path cannot keep it within a kernel's operands.
+        options = self.options if len(family) <= MOST_OPERANDS else Options("xla")
+        sharding = jax.typeof(value.array).sharding
+        placed = restricted_sharding(sharding, value.term, shared) if sharding.mesh.explicit_axes else None
+        is_read = dataclasses.replace(self, options=options).contract(
+            family, shared, np.dtype("bool"), placed
+        )
+        return align(is_read, shared, value.term)
+
     def hide_padding(
         self, value: Labelled, selectors: Sequence[Selector], present: Sequence[Selector]
     ) -> Labelled:
-        """Zero what no live entry reads, ahead of a step that has only the one-hots `present`.
+        """Zero what no live entry reaches, in an array of a step that has only the one-hots `present`.
 
         That step cannot tell padding from data, and would carry a NaN there into a sum or a gradient.
         """
@@ -134,8 +145,16 @@ class Stepper:
             family = [selector for selector in selectors if set(selector.hot.entries) <= span]
             labels = distinct(*(selector.term for selector in family))
             shared = tuple(label for label in value.term if label in labels)
+            # A scalar index has one entry, which reaches everything.
+            is_reached = shared or not all(selector.hot.entries for selector in family)
             is_met = {*map(id, family)} <= {*map(id, present)}
-            if shared and not is_met and jnp.issubdtype(array.dtype, jnp.inexact):
-                is_read = self.contract(family, shared, np.dtype("bool"))
-                array = jnp.where(align(is_read, shared, value.term), array, jnp.zeros((), array.dtype))
+            if is_reached and not is_met and jnp.issubdtype(array.dtype, jnp.inexact):
+                array = jnp.where(self._is_read(family, shared, value), array, jnp.zeros((), array.dtype))
         return Labelled(array, value.term)
+
+    def hide_padded_results(
+        self, result: Labelled, selectors: Iterable[Selector], present: Sequence[Selector]
+    ) -> Labelled:
+        """Zero the results of padded entries, and with them any NaN in their cotangent."""
+        kept = [x for x in selectors if not x.hot.entries or set(x.hot.entries) & set(result.term)]
+        return self.hide_padding(result, kept, present)
