@@ -1,8 +1,11 @@
 """Run XLA's real GPU compiler with no GPU present, and read what it made."""
 
+import contextlib
 import dataclasses
 import functools
+import hashlib
 import importlib.util
+import os
 import pathlib
 import re
 import shutil
@@ -11,9 +14,11 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import jax
 from jax.experimental import topologies
+from jax.extend.mlir import ir
 
 from jaxops._runtime.device import GPUS
 
@@ -122,6 +127,11 @@ class CompiledKernel:
         return self._widths(r"ld\.global") | {int(width, 0) for width in copies}
 
     @property
+    def bulk_copies(self) -> set[str]:
+        """The kinds of copy that it asks of Hopper's copy engine."""
+        return set(re.findall(r"\bcp\.(?:reduce\.)?async\.bulk\.(?:tensor|global|shared)[\w.:]*", self.ptx))
+
+    @property
     def store_widths(self) -> set[int]:
         return self._widths(r"st\.global")
 
@@ -149,17 +159,48 @@ def _operations(operation: Any) -> Iterator[Any]:
         yield from _operations(inner.operation)
 
 
-def _triton_kernels(lowered: jax.stages.Lowered) -> Iterator[CompiledKernel]:
-    for operation in _operations(lowered.compiler_ir().operation):
-        attributes = operation.attributes
-        if operation.name == "stablehlo.custom_call" and "triton_kernel_call" in str(
-            attributes["call_target_name"]
-        ):
-            is_ffi = "mhlo.backend_config" in attributes
-            payload = attributes["mhlo.backend_config"]["opaque"] if is_ffi else attributes["backend_config"]
-            call = _proto_fields(_proto_fields(zlib.decompress(payload.value_bytes))[1])
-            kernel = _proto_fields(call[1])
-            yield CompiledKernel(kernel[1].decode(), kernel[4].decode(), kernel.get(3, 0))
+def _custom_calls(lowered: jax.stages.Lowered, target: str) -> list[Any]:
+    """The attributes of each call whose target has `target` in its name."""
+    calls = (op for op in _operations(lowered.compiler_ir().operation) if op.name == "stablehlo.custom_call")
+    return [call.attributes for call in calls if target in str(call.attributes["call_target_name"])]
+
+
+def _triton_kernel(attributes: Any) -> CompiledKernel:
+    is_ffi = "mhlo.backend_config" in attributes
+    payload = attributes["mhlo.backend_config"]["opaque"] if is_ffi else attributes["backend_config"]
+    call = _proto_fields(_proto_fields(zlib.decompress(payload.value_bytes))[1])
+    kernel = _proto_fields(call[1])
+    return CompiledKernel(kernel[1].decode(), kernel[4].decode(), kernel.get(3, 0))
+
+
+def _disguise(attributes: Any, salt: str) -> None:
+    """Mosaic compiles, and so dumps, only a kernel whose hash is new to the process."""
+    config = {named.name: named.attr for named in attributes["mhlo.backend_config"]}
+    with config["kernel_hash"].context:
+        digest = hashlib.sha256(config["kernel_hash"].value_bytes + salt.encode()).digest()
+        attributes["mhlo.backend_config"] = ir.DictAttr.get(
+            {**config, "kernel_hash": ir.StringAttr.get(digest)}
+        )
+
+
+def _mosaic_kernels(dumps: pathlib.Path) -> Iterator[CompiledKernel]:
+    """Dumps are named after the kernel and numbered. Kernels of one name get the largest's shared memory."""
+    for path in sorted(dumps.glob("*.ptx")):
+        name = path.stem.rpartition("_")[0]
+        resources = "".join(each.read_text() for each in dumps.glob(f"{name}_*.resources.txt"))
+        shared = max(map(int, re.findall(r"smem_scratch_bytes=(\d+)", resources)))
+        yield CompiledKernel(name, path.read_text(), shared)
+
+
+@contextlib.contextmanager
+def _stderr_to(path: pathlib.Path) -> Iterator[None]:
+    """Mosaic's dump complains, from C++, that it has no disassembler."""
+    with path.open("w") as sink, open(os.dup(2), "w") as saved:
+        os.dup2(sink.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(saved.fileno(), 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,8 +221,19 @@ def cross_compile(fn: Callable[..., Any], *args: Any, gpu: str = "H100", **jit_o
     mesh = gpu_mesh(gpu)
     whole = jax.NamedSharding(mesh, jax.P())
     types = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=whole), args)
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        lowered = jax.jit(fn, **jit_options).lower(*types)
-    compiled = lowered.compile()
-    kernels = tuple(_triton_kernels(lowered))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTX="1", MOSAIC_GPU_DUMP_TO=folder),
+    ):
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            lowered = jax.jit(fn, **jit_options).lower(*types)
+        mosaic, dumps = _custom_calls(lowered, "mosaic_gpu"), pathlib.Path(folder)
+        for call in mosaic:
+            _disguise(call, folder)
+        with _stderr_to(dumps / "stderr") if mosaic else contextlib.nullcontext():
+            compiled = lowered.compile()
+        kernels = (
+            *map(_triton_kernel, _custom_calls(lowered, "triton_kernel_call")),
+            *_mosaic_kernels(dumps),
+        )
     return CrossCompiled(compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes, kernels)

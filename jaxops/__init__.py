@@ -1,5 +1,6 @@
 """einsum, gather and scatter as JAX primitives that lower to GPU kernels."""
 
+from jaxops._autotune import autotune
 from jaxops._einsum.api import einsum, matmul
 from jaxops._einsum.one_hot import OneHot, one_hot
 from jaxops._explain import ExplainedOperation, Explanation, explain
@@ -25,6 +26,7 @@ __all__ = [
     "Explanation",
     "OneHot",
     "at",
+    "autotune",
     "einsum",
     "explain",
     "gather",

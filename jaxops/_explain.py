@@ -65,8 +65,10 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
             yield from _equations(inner)
 
 
-def trace(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, list[Any]]:
-    """The live part of `fn`, and the values of its inputs. Arguments that are not arrays stay static."""
+def with_static_arguments(
+    fn: Callable[..., Any], args: Sequence[Any]
+) -> tuple[Callable[..., Any], list[Any]]:
+    """`fn` as a function of the arrays in `args` alone, and those arrays."""
     leaves, tree = jax.tree.flatten(tuple(args))
     is_array = [hasattr(leaf, "shape") and hasattr(leaf, "dtype") for leaf in leaves]
 
@@ -78,7 +80,12 @@ def trace(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, list[Any]]:
             )
         )
 
-    arrays = [leaf for leaf, traced in zip(leaves, is_array) if traced]
+    return with_arrays, [leaf for leaf, traced in zip(leaves, is_array) if traced]
+
+
+def trace(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """The live part of `fn`, and the values of its inputs."""
+    with_arrays, arrays = with_static_arguments(fn, args)
     closed = jax.make_jaxpr(with_arrays)(*arrays)
     return partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)[0], [
         *closed.consts,

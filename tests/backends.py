@@ -10,6 +10,8 @@ import pytest
 
 import jaxops
 from jaxops._explain import target_of
+from jaxops._runtime.device import GPUS
+from jaxops._runtime.mosaic import hopper_refusal
 
 # Relative to the largest expected magnitude: a few roundings of each dtype.
 TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 1e-5, "complex64": 1e-5}
@@ -29,6 +31,10 @@ class Backend:
     def or_skip(cls, name):
         if name == "triton" and not importlib.util.find_spec("triton"):
             pytest.skip("needs triton")
+        if name == "pallas" and (
+            refusal := hopper_refusal(target_of(None).gpu if has_gpu() else GPUS["H100"])
+        ):
+            pytest.skip(refusal)
         return cls(name)
 
     @property
@@ -39,6 +45,15 @@ class Backend:
         return jaxops.options(backend=self.name, interpret=self.interpreted, **more)
 
     def run(self, fn, *args, precision="highest", **options):
+        """Pallas serves aligned cases only, so a test that it declines is skipped."""
+        try:
+            return self.insist(fn, *args, precision=precision, **options)
+        except ValueError as refusal:
+            if str(refusal).startswith('backend="pallas" cannot run'):
+                pytest.skip("Pallas declines it")
+            raise
+
+    def insist(self, fn, *args, precision="highest", **options):
         with self.options(**options), jax.default_matmul_precision(precision):
             jitted = jax.jit(fn)
             used = {op.backend for op in jaxops.explain(jitted, *args).operations if "empty" not in op.reason}

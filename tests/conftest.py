@@ -18,13 +18,13 @@ jax.config.update("jax_num_cpu_devices", 8)
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"backend", "triton"} & set(item.fixturenames):
+        if {"backend", "triton", "pallas"} & set(item.fixturenames):
             item.add_marker(pytest.mark.values)
         if item.get_closest_marker("compiled") and not cross_compile.is_available():
             item.add_marker(pytest.mark.skip(reason="needs jax-triton and JAX's CUDA plugin"))
 
 
-@pytest.fixture(params=["xla", "triton"])
+@pytest.fixture(params=["xla", "triton", "pallas"])
 def backend(request):
     return Backend.or_skip(request.param)
 
@@ -32,6 +32,19 @@ def backend(request):
 @pytest.fixture
 def triton():
     return Backend.or_skip("triton")
+
+
+@pytest.fixture
+def pallas():
+    return Backend.or_skip("pallas")
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    """No test reads or writes the user's own tuning results."""
+    folder = tmp_path_factory.getbasetemp() / "untuned"
+    monkeypatch.setenv("JAXOPS_CACHE_DIR", str(folder))
+    return folder
 
 
 @pytest.fixture

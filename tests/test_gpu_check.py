@@ -135,7 +135,7 @@ def test_the_stages_come_in_order_and_only_a_real_run_needs_the_sanitizer(tmp_pa
     }
 
 
-def test_every_kernel_has_a_case_past_two_to_the_31():
+def test_every_kernel_has_a_case_past_two_to_the_31(pallas):
     covered = set()
     for kernel in KERNEL_CASES.values():
         case = kernel.build(ON_GPU.large)
@@ -147,7 +147,7 @@ def test_every_kernel_has_a_case_past_two_to_the_31():
 
 
 def test_a_kernel_check_passes_on_equal_bits_and_fails_on_others(monkeypatch):
-    pytest.importorskip("triton", minversion=None if checks.on_gpu() else "3.7")
+    pytest.importorskip("triton")
     checks.check_kernel("contract_tensor_cores", 1000, runs=2)
     monkeypatch.setattr(checks, "_bits", lambda result: object())
     with pytest.raises(WrongResult, match="run 2 differs"):

@@ -17,6 +17,7 @@ if __name__ == "__main__":
         sys.path.insert(0, site)
         folders = [site, str(_ROOT), os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+        os.environ["JAXOPS_CACHE_DIR"] = site  # "auto" is checked untuned
 
         from benchmarks.gpu_check.command import main
 

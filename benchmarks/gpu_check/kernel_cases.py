@@ -29,12 +29,14 @@ def _einsum(equation: str, long_label: str, sizes: Mapping[str, int], dtype: str
     )
 
 
-def _rows(build: Callable[..., Case], pattern: str, rows_per_target: int = 1) -> Callable[[int], Case]:
+def _rows(
+    build: Callable[..., Case], pattern: str, rows_per_target: int = 1, width: int = 100
+) -> Callable[[int], Case]:
     """With one row for each target, the offsets on both sides grow with the count."""
 
     def of_size(elements: int) -> Case:
-        count = elements // 100 + 1
-        return build(pattern, pattern_ids(pattern, (count,), -(-count // rows_per_target)), 100, "bfloat16")
+        count = elements // width + 1
+        return build(pattern, pattern_ids(pattern, (count,), -(-count // rows_per_target)), width, "bfloat16")
 
     return of_size
 
@@ -98,4 +100,15 @@ KERNEL_CASES = {
     "grouped_rows_sorted": KernelCase("triton", _experts),
     "grouped_rows_scores": KernelCase("triton", functools.partial(_experts_gradient, 0)),
     "grouped_matrices": KernelCase("triton", functools.partial(_experts_gradient, 3)),
+    "hopper_contract": KernelCase(
+        "pallas", _einsum("abc,bd->adc", "a", {"b": 80, "c": 80, "d": 80}, "bfloat16")
+    ),
+    "hopper_contract_tf32": KernelCase(
+        "pallas", _einsum("abc,bd->adc", "a", {"b": 40, "c": 72, "d": 40}, "float32")
+    ),
+    "hopper_gather": KernelCase("pallas", _rows(gather_case, "uniform", width=192)),
+    "hopper_scatter": KernelCase(
+        "pallas", _rows(functools.partial(scatter_case, "update"), "zipf", width=192)
+    ),
+    "hopper_scatter_add": KernelCase("pallas", _rows(_add, "zipf", width=192), deterministic=False),
 }

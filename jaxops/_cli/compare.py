@@ -13,7 +13,7 @@ import opt_einsum
 import jaxops
 from jaxops._einsum.parse import ELLIPSIS, Equation, Term, apply_shapes, parse_text
 from jaxops._runtime.labels import distinct
-from jaxops._runtime.measure import median_seconds, relative_error
+from jaxops._runtime.measure import Timed, relative_error, time_in_turn
 
 MOST_ELEMENTS = 2**31  # in all: the float64 reference alone then takes 16 GiB
 
@@ -60,8 +60,9 @@ def compare(text: str, words: Sequence[str], dtype: str, backend: str, device: s
         for target in (None, device) if device else (None,):
             print(jaxops.explain(ours, *operands, device=target), end="\n\n")
         exact = opt_einsum.contract(plain, *(np.asarray(operand).astype(np.float64) for operand in operands))
-        seconds = median_seconds([functools.partial(function, *operands) for function in (ours, theirs)])
+        calls = {f: Timed(functools.partial(f, *operands), jax.block_until_ready) for f in (ours, theirs)}
+        ms = [timing.median_ms for timing in time_in_turn(calls, rounds=5).values()]
         print(f"{'':14}{'time':>12}   relative error against NumPy in float64")
-        for name, function, time in zip(("jaxops.einsum", "jnp.einsum"), (ours, theirs), seconds):
-            print(f"{name:14}{time * 1e3:9.3f} ms   {relative_error(function(*operands), exact):.1e}")
-    print(f"jaxops runs at {seconds[1] / seconds[0]:.2f} times the speed of jnp.einsum")
+        for name, function, time in zip(("jaxops.einsum", "jnp.einsum"), (ours, theirs), ms):
+            print(f"{name:14}{time:9.3f} ms   {relative_error(function(*operands), exact):.1e}")
+    print(f"jaxops runs at {ms[1] / ms[0]:.2f} times the speed of jnp.einsum")

@@ -40,6 +40,10 @@ def _checks(random: np.random.Generator) -> Iterator[_Check]:
     yield _Check("scatter", (6, 5), lambda x: jaxops.scatter(zeros, ids, x, 0, "add"), lambda x: rows.T @ x)
     means = rows.T / np.maximum(rows.sum(0), 1)[:, None]
     yield _Check("segment_mean", (6, 5), lambda x: jaxops.segment_mean(x, ids, 4, True), lambda x: means @ x)
+    hot = jaxops.one_hot(ids, 4)
+    yield _Check(
+        "one_hot", (4, 5), lambda x: jaxops.einsum("ed,es,sf->df", hot, hot, x), lambda x: rows.T @ rows @ x
+    )
 
 
 def _errors(check: _Check, random: np.random.Generator) -> dict[str, float]:

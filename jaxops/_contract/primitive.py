@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.interpreters import ad, batching
 
-from jaxops._contract import triton_backend, xla
+from jaxops._contract import pallas_backend, triton_backend, xla
 from jaxops._contract.spec import Contraction
 from jaxops._runtime.arrays import accumulator_dtype, align, cast, sum_to, with_weak_type
 from jaxops._runtime.labels import fresh_label, with_label
@@ -17,7 +17,9 @@ from jaxops._runtime.operation import Operation
 from jaxops._runtime.primitive import bind, define_primitive
 from jaxops._runtime.sharding import batched_sharding, cotangent_sharding
 
-einsum_p = define_primitive(Operation("einsum", xla.contract, {"triton": triton_backend.KERNEL}))
+einsum_p = define_primitive(
+    Operation("einsum", xla.contract, {"triton": triton_backend.KERNEL, "pallas": pallas_backend.KERNEL})
+)
 
 
 def contract(spec: Contraction, lhs: Any, rhs: Any, alpha: Any = None, **params: Any) -> jax.Array:

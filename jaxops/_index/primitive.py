@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad, batching
 
-from jaxops._index import triton_backend, xla
+from jaxops._index import pallas_backend, triton_backend, xla
 from jaxops._index.spec import Addressing, Gather, Scatter
 from jaxops._runtime.arrays import align, cast, sum_to
 from jaxops._runtime.labels import Term, fresh_label, with_label
@@ -19,8 +19,12 @@ from jaxops._runtime.options import Options
 from jaxops._runtime.primitive import bind, define_primitive
 from jaxops._runtime.sharding import batched_sharding, cotangent_sharding, restricted_sharding
 
-gather_p = define_primitive(Operation("gather", xla.gather, {"triton": triton_backend.GATHER}))
-scatter_p = define_primitive(Operation("scatter", xla.scatter, {"triton": triton_backend.SCATTER}))
+gather_p = define_primitive(
+    Operation("gather", xla.gather, {"triton": triton_backend.GATHER, "pallas": pallas_backend.GATHER})
+)
+scatter_p = define_primitive(
+    Operation("scatter", xla.scatter, {"triton": triton_backend.SCATTER, "pallas": pallas_backend.SCATTER})
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,9 +8,10 @@ from typing import Any
 import jax
 
 from jaxops._runtime.device import GPUS, Gpu, Target
-from jaxops._runtime.operation import Operation, Problem
+from jaxops._runtime.operation import Kernel, Operation, Problem
 from jaxops._runtime.options import Options
 from jaxops._runtime.toolchain import compiler_fault, interpreter_fault
+from jaxops._runtime.tuning_cache import Tuned, key_of, tuning_cache
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,13 +19,10 @@ class Choice:
     backend: str
     reason: str
     tiles: Any = None
-    gpu: Gpu | None = None
+    gpu: Gpu | None = None  # set wherever kernels were in the running
 
 
-def _obstacle(problem: Problem, target: Target) -> str | None:
-    """What keeps every kernel out, whatever the operation."""
-    if any(jax.export.is_symbolic_dim(size) for size in problem.sizes.values()):
-        return "kernels need fixed shapes, and these are symbolic"
+def device_obstacle(target: Target) -> str | None:
     if target.gpu is None:
         return f"kernels need an NVIDIA GPU or interpret=True, and the target is {target.kind}"
     if target.gpu.compute_capability < 80:
@@ -45,19 +43,36 @@ def _warn_once(message: str) -> None:
     warnings.warn(f"jaxops is using XLA in place of its kernels: {message}", RuntimeWarning, stacklevel=2)
 
 
+def _tiles(kernel: Kernel, problem: Problem, gpu: Gpu, printed: str | None) -> Any:
+    """The tiles that print as `printed`, or else the most promising. Stored text never becomes tiles."""
+    tilings = kernel.tilings(problem, gpu)
+    return next((tiles for tiles in tilings if printed and str(tiles) == printed), tilings[0])
+
+
+def _tuned(operation: Operation, problem: Problem, gpu: Gpu) -> Tuned | None:
+    return tuning_cache().entries.get(key_of(operation.name, problem, gpu))
+
+
 def _choose_automatically(operation: Operation, problem: Problem, options: Options, target: Target) -> Choice:
     assert target.gpu is not None
-    reasons = []
+    reasons, tuned = [], _tuned(operation, problem, target.gpu)
+    if tuned and tuned.winner == "xla":
+        return Choice("xla", f"autotune chose it ({tuned})", gpu=target.gpu)
     for backend, kernel in operation.kernels.items():
-        refusal = kernel.declines(problem, target.gpu)
-        wins, reason = (False, refusal) if refusal else kernel.verdict(problem, target.gpu)
+        if refusal := kernel.declines(problem, target.gpu):
+            wins, reason = False, refusal
+        elif tuned:
+            wins, reason = tuned.winner == backend, f"autotune chose {tuned.winner} ({tuned})"
+        else:
+            wins, reason = kernel.verdict(problem, target.gpu)
         if wins and (fault := _toolchain_fault(backend, options, target)):
             _warn_once(fault)
             reason = fault
         elif wins:
-            return Choice(backend, reason, kernel.tilings(problem, target.gpu)[0], target.gpu)
+            tiles = _tiles(kernel, problem, target.gpu, tuned.tiles.get(backend) if tuned else None)
+            return Choice(backend, reason, tiles, target.gpu)
         reasons.append(f"not {backend}: {reason}")
-    return Choice("xla", "; ".join(reasons))
+    return Choice("xla", "; ".join(reasons), gpu=target.gpu)
 
 
 def choose(
@@ -71,7 +86,9 @@ def choose(
         return Choice("xla", "an array is empty")
     if options.interpret and target.gpu is None:
         target = dataclasses.replace(target, gpu=GPUS["H100"])
-    obstacle = obstacle or _obstacle(problem, target)
+    if any(jax.export.is_symbolic_dim(size) for size in problem.sizes.values()):
+        obstacle = obstacle or "kernels need fixed shapes, and these are symbolic"
+    obstacle = obstacle or device_obstacle(target)
     if backend == "auto":
         return (
             Choice("xla", obstacle)
@@ -85,7 +102,10 @@ def choose(
         assert target.gpu is not None
         kernel = operation.kernels[backend]
         if not (obstacle := kernel.declines(problem, target.gpu)):
-            tiles = kernel.tilings(problem, target.gpu)[0]
+            tuned = _tuned(operation, problem, target.gpu)
+            tiles = _tiles(
+                kernel, problem, target.gpu, options.tiles or (tuned.tiles.get(backend) if tuned else None)
+            )
             return Choice(backend, f'options(backend="{backend}") asks for it', tiles, target.gpu)
     raise ValueError(
         f'backend="{backend}" cannot run {operation.name} {problem}: {obstacle}. backend="auto" always works.'

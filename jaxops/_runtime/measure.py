@@ -1,32 +1,63 @@
-"""Time a compiled function, and compare results."""
+"""Time callables against each other, and compare results."""
 
-import statistics
+import math
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-ROUND_SECONDS = 0.02
-MOST_CALLS = 200
+# A batch of calls lasts about this long, so that its one wait is a small part of it.
+BATCH_SECONDS = 0.03
+MOST_CALLS = 500
 
 
-def _seconds_per_call(call: Callable[[], Any], calls: int) -> float:
+class Timed(NamedTuple):
+    """`call` starts the work, and `wait` takes the latest call's result and returns when all is done."""
+
+    call: Callable[[], Any]
+    wait: Callable[[Any], Any]
+
+
+class Timing(NamedTuple):
+    median_ms: float
+    least_ms: float
+    spread: float  # the interquartile range over the median
+
+
+def _seconds_per_call(timed: Timed, calls: int) -> float:
     start = time.perf_counter()
     for _ in range(calls - 1):
-        call()
-    jax.block_until_ready(call())
+        timed.call()
+    timed.wait(timed.call())
     return (time.perf_counter() - start) / calls
 
 
-def median_seconds(calls: Sequence[Callable[[], Any]], rounds: int = 5) -> list[float]:
-    """Wall time of each call. They take turns, so that a drifting clock or load favours none."""
-    jax.block_until_ready([call() for call in calls])
-    # Many calls in flight hide the cost of dispatch and of waiting.
-    counts = [min(int(ROUND_SECONDS / _seconds_per_call(call, 1)) + 1, MOST_CALLS) for call in calls]
-    times = [[_seconds_per_call(call, count) for call, count in zip(calls, counts)] for _ in range(rounds)]
-    return [statistics.median(column) for column in zip(*times)]
+def _warm_up(timed: Timed) -> int:
+    """Returns the calls in a batch. A lone call's time is mostly its wait, so the estimate is refined."""
+    _seconds_per_call(timed, 1)
+    calls = 1
+    for _ in range(2):
+        calls = min(math.ceil(BATCH_SECONDS / _seconds_per_call(timed, calls)), MOST_CALLS)
+        if calls == 1:
+            break
+    return calls
+
+
+def time_in_turn(contenders: Mapping[Any, Timed], rounds: int) -> dict[Any, Timing]:
+    """Wall time a call. Each round times a batch of each, so that drift in the clocks falls on all alike."""
+    names = list(contenders)
+    calls = {name: _warm_up(contenders[name]) for name in names}
+    samples: dict[Any, list[float]] = {name: [] for name in names}
+    for number in range(rounds):
+        for place in range(len(names)):
+            name = names[(number + place) % len(names)]
+            samples[name].append(1e3 * _seconds_per_call(contenders[name], calls[name]))
+    timings = {}
+    for name, times in samples.items():
+        least, low, median, high = np.percentile(times, [0, 25, 50, 75]).tolist()
+        timings[name] = Timing(median, least, (high - low) / median)
+    return timings
 
 
 def relative_error(found: Any, expected: Any) -> float:

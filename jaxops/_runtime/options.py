@@ -16,6 +16,7 @@ class Options:
     backend: str = "auto"
     interpret: bool = False
     deterministic: bool = False
+    tiles: str | None = None  # those of the named backend that print as this; set by the tuner alone
 
     def __str__(self) -> str:
         flags = [name for name in ("interpret", "deterministic") if getattr(self, name)]

@@ -17,8 +17,10 @@ from jaxops._runtime.device import Target, gpu_target
 from jaxops._runtime.dispatch import Choice, choose
 from jaxops._runtime.jax_core import Primitive
 from jaxops._runtime.launch import compiling_triton, launch_on_gpu
+from jaxops._runtime.mosaic import MosaicLauncher
 from jaxops._runtime.operation import Operation, Problem, Spec
 from jaxops._runtime.options import Options
+from jaxops._runtime.recording import Sighting, is_recording, record
 
 OPERATIONS: dict[Primitive, Operation] = {}
 
@@ -54,11 +56,11 @@ def decide(
         local = dataclasses.replace(whole, operands=partition.shard_types(avals), partitioned=False)
         obstacle = obstacle or partition.obstacle
     choice = choose(operation, local, options, target, obstacle)
-    if choice.backend == "xla" and not (
-        operation.xla_runs_per_shard and partition and not partition.obstacle
-    ):
-        return Decision(choice, whole, None)
-    return Decision(choice, local, partition)
+    xla_per_shard = operation.xla_runs_per_shard and partition and not partition.obstacle
+    # The tuner needs the problem that a kernel would get.
+    if choice.backend != "xla" or xla_per_shard or (choice.gpu and is_recording()):
+        return Decision(choice, local, partition)
+    return Decision(choice, whole, None)
 
 
 def implementation(
@@ -69,7 +71,9 @@ def implementation(
         return functools.partial(operation.xla, problem)
     assert choice.gpu is not None
     launcher: Callable[..., Any] = functools.partial(launch_on_gpu, choice.gpu)
-    if interpret:
+    if choice.backend == "pallas":
+        launcher = MosaicLauncher(interpret)
+    elif interpret:
         from jaxops._runtime.interpret import launch_on_host
 
         launcher = launch_on_host
@@ -93,6 +97,8 @@ def _lower(operation: Operation, ctx: Any, *operands: Any, spec: Spec, options: 
     choice = decision.choice
 
     run = implementation(operation, decision.problem, choice, options.interpret)
+    if choice.gpu and is_recording():
+        run = record(Sighting(operation, decision.problem, options, choice.gpu, choice.backend), run)
     if decision.partition:
         run = decision.partition.per_shard(run, result.sharding)
     elif mesh.explicit_axes:

@@ -1,0 +1,239 @@
+"""The tuner, on interpreted kernels and a scripted clock, and its cache."""
+
+import dataclasses
+import functools
+import json
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops import _autotune
+from jaxops._explain import target_of
+from jaxops._index import primitive
+from jaxops._runtime import tuning_cache
+from jaxops._runtime.device import GPUS, Target
+from jaxops._runtime.tuning_cache import Tuned, TuningCache
+from tests.backends import abstract, assert_close, has_gpu, normal
+
+TABLE, INDICES = normal(np.random.default_rng(0), (9, 64)), np.array([3, 3, 8, 0], "int32")
+ENTRY = Tuned("xla", {}, {"xla": 1.0})
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXOPS_CACHE_DIR", str(tmp_path / "new folder"))
+    return tmp_path / "new folder" / "tuning.json"
+
+
+@pytest.fixture
+def clock(triton, pallas, path, monkeypatch):
+    """Microseconds by backend, with later tiles faster; and for the whole function with a kernel."""
+    times = {"xla": 100.0, "triton": 80.0, "pallas": 50.0, "kernel": 90.0}
+
+    def scripted(calls):
+        return {each: times[getattr(each, "backend", each)] - place / 100 for place, each in enumerate(calls)}
+
+    monkeypatch.setattr(_autotune, "_microseconds", scripted)
+    monkeypatch.setattr(_autotune, "TILINGS_TRIED", 2)
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)  # it would slow down every later test
+    if not has_gpu():
+        monkeypatch.setattr(_autotune, "target_of", lambda _: Target("H100", "cuda", GPUS["H100"]))
+    with jaxops.options(interpret=not has_gpu()):
+        yield times
+
+
+def chosen(fn, *args):
+    return [(step.backend, step.tiles) for step in jaxops.explain(fn, *args).operations]
+
+
+def test_winners_reach_jitted_functions_and_other_processes(clock, path, capsys, monkeypatch):
+    gather, cleared = jax.jit(jaxops.gather), []
+    monkeypatch.setattr(jax, "clear_caches", lambda: cleared.append(gather.clear_cache()))
+    before = gather.lower(TABLE, INDICES).as_text()
+    (tuned,) = jaxops.autotune(gather, TABLE, INDICES).operations
+    assert {each.backend for each in tuned.candidates} == {"xla", "triton", "pallas"}
+    assert tuned.winner == min(tuned.candidates, key=lambda each: each.microseconds)
+    assert "won by pallas" in (printed := capsys.readouterr().out) and "2.00x xla" in printed
+    assert cleared and "custom_call" in gather.lower(TABLE, INDICES).as_text() and "custom_call" not in before
+    assert_close(gather(TABLE, INDICES), TABLE[INDICES])
+
+    tuning_cache._opened.cache_clear()
+    assert json.loads(path.read_text())["format"] == 1
+    assert chosen(gather, TABLE, INDICES) == [("pallas", tuned.winner.tiles)]
+    with jaxops.options(backend="triton"):
+        assert chosen(gather, TABLE, INDICES) == [("triton", tuned.best()["triton"].tiles)]
+    assert chosen(gather, TABLE, INDICES[:3]) == [("xla", None)]
+    monkeypatch.setattr(tuning_cache, "KERNEL_VERSION", -1)
+    assert chosen(gather, TABLE, INDICES) == [("xla", None)]
+
+
+@pytest.mark.parametrize("times", [{"triton": 99.0, "pallas": 120.0}, {"kernel": 110.0}])
+def test_xla_stays_without_a_clear_win_alone_and_in_the_function(clock, times):
+    clock |= times
+    assert jaxops.autotune(jaxops.gather, TABLE, INDICES).operations[0].winner.backend == "xla"
+    assert "autotune chose it" in str(jaxops.explain(jaxops.gather, TABLE, INDICES))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "fault"),
+    [
+        (lambda out: out.at[1, 1].add(1e-3), "1 of its 256 values disagree"),
+        (lambda out: out.at[0].set(jnp.nan), "64 of its 256 values disagree"),
+        (lambda out: 1 / 0, "ZeroDivisionError"),
+    ],
+)
+def test_a_wrong_or_broken_candidate_is_reported_and_never_chosen(clock, monkeypatch, capsys, spoil, fault):
+    kernels = _autotune.OPERATIONS[primitive.gather_p].kernels
+    run = kernels["pallas"].run
+    monkeypatch.setitem(
+        kernels, "pallas", dataclasses.replace(kernels["pallas"], run=lambda *a: spoil(run(*a)))
+    )
+    assert jaxops.autotune(jaxops.gather, TABLE, INDICES).operations[0].winner.backend == "triton"
+    assert "rejected pallas" in (printed := capsys.readouterr().out) and fault in printed
+
+
+def test_gradients_in_a_loop_are_tuned_on_the_real_indices(clock, monkeypatch):
+    seen, race = [], _autotune._race
+    monkeypatch.setattr(
+        _autotune, "_race", lambda sighting, bar: seen.append(sighting) or race(sighting, bar)
+    )
+
+    def loss(table, batches):
+        step = lambda total, batch: (total + (jaxops.gather(table, 8 - batch) ** 2).sum(), None)  # noqa: E731
+        return jax.lax.scan(step, 0.0, batches)[0]
+
+    report = jaxops.autotune(jax.grad(loss), abstract(TABLE.shape), np.stack([INDICES, INDICES]))
+    assert [(each.name, each.winner.backend) for each in report.operations] == [
+        ("gather", "pallas"),
+        ("scatter", "pallas"),
+    ]
+    assert not any(each.fault for operation in report.operations for each in operation.candidates)
+    for sighting in seen:
+        np.testing.assert_array_equal(sighting.values[max(sighting.values)], 8 - INDICES)
+
+
+def test_tuning_keeps_determinism_and_precision(clock):
+    def backends(fn, *args):
+        return {
+            each.backend for each in jaxops.autotune(fn, *args).operations[0].candidates if not each.fault
+        }
+
+    add = functools.partial(jaxops.scatter, reduction="add")
+    assert "pallas" in backends(add, TABLE, INDICES, TABLE[:4])
+    repeatable = functools.partial(add, deterministic=True), TABLE, INDICES, TABLE[:4]
+    assert chosen(*repeatable)[0][0] == "triton"
+    assert backends(*repeatable) == {"xla", "triton"} and "atomics" not in chosen(*repeatable)[0][1]
+
+    square = abstract((16, 16))
+    assert backends(jaxops.matmul, square, square) == {"xla", "triton", "pallas"}
+    assert backends(functools.partial(jaxops.matmul, precision="highest"), square, square) == {
+        "xla",
+        "triton",
+    }
+    assert chosen(jaxops.matmul, square, square)[0][0] == "pallas"
+
+
+def test_one_hots_and_shards_are_tuned(clock):
+    def layer(x, indices):
+        return jaxops.einsum("es,sf,ef->e", jaxops.one_hot(indices, 9), x, jnp.ones((4, 64)))
+
+    mesh = jax.make_mesh((min(jax.device_count(), 2),), ("data",))
+    with jax.set_mesh(mesh):
+        operands = jax.device_put(TABLE, jax.P()), jax.device_put(INDICES, jax.P("data"))
+        (tuned,) = jaxops.autotune(jaxops.gather, *operands).operations
+        assert chosen(jaxops.gather, *operands) == [("pallas", tuned.winner.tiles)]
+    assert jaxops.autotune(layer, TABLE, INDICES).operations[0].winner.backend == "triton"
+
+
+def test_what_cannot_be_tuned_says_why(clock, path):
+    assert "it met none" in str(jaxops.autotune(jaxops.gather, TABLE, abstract((4,), "int32")))
+    assert "no kernel serves it" in str(jaxops.autotune(jaxops.gather, TABLE * 1j, INDICES))
+    assert "nothing to tune" in str(jaxops.autotune(jnp.sin, TABLE))
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(lambda x: jaxops.autotune(jnp.sin, x))(TABLE)
+    assert not path.exists()
+
+
+@pytest.mark.values
+@pytest.mark.skipif(not has_gpu(), reason="needs a GPU")
+def test_on_a_gpu_every_candidate_is_right(path, rng):
+    def loss(table, weights, indices):
+        return (jaxops.einsum("bld,dhf->hblf", jaxops.gather(table, indices), weights) ** 2).sum()
+
+    operands = normal(rng, (999, 256)), normal(rng, (256, 4, 64)), rng.integers(0, 999, (8, 512))
+    report = jaxops.autotune(jax.grad(loss, (0, 1)), *operands)
+    assert len(report.operations) == 5 and all(each.winner for each in report.operations)
+    assert not [each for operation in report.operations for each in operation.candidates if each.fault]
+
+
+def test_without_a_gpu_there_is_nothing_to_tune(path, capsys):
+    if target_of(None).gpu:
+        pytest.skip("there is a GPU")
+    assert not jaxops.autotune(jaxops.gather, TABLE, INDICES).operations
+    assert capsys.readouterr().out == "There is nothing to tune: jaxops uses XLA on cpu.\n"
+    assert not path.parent.exists()
+
+
+def test_processes_that_write_at_once_lose_nothing(path):
+    program = """
+import sys
+from jaxops._runtime.tuning_cache import Tuned, tuning_cache
+cache = tuning_cache()
+print(flush=True), input()
+assert all(cache.store({f"{sys.argv[1]}{n}": Tuned("xla", {}, {})}) for n in range(20))
+"""
+    command = [sys.executable, "-c", program]
+    writers = [
+        subprocess.Popen([*command, name], stdin=subprocess.PIPE, stdout=subprocess.PIPE) for name in "ab"
+    ]
+    for writer in writers:
+        writer.stdout.readline()
+    for writer in writers:
+        writer.stdin.write(b"\n"), writer.stdin.flush()
+    assert [(writer.communicate(), writer.returncode)[1] for writer in writers] == [0, 0]
+    assert len(TuningCache(path).entries) == 40
+
+
+@pytest.mark.parametrize(
+    ("content", "mode", "message"),
+    [
+        (b'{"format": 1, "entr', 0o644, "damaged"),
+        (b"", 0o644, "damaged"),
+        (b"\xff\xfe\x00", 0o644, "damaged"),
+        (b"[1]", 0o644, "damaged"),
+        (b'{"format": 1, "entries": {"key": {"winner": "xla"}}}', 0o644, "damaged"),
+        (b'{"format": 2}', 0o644, "has format 2"),
+        (b'{"format": 1, "entries": {}}', 0o444, "read-only"),
+    ],
+)
+def test_an_unusable_file_warns_once_and_is_left_alone(path, content, mode, message):
+    path.parent.mkdir()
+    path.write_bytes(content)
+    path.chmod(mode)
+    with pytest.warns(RuntimeWarning, match=message) as caught:
+        assert jaxops.explain(jaxops.gather, TABLE, INDICES, device="H100").operations[0].backend == "xla"
+        cache = tuning_cache.tuning_cache()
+        assert not cache.store({"a": ENTRY}) and not cache.store({"b": ENTRY})
+    assert len(caught) == 1 and path.read_bytes() == content and set(cache.entries) == {"a", "b"}
+
+
+def test_a_folder_that_cannot_be_made_costs_one_warning(path):
+    path.parent.touch()
+    with pytest.warns(RuntimeWarning, match="JAXOPS_CACHE_DIR"):
+        assert not TuningCache(path).store({"a": ENTRY})
+
+
+def test_a_file_of_format_1_opens_whole(path):
+    problem = "einsum mk,kn->mn on float32[9,64], float32[64,9]"
+    key = f"NVIDIA H100 80GB HBM3 | kernels 1 | {problem} | 6be066d643c262bc"
+    entry = {"winner": "triton", "tiles": {"triton": "unknown"}, "microseconds": {"triton": 5}, "extra": 1}
+    path.parent.mkdir()
+    path.write_text(json.dumps({"format": 1, "entries": {key: entry}}), encoding="utf-8-sig")
+    assert jaxops.explain(jaxops.matmul, TABLE, TABLE.T, device="H100").operations[0].backend == "triton"
+    assert tuning_cache.tuning_cache().store({"a": ENTRY})
+    assert json.loads(path.read_text())["entries"][key] == entry
