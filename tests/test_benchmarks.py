@@ -9,7 +9,7 @@ import pytest
 
 import jaxops
 from benchmarks import __main__ as command
-from benchmarks import report, roofline, timing
+from benchmarks import report, roofline
 from benchmarks.accuracy import WrongResult, checked_error
 from benchmarks.case import Case, Implementation, Input, Setting, with_gradient
 from benchmarks.case_file import read_cases
