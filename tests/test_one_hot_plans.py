@@ -134,6 +134,18 @@ def test_the_planner_costs_by_entries(equation, kinds, sizes, last):
     assert steps(equation, kinds, sizes)[-len(last) :] == last
 
 
+def test_a_one_hot_selects_from_two_arrays_apart(rng):
+    sizes = {"b": 8, "a": 50, "t": 32, "i": 64, "r": 4, "o": 64}
+    example = Example.make(rng, "ba,bti,air,aro->bto", "1---", sizes)
+    plan = str(jaxops.explain(example.ours, example.indices, example.data))
+    assert "->btr" in plan
+    cotangent = normal(rng, (8, 32, 64))
+    assert_close(
+        example.value_and_gradients(example.indices, example.data, cotangent, precision="highest"),
+        (example.expected(example.indices, example.data), example.expected_gradients(cotangent)),
+    )
+
+
 def test_a_long_chain_of_hops(rng):
     hops, ids, x = 20, rng.integers(0, 6, (2, 9)), normal(rng, (6, 2))
     operands = [x, [0, "f"]]

@@ -15,7 +15,7 @@ from jaxops._contract.spec import Contraction
 from jaxops._einsum.one_hot import OneHot
 from jaxops._einsum.parse import Equation, apply_shapes
 from jaxops._einsum.plan import plan_steps
-from jaxops._einsum.sparse_step import Selector, Stepper, selector_of
+from jaxops._einsum.sparse_step import Selector, Stepper, hots_of, selector_of, with_cheaper_copies
 from jaxops._einsum.unary import keep_only, spread_to
 from jaxops._runtime.arrays import (
     KERNEL_FLOATS,
@@ -112,8 +112,10 @@ def _contract_all(
     epilogue: _Epilogue | None,
 ) -> Labelled:
     """`dtypes` are those of the earlier steps and of the last."""
-    selectors = {at: value for at, value in enumerate(values) if isinstance(value, Selector)}
-    hots, count = {at: selector.hot for at, selector in selectors.items()}, len(values)
+    if not isinstance(request.optimize, tuple):  # a path counts the operands as they were given
+        values = with_cheaper_copies(values, distinct(output), sizes)
+    hots, count = hots_of(values), len(values)
+    selectors = {at: values[at] for at in hots}
     steps = plan_steps([value.term for value in values], hots, distinct(output), sizes, request.optimize)
     stepper, waiting = Stepper(sizes, request.precision, request.options), selectors
     for step in steps:

@@ -10,7 +10,7 @@ from typing import Any
 import opt_einsum
 
 from jaxops._einsum.loops import Hot
-from jaxops._einsum.sparse_plan import sparse_path
+from jaxops._einsum.sparse_plan import sparse_plan
 from jaxops._runtime.labels import Term, distinct
 
 SYMBOLIC_SIZE = 64  # what a size that is unknown until run time counts as
@@ -50,14 +50,22 @@ def freeze_optimize(optimize: Any) -> Hashable:
     return optimize
 
 
+def _known(sizes: Mapping[str, Any]) -> dict[str, int]:
+    return {x: max(size, 1) if isinstance(size, int) else SYMBOLIC_SIZE for x, size in sizes.items()}
+
+
+def sparse_cost(terms: Sequence[Term], hots: Mapping[int, Hot], output: Term, sizes: dict[str, Any]) -> float:
+    return sparse_plan(terms, hots, output, _known(sizes)).cost
+
+
 def _find_path(
     terms: Sequence[Term], hots: Mapping[int, Hot], output: Term, sizes: dict[str, Any], optimize: Any
 ) -> Path:
     if isinstance(optimize, tuple) and (optimize or not hots):
         return optimize
-    known = {x: max(size, 1) if isinstance(size, int) else SYMBOLIC_SIZE for x, size in sizes.items()}
+    known = _known(sizes)
     if hots:
-        return sparse_path(terms, hots, output, known)
+        return sparse_plan(terms, hots, output, known).path
     if optimize is None or len(terms) <= 2:
         return [range(len(terms))]
     symbols = {label: opt_einsum.get_symbol(number) for number, label in enumerate(distinct(*terms))}

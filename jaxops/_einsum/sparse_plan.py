@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jax import lax
@@ -117,16 +118,22 @@ class _Search:
                     yield step
 
 
-def sparse_path(
+class SparsePlan(NamedTuple):
+    path: list[tuple[int, ...]]  # as in opt_einsum, but a step with a one-hot has any number of operands
+    cost: float
+
+
+def sparse_plan(
     terms: Sequence[Term], hots: Mapping[int, Hot], output: Term, sizes: Mapping[Label, int]
-) -> list[tuple[int, ...]]:
-    """A path in opt_einsum's form, in which a step with a one-hot may have any number of operands."""
+) -> SparsePlan:
     values = [Value([at]) for at in range(len(terms))]
     search = _Search(terms, {values[at]: hot for at, hot in hots.items()}, output, sizes)
     path: list[tuple[int, ...]] = []
+    costs: list[float] = []
 
     def take(step: Sequence[Value]) -> None:
         path.append(tuple(map(values.index, step)))
+        costs.append(search.cost(step))
         values[:] = [*(value for value in values if value not in step), Value().union(*step)]
 
     for value, hot in list(search.hots.items()):
@@ -139,4 +146,4 @@ def sparse_path(
         take(min(search.nearby_steps(values), key=lambda step: search.cost(step) / (len(step) - 1) ** 2))
     for step in search.best(tuple(values))[1]:
         take(step)
-    return path
+    return SparsePlan(path, sum(costs))

@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxops._einsum.loops import Hot, Loops
 from jaxops._einsum.one_hot import OneHot
+from jaxops._einsum.plan import sparse_cost
 from jaxops._index.primitive import Places
 from jaxops._runtime.arrays import Labelled, align, cast, drop_broadcast_axes
 from jaxops._runtime.labels import Label, Term, distinct, fresh_label
@@ -44,6 +45,29 @@ def selector_of(operand: OneHot, term: Term, sizes: dict[Label, Any]) -> Selecto
     is_prepared = operand.is_prepared and not is_sharded([indices])
     order = operand.order.reshape(indices.shape) if is_prepared else None
     return Selector(Hot(entries, label, operand.num_classes, operand.is_sorted, is_prepared), indices, order)
+
+
+def hots_of(values: Sequence[Labelled | Selector]) -> dict[int, Hot]:
+    return {at: value.hot for at, value in enumerate(values) if isinstance(value, Selector)}
+
+
+def with_cheaper_copies(values: list[Any], output: Term, sizes: dict[Label, Any]) -> list[Any]:
+    """Give each array that a one-hot selects from its own copy of it, if that makes for a cheaper plan.
+
+    A plan uses an operand once, but ec,ci,cj equals ec,ci,ed,dj, in which the two can be gathered apart.
+    The copies' labels are added to `sizes`.
+    """
+    copied = list(values)
+    for selector in (value for value in values if isinstance(value, Selector)):
+        label = selector.hot.label
+        holders = [at for at, x in enumerate(copied) if isinstance(x, Labelled) and label in x.term]
+        for at in holders[1:]:
+            sizes[own := fresh_label(label, sizes)] = sizes[label]
+            copied[at] = Labelled(copied[at].array, tuple(own if x == label else x for x in copied[at].term))
+            copied.append(selector._replace(hot=selector.hot._replace(label=own)))
+    if len(copied) == len(values):
+        return values
+    return min(values, copied, key=lambda xs: sparse_cost([x.term for x in xs], hots_of(xs), output, sizes))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,14 +147,20 @@ class Stepper:
 
     def _is_read(self, family: Sequence[Selector], shared: Term, value: Labelled) -> jax.Array:
         """Whether any live entry of the family reaches each position of `value` along `shared`."""
-        # A mask is no step of the plan, so a path cannot keep it within a kernel's operands.
-        options = self.options if len(family) <= MOST_OPERANDS else Options("xla")
         sharding = jax.typeof(value.array).sharding
-        placed = restricted_sharding(sharding, value.term, shared) if sharding.mesh.explicit_axes else None
-        is_read = dataclasses.replace(self, options=options).contract(
-            family, shared, np.dtype("bool"), placed
-        )
-        return align(is_read, shared, value.term)
+
+        def any_live(values: Sequence[Labelled | Selector], term: Term) -> Labelled:
+            placed = restricted_sharding(sharding, value.term, term) if sharding.mesh.explicit_axes else None
+            return Labelled(self.contract(values, term, np.dtype("bool"), placed), term)
+
+        # Those beyond a kernel's number go ahead one by one; first any whose classes need not be kept.
+        rest = sorted(family, key=lambda selector: selector.hot.label in shared)
+        earlier: list[Labelled] = []
+        while len(rest) > MOST_OPERANDS:
+            step: list[Labelled | Selector] = [rest.pop(0), *earlier]
+            needed = distinct(shared, *(selector.term for selector in rest))
+            earlier = [any_live(step, tuple(x for x in distinct(*(y.term for y in step)) if x in needed))]
+        return align(*any_live([*rest, *earlier], shared), value.term)
 
     def hide_padding(
         self, value: Labelled, selectors: Sequence[Selector], present: Sequence[Selector]
