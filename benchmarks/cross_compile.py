@@ -42,8 +42,8 @@ def _text_proto(fields: dict[str, Any]) -> str:
 
 
 @functools.cache
-def gpu_mesh(name: str) -> jax.sharding.Mesh:
-    """A mesh of one GPU that can be compiled for, but not run on."""
+def gpu_mesh(name: str, count: int = 1) -> jax.sharding.Mesh:
+    """A mesh of GPUs that can be compiled for, but not run on."""
     gpu = GPUS[name.upper()]
     capability: dict[str, Any] = dict(zip(("major", "minor"), divmod(gpu.compute_capability, 10)))
     if gpu.compute_capability >= 90:
@@ -76,9 +76,10 @@ def gpu_mesh(name: str) -> jax.sharding.Mesh:
         "gpu_device_info": device,
     }
     topology = topologies.get_topology_desc(
-        platform="cuda", target_config=_text_proto(target), topology="1x1x1"
+        platform="cuda", target_config=_text_proto(target), topology=f"1x1x{count}"
     )
-    return topologies.make_mesh(topology, (1,), ("gpu",))
+    kind = jax.sharding.AxisType.Explicit if count > 1 else jax.sharding.AxisType.Auto
+    return jax.sharding.Mesh(topology.devices, ("gpu",), axis_types=(kind,))
 
 
 def _ptxas() -> str:
@@ -216,17 +217,23 @@ class CrossCompiled:
         return [line.strip() for line in entry.splitlines() if _LAUNCHED.search(line)]
 
 
-def cross_compile(fn: Callable[..., Any], *args: Any, gpu: str = "H100", **jit_options: Any) -> CrossCompiled:
-    """Compile `fn` for `gpu`. The leaves of `args` need only a shape and a dtype."""
-    mesh = gpu_mesh(gpu)
+def cross_compile(
+    fn: Callable[..., Any], *args: Any, gpu: str = "H100", count: int = 1, **jit_options: Any
+) -> CrossCompiled:
+    """Compile `fn` for `gpu`. The leaves of `args` need only a shape and a dtype.
+
+    With a `count` of GPUs above 1, they also carry shardings on `gpu_mesh(gpu, count)`.
+    """
+    mesh = gpu_mesh(gpu, count)
     whole = jax.NamedSharding(mesh, jax.P())
     types = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=whole), args)
+    types = types if count == 1 else args
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTX="1", MOSAIC_GPU_DUMP_TO=folder),
     ):
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            lowered = jax.jit(fn, **jit_options).lower(*types)
+            lowered = jax.jit(fn, **jit_options).trace(*types).lower(lowering_platforms=("cuda",))
         mosaic, dumps = _custom_calls(lowered, "mosaic_gpu"), pathlib.Path(folder)
         for call in mosaic:
             _disguise(call, folder)

@@ -1,6 +1,7 @@
 """einsum, gather and scatter as JAX primitives that lower to GPU kernels."""
 
 from jaxops._autotune import autotune
+from jaxops._checkpoint import dots_saveable
 from jaxops._einsum.api import einsum, matmul
 from jaxops._einsum.one_hot import OneHot, one_hot
 from jaxops._explain import ExplainedOperation, Explanation, explain
@@ -27,6 +28,7 @@ __all__ = [
     "OneHot",
     "at",
     "autotune",
+    "dots_saveable",
     "einsum",
     "explain",
     "gather",

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,11 +15,17 @@ from jaxops._runtime.arrays import accumulator_dtype, align, cast, sum_to, with_
 from jaxops._runtime.labels import fresh_label, with_label
 from jaxops._runtime.operation import Operation
 from jaxops._runtime.primitive import bind, define_primitive
-from jaxops._runtime.sharding import batched_sharding, cotangent_sharding
+from jaxops._runtime.sharding import MeshAxes, batched_sharding, cotangent_sharding, on_first_shard
 
-einsum_p = define_primitive(
-    Operation("einsum", xla.contract, {"triton": triton_backend.KERNEL, "pallas": pallas_backend.KERNEL})
-)
+
+def _contract_across(spec: Contraction, axes: MeshAxes, run: Callable[..., Any], *shards: Any) -> jax.Array:
+    if spec.addend is not None:
+        shards = (*shards[:-1], on_first_shard(shards[-1], axes))
+    return jax.lax.psum(run(*shards), axes)
+
+
+_KERNELS = {"triton": triton_backend.KERNEL, "pallas": pallas_backend.KERNEL}
+einsum_p = define_primitive(Operation("einsum", xla.contract, _KERNELS, across_shards=_contract_across))
 
 
 def contract(spec: Contraction, lhs: Any, rhs: Any, alpha: Any = None, **params: Any) -> jax.Array:

@@ -33,8 +33,7 @@ class Contraction:
 
     @property
     def unsplittable(self) -> frozenset[Label]:
-        # Summing over shards would count the addend once for each.
-        return frozenset() if self.addend is None else frozenset(self.lhs) - frozenset(self.output)
+        return frozenset()
 
     @property
     def has_epilogue(self) -> bool:

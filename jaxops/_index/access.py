@@ -28,7 +28,7 @@ from jaxops._runtime.arrays import (
 from jaxops._runtime.indices import narrowed
 from jaxops._runtime.labels import Term
 from jaxops._runtime.options import Options, check_flag, current_options
-from jaxops._runtime.sharding import as_named_sharding, restricted_sharding
+from jaxops._runtime.sharding import as_named_sharding, infer_sharding, is_sharded, restricted_sharding
 
 REDUCTIONS = ("update", "add", "mul", "mean", "min", "max")
 
@@ -244,8 +244,10 @@ def reduce_into(
         as_bytes = Labelled(cast(updates.array, jnp.uint8), updates.term)
         return reduce_into(places, cast(x, jnp.uint8), as_bytes, logical, placed, **flags) != 0
     if reduction == "mean":
-        mean = mean_into(places, x, updates, flags["include_self"])
-        return jax.reshard(mean, placed) if placed else mean
+        if placed or is_sharded([updates.array]):  # its sums are laid out as x is
+            terms, types = (places.addressing.x, updates.term), map(jax.typeof, (x, updates.array))
+            x = jax.reshard(x, placed or infer_sharding("scatter", terms, terms[0], list(types)))
+        return mean_into(places, x, updates, flags["include_self"])
     return places.write(x, updates.array, updates.term, reduction, placed, **flags)
 
 

@@ -78,7 +78,7 @@ class KeySpace:
 
     @property
     def dtype(self) -> np.dtype:
-        return np.dtype("int32" if self.count < 2**31 else "int64")
+        return np.dtype("int64" if isinstance(self.count, int) and self.count >= 2**31 else "int32")
 
     @property
     def is_representable(self) -> bool:
@@ -121,7 +121,8 @@ def is_last(keys: jax.Array, count: int, is_sorted: bool) -> jax.Array:
     """Which entries have no later entry with the same key."""
     if is_sorted:
         return ends_a_run(keys)
-    if count > 8 * keys.size:  # a table of all keys would cost more than a sort
+    is_fixed = isinstance(count * keys.size, int)
+    if is_fixed and count > 8 * keys.size:  # a table of all keys would cost more than a sort
         ordered, origin = sort_keys(keys)
         return jnp.zeros(keys.shape, bool).at[origin].set(ends_a_run(ordered), unique_indices=True)
     return last_entries(keys, count).at[keys].get(mode="clip") == lax.iota(jnp.int32, keys.size)

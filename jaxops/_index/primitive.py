@@ -11,6 +11,7 @@ from jax import lax
 from jax.interpreters import ad, batching
 
 from jaxops._index import pallas_backend, triton_backend, xla
+from jaxops._index.shards import scatter_across
 from jaxops._index.spec import Addressing, Gather, Scatter
 from jaxops._runtime.arrays import align, cast, sum_to
 from jaxops._runtime.labels import Term, fresh_label, with_label
@@ -23,7 +24,13 @@ gather_p = define_primitive(
     Operation("gather", xla.gather, {"triton": triton_backend.GATHER, "pallas": pallas_backend.GATHER})
 )
 scatter_p = define_primitive(
-    Operation("scatter", xla.scatter, {"triton": triton_backend.SCATTER, "pallas": pallas_backend.SCATTER})
+    Operation(
+        "scatter",
+        xla.scatter,
+        {"triton": triton_backend.SCATTER, "pallas": pallas_backend.SCATTER},
+        xla_runs_per_shard=True,  # XLA's partitioner would gather the shards into an unsharded x
+        across_shards=scatter_across,
+    )
 )
 
 

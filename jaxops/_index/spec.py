@@ -161,10 +161,9 @@ class Scatter:
 
     @property
     def unsplittable(self) -> frozenset[Label]:
-        # Only sums into zeros can be formed shard by shard and then added up.
-        summable = self.reduction == "add" and self.blank
+        combines = self.reduction in ("add", "min", "max", "exp") and (self.include_self or self.blank)
         return self.addressing.picked.union(
-            [PAIR], () if summable else set(self.addressing.read) - set(self.output)
+            [PAIR], () if combines else set(self.addressing.read) - set(self.output)
         )
 
     @property

@@ -20,7 +20,7 @@ def as_indices(indices: Any, name: str) -> Any:
         indices = min(max(indices, -(2**63)), 2**63 - 1)
     indices = indices if isinstance(indices, jax.Array) else np.asarray(indices)
     if not jnp.issubdtype(indices.dtype, jnp.integer):
-        advice = "jnp.nonzero(mask)" if indices.dtype == bool else ".astype(int)"
+        advice = ".astype(int)" + ", or a mask with jnp.nonzero" * (indices.dtype == bool)
         raise TypeError(f"{name} must be integers, not {indices.dtype}; convert them with {advice}")
     return indices
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
+from jax import lax
 
 from jaxops._runtime.arrays import ArrayType
 from jaxops._runtime.device import Gpu
@@ -75,6 +76,10 @@ class Kernel:
     run: Callable[..., jax.Array]
 
 
+def _sum_across(spec: Any, axes: tuple[str, ...], run: Callable[..., jax.Array], *shards: Any) -> jax.Array:
+    return lax.psum(run(*shards), axes)
+
+
 @dataclasses.dataclass(frozen=True)
 class Operation:
     name: str
@@ -83,3 +88,5 @@ class Operation:
     kernels: Mapping[str, Kernel]
     # On an explicit mesh, whether the XLA lowering runs on each shard, as kernels do.
     xla_runs_per_shard: bool = False
+    # Runs it on each shard and combines the results, where these mesh axes split labels that it reduces.
+    across_shards: Callable[..., jax.Array] = _sum_across

@@ -100,7 +100,7 @@ def _lower(operation: Operation, ctx: Any, *operands: Any, spec: Spec, options: 
     if choice.gpu and is_recording():
         run = record(Sighting(operation, decision.problem, options, choice.gpu, choice.backend), run)
     if decision.partition:
-        run = decision.partition.per_shard(run, result.sharding)
+        run = decision.partition.per_shard(run, operation.across_shards, result.sharding)
     elif mesh.explicit_axes:
         run = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=result.sharding.spec)
 

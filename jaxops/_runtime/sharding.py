@@ -1,10 +1,12 @@
 """Sharding in types, and the split of an operation over a mesh, both worked out from labels."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
@@ -94,6 +96,11 @@ def cotangent_sharding(aval: Any) -> NamedSharding | None:
     return aval.sharding if aval.sharding.mesh.explicit_axes else None
 
 
+def on_first_shard(array: jax.Array, axes: MeshAxes) -> jax.Array:
+    """Zero elsewhere, so that a sum over shards counts it once."""
+    return jnp.where(lax.axis_index(axes) == 0, array, jnp.zeros_like(array))
+
+
 @dataclasses.dataclass(frozen=True)
 class Partition:
     """How the devices of a mesh share one operation: each runs a kernel on its own shards."""
@@ -110,13 +117,15 @@ class Partition:
             for sharding, aval in zip(shardings, avals)
         )
 
-    def per_shard(self, run: Callable[..., jax.Array], result: NamedSharding) -> Callable[..., jax.Array]:
-        summed = tuple(
+    def per_shard(
+        self, run: Callable[..., jax.Array], across: Callable[..., jax.Array], result: NamedSharding
+    ) -> Callable[..., jax.Array]:
+        reduced = tuple(
             axis for label, axes in self.split.items() if label not in self.spec.output for axis in axes
         )
         in_specs = tuple(_partition(term, self.split) for term in self.spec.inputs)
         on_shards = jax.shard_map(
-            lambda *shards: lax.psum(run(*shards), summed),
+            functools.partial(across, self.spec, reduced, run) if reduced else run,
             mesh=self.mesh,
             in_specs=in_specs,
             out_specs=_partition(self.spec.output, self.split),

@@ -1,0 +1,61 @@
+"""Every example in the README, the manual and the docstrings."""
+
+import doctest
+import importlib
+import pathlib
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from tests.backends import has_gpu
+
+ROOT = pathlib.Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SOURCES = [path for path in sorted(ROOT.glob("jaxops/**/*.py")) if ">>>" in path.read_text("utf-8")]
+
+
+def relative(path):
+    return path.relative_to(ROOT).as_posix()
+
+
+def run(examples):
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+    for example in examples:
+        example.globs |= {"jax": jax, "jnp": jnp, "np": np, "jaxops": jaxops}
+        runner.run(example)
+    assert runner.failures == 0
+    return runner.tries
+
+
+@pytest.mark.skipif(has_gpu(0), reason="the examples show what a CPU prints")
+@pytest.mark.parametrize("page", PAGES, ids=relative)
+def test_page(page, triton, pallas):
+    text = page.read_text("utf-8")
+    blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    assert all(block.startswith(">>> ") for block in blocks), "an example without >>> would not run"
+    # A closing fence also ends the output that is expected.
+    example = doctest.DocTestParser().get_doctest(text.replace("```", ""), {}, page.name, str(page), 0)
+    assert run([example]) >= len(blocks)
+
+
+@pytest.mark.skipif(has_gpu(0), reason="the examples show what a CPU prints")
+@pytest.mark.parametrize("source", SOURCES, ids=relative)
+def test_docstrings(source):
+    module = importlib.import_module(relative(source).removesuffix(".py").replace("/", "."))
+    assert run(doctest.DocTestFinder().find(module)) == source.read_text("utf-8").count(">>> ")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=relative)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_names_everything_public():
+    reference = (ROOT / "docs/api.md").read_text("utf-8")
+    assert [name for name in jaxops.__all__ if not re.search(rf"\b{name}\b", reference)] == []
