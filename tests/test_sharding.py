@@ -175,7 +175,8 @@ def test_kernels_run_on_each_shard_of_an_explicit_mesh(triton, name):
         arrays = jax.device_put(arrays, specs)
         fn = with_gradients(ours, arrays)
         assert all("on each shard" in step.plan for step in jaxops.explain(fn, *arrays).operations)
-        assert gathered_bytes(compiled := fn.lower(*arrays).compile()) <= allowed
+        compiled = fn.lower(*arrays).compile()
+        assert gathered_bytes(compiled) <= allowed
         assert_close(compiled(*arrays), expected)
 
 
