@@ -75,6 +75,11 @@ def test_reducing_stores_that_collide_lose_nothing(pallas, dtype):
         (call_of("mk,kn->mn", "m=60 k=64 n=64"), "size of m must be a multiple of 8"),
         (call_of("mkb,knb->mnb", "m=64 k=64 n=64 b=64"), "batch label b has stride 1"),
         (call_of("mjk,nkj->mn", "m=64 k=64 j=64 n=64"), "cannot span both j and k"),
+        (call_of("mk,nk->mn", f"m=8 k={2**31 + 64} n=16", "bfloat16"), "64 GiB"),
+        (
+            call_of("mk,nk->mn", f"m=8 k={2**31 + 64} n=8", "float16", preferred_element_type="float32"),
+            "axis is longer",
+        ),
         (call_of("mk,k->m", "m=64 k=64"), "no matrix product"),
         (call_of("mk,kn->mn", "m=64 k=64 n=64", "int8"), "not int8"),
         (call_of("mk,kn->mn", "m=64 k=64 n=64", precision="highest"), "TF32, which this precision rules out"),
@@ -100,10 +105,17 @@ def test_explain_says_why_auto_passes_it_over(monkeypatch):
 
 
 def only_kernel(fn, *args, **options):
+    from jaxops._contract.pallas_kernels import COPYING_REGISTERS, MULTIPLYING_REGISTERS
+
     with jaxops.options(backend="pallas"):
         program = cross_compile(fn, *args, **options)
     (kernel,) = program.kernels
     assert kernel.spilled_bytes == 0
+    # A warpgroup that asks for more registers than the launch has would wait for ever.
+    assert (
+        "setmaxnreg" not in kernel.ptx
+        or 3 * kernel.registers >= COPYING_REGISTERS + 2 * MULTIPLYING_REGISTERS
+    )
     assert 0 < kernel.shared_memory <= GPUS["H100"].shared_memory - 1024
     return program, kernel
 
@@ -136,9 +148,8 @@ def test_the_epilogue_fits_beside_the_largest_tiles():
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize("rows", [1000, 5_000_000])
-def test_rows_move_by_bulk_copies(rows):
-    x, indices, updates = abstract((rows, 512)), *ROWS[1:]
+def test_rows_move_by_bulk_copies():
+    x, indices, updates = abstract((5_000_000, 512)), *ROWS[1:]  # over 2^31 elements
     _, kernel = only_kernel(jaxops.gather, x, indices)
     assert any(".tensor." in copy for copy in kernel.bulk_copies) and not kernel.store_widths
     for reduction in ("update", "add"):

@@ -10,11 +10,20 @@ from jaxops._contract.pallas_tiling import SWIZZLES, WGMMA_ROWS, Frame, Tiles, f
 from jaxops._contract.spec import Contraction
 from jaxops._runtime.arrays import ArrayType, align, cast
 from jaxops._runtime.device import Gpu
-from jaxops._runtime.mosaic import COPIED_FLOATS, UNMEASURED, MosaicLaunch, MosaicLauncher, hopper_refusal
+from jaxops._runtime.mosaic import (
+    COPIED_FLOATS,
+    LONGEST_BOX,
+    UNMEASURED,
+    MosaicLaunch,
+    MosaicLauncher,
+    hopper_refusal,
+)
 from jaxops._runtime.operation import Kernel, Problem
 
 # The copy engine counts a tensor's 32-byte pieces in int32.
 MOST_BYTES = SWIZZLES[-1] * 2**31
+# A tile that overhangs the end must have int32 coordinates too.
+LONGEST_AXIS = 2**31 - LONGEST_BOX
 
 
 def _declines(problem: Problem, gpu: Gpu) -> str | None:
@@ -31,6 +40,8 @@ def _declines(problem: Problem, gpu: Gpu) -> str | None:
     layout = layout_of(problem)
     if max(layout.nbytes) >= MOST_BYTES:
         return f"the kernel takes arrays of under {MOST_BYTES >> 30} GiB"
+    if max(axis.size for axis in layout.axes) > LONGEST_AXIS:
+        return f"the copy engine's coordinates reach {LONGEST_AXIS:,}, and an axis is longer"
     return frame if isinstance(frame := frame_of(layout), str) else None
 
 

@@ -48,7 +48,8 @@ class MosaicLaunch:
 def _call(launch: MosaicLaunch, interpret: Any, *inputs: Any) -> jax.Array:
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    with jax.enable_x64(False):  # the copy engine's coordinates have 32 bits
+    # The copy engine's coordinates have 32 bits. An interpreted kernel is traced under the caller's settings.
+    with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         call = plgpu.kernel(
             functools.partial(launch.kernel, launch.plan),
             out_type=jax.ShapeDtypeStruct(*launch.output) if launch.output else (),
