@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._explain import target_of, with_static_arguments
+from jaxops._runtime.device import default_device
 from jaxops._runtime.dispatch import device_obstacle
 from jaxops._runtime.measure import Timed, time_in_turn
 from jaxops._runtime.operation import Problem
@@ -22,6 +23,7 @@ from jaxops._runtime.tuning_cache import Tuned, tuning_cache
 TILINGS_TRIED = 8  # for each backend
 ROUNDS = 5
 MARGIN = 1.03  # a smaller lead over XLA is noise
+SUM_TOLERANCE = 1e-3  # what a long float32 sum's order can change
 
 
 class Candidate(NamedTuple):
@@ -48,15 +50,16 @@ class TunedOperation:
 
     def best(self) -> dict[str, Candidate]:
         """Each backend's fastest right candidate."""
-        timed = sorted((each for each in self.candidates if each.microseconds), key=_time, reverse=True)
-        return {each.backend: each for each in timed}
+        timed = sorted((each for each in self.candidates if each.microseconds), key=_time)
+        return {each.backend: each for each in reversed(timed)}
 
     def __str__(self) -> str:
         lines = [f"{self.name} {self.plan}"]
-        if self.winner:
-            rivals = [each for each in self.best().values() if each.backend != self.winner.backend]
-            leads = "".join(f", {_time(each) / _time(self.winner):.2f}x {each.backend}" for each in rivals)
-            lines.append(f"won by {self.winner}: {_time(self.winner):.0f} us{leads}")
+        best = self.best()
+        for each in sorted(best.values(), key=_time):
+            verdict, speed = "chosen" if each == self.winner else "", _time(best["xla"]) / _time(each)
+            row = f"{verdict:6}  {each.backend:6} {_time(each):9.1f} us  {speed:5.2f}x XLA's speed"
+            lines.append(f"{row}  {each.tiles}" if each.tiles else row)
         lines += [self.note] * bool(self.note)
         lines += [f"rejected {each}: {each.fault}" for each in self.candidates if each.fault]
         return "\n   ".join(lines)
@@ -85,8 +88,37 @@ def _microseconds(calls: dict[Any, Callable[[], Any]]) -> dict[Any, float]:
     return {name: 1e3 * timing.median_ms for name, timing in timings.items()}
 
 
-def _random(array: Any, seed: int) -> jax.Array:
-    return jax.random.normal(jax.random.key(seed), array.shape).astype(array.dtype)
+@functools.partial(jax.jit, static_argnums=(0, 1, 3))
+def _random(shape: tuple[int, ...], dtype: np.dtype, seed: int, in_eighths: bool = False) -> jax.Array:
+    values = jax.random.normal(jax.random.key(seed), shape)
+    return (jnp.round(8 * values) / 8 if in_eighths else values).astype(dtype)
+
+
+def _stand_in(array: Any, seed: int) -> Any:
+    """An argument of `fn` on its device. Abstract floats become random; other abstract arrays stay."""
+    if not _is_abstract(array):
+        return jnp.asarray(array) if isinstance(array, np.ndarray) else array
+    if not jnp.issubdtype(array.dtype, jnp.inexact):
+        return array
+    values = _random(array.shape, array.dtype, seed)
+    return values if array.sharding is None else jax.device_put(values, array.sharding)
+
+
+def _operands(sighting: Sighting) -> list[jax.Array]:
+    """The real indices, and random floats.
+
+    Skewed indices make a few sums far longer than the rest, and their rounding would pass for a fault.
+    Eighths add up exactly. Factors that must be multiplied in full keep every bit, so that a loss shows.
+    """
+    problem = sighting.problem
+    if hasattr(problem.spec, "precision"):
+        in_eighths = bool(sighting.values) and _tolerance(problem) > SUM_TOLERANCE
+    else:
+        in_eighths = getattr(problem.spec, "reduction", None) == "add"
+    return [
+        jnp.asarray(sighting.values[at]) if at in sighting.values else _random(*array, at, in_eighths)
+        for at, array in enumerate(problem.operands)
+    ]
 
 
 def _tolerance(problem: Problem) -> float:
@@ -103,7 +135,7 @@ def _tolerance(problem: Problem) -> float:
             )
     elif getattr(spec, "reduction", "update") in ("update", "min", "max"):
         return 0
-    return max(8 * max(roundings), 1e-9 if max(roundings) < 1e-15 else 1e-3)
+    return max(8 * max(roundings), 1e-9 if max(roundings) < 1e-15 else SUM_TOLERANCE)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -132,6 +164,21 @@ def _compiled(sighting: Sighting, candidate: Candidate, operands: Sequence[Any])
     return functools.partial(run.lower(*operands).compile(), *operands)
 
 
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+def _fault(call: Callable[[], Any], expected: jax.Array, tolerance: float) -> str | None:
+    # The result may get the memory of the last right one, which would hide what a kernel leaves unwritten.
+    jax.block_until_ready(jnp.full_like(expected, 113))
+    wrong = int(_disagreements(call(), expected, tolerance))
+    return f"{wrong:,} of its {expected.size:,} values disagree with XLA's" if wrong else None
+
+
+def _why_untimeable(sighting: Sighting) -> str | None:
+    return "interpret=True would time the interpreter" if sighting.options.interpret else None
+
+
 def _race(sighting: Sighting, advance: Callable[[], Any]) -> TunedOperation:
     problem, candidates = sighting.problem, list(_candidates(sighting))
     untuned = TunedOperation(sighting.operation.name, str(problem))
@@ -139,28 +186,27 @@ def _race(sighting: Sighting, advance: Callable[[], Any]) -> TunedOperation:
         return dataclasses.replace(untuned, note="not tuned: no kernel serves it, and explain says why")
     if len(sighting.values) < len(sighting.needed):
         return dataclasses.replace(untuned, note="not tuned: its speed depends on indices, and it met none")
-    operands = [
-        jnp.asarray(sighting.values[position]) if position in sighting.values else _random(array, position)
-        for position, array in enumerate(problem.operands)
-    ]
-    calls, rejected, expected = {}, [], None
-    for candidate in candidates:
+    if reason := _why_untimeable(sighting):
+        return dataclasses.replace(untuned, note=f"not tuned: {reason}")
+    try:
+        operands = _operands(sighting)
+        calls = {candidates[0]: _compiled(sighting, candidates[0], operands)}
+        expected = jax.block_until_ready(calls[candidates[0]]())
+    except Exception as error:  # most often for lack of memory
+        note = f"not tuned: XLA gave nothing to check against ({_first_line(error)})"
+        return dataclasses.replace(untuned, note=note)
+    rejected = []
+    for candidate in candidates[1:]:
+        advance()
         try:
             call = _compiled(sighting, candidate, operands)
-            expected = call() if expected is None else expected
-            wrong = int(_disagreements(call(), expected, _tolerance(problem)))
-            fault = wrong and f"{wrong:,} of its {expected.size:,} values disagree with XLA's"
+            fault = _fault(call, expected, _tolerance(problem))
         except Exception as error:  # compilers fail in every way
-            fault = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            fault = _first_line(error)
         if fault:
             rejected.append(candidate._replace(fault=fault))
         else:
             calls[candidate] = call
-        if expected is None:
-            return dataclasses.replace(
-                untuned, note=f"not tuned: XLA gave nothing to check against ({fault})"
-            )
-        advance()
     timed = [each._replace(microseconds=time) for each, time in _microseconds(calls).items()]
     winner = min(timed, key=lambda each: _time(each) * (1 if each.backend == "xla" else MARGIN))
     return dataclasses.replace(untuned, candidates=(*timed, *rejected), winner=winner)
@@ -178,11 +224,19 @@ def _checked_in_place(
 ) -> TunedOperation:
     """XLA can fuse its own lowering with the neighbours, so a kernel that displaces it must win there too."""
     fused = dataclasses.replace(operation, winner=operation.best()["xla"])
-    calls = {}
-    for name, outcome in {"kernel": operation, "xla": fused}.items():
-        tuning_cache().entries[key] = _entry(outcome)
-        calls[name] = compile_whole()
-    times = _microseconds(calls)
+    entries, calls = tuning_cache().entries, {}
+    earlier = entries.get(key)
+    try:
+        for name, outcome in {"kernel": operation, "xla": fused}.items():
+            entries[key] = _entry(outcome)
+            calls[name] = compile_whole()
+        times = _microseconds(calls)
+    except Exception as error:
+        note = f"{operation.winner} is faster alone, but the function failed with it ({_first_line(error)})"
+        return dataclasses.replace(fused, note=note)
+    finally:  # an interrupt must not leave a trial in force
+        del entries[key]
+        entries |= {key: earlier} if earlier else {}
     if times["kernel"] <= times["xla"]:
         return operation
     slowdown = times["kernel"] / times["xla"]
@@ -203,7 +257,7 @@ def autotune(fn: Callable[..., Any], *args: Any) -> Tuning:
     """
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args)):
         raise TypeError("autotune runs fn, so call it outside jit, vmap and grad, and put those inside fn")
-    target = target_of(None)
+    target = target_of(default_device())  # an abstract mesh may name a GPU that is not here
     if target.platform != "cuda" or target.gpu is None:
         tuning = Tuning(f"There is nothing to tune: jaxops uses XLA on {target.kind}.")
     elif obstacle := device_obstacle(target):
@@ -223,12 +277,8 @@ def _tune(fn: Callable[..., Any], arrays: list[Any], device: str) -> Tuning:
     def compile_whole() -> Callable[[], Any]:
         return functools.partial(lowered().compile(), *arrays)
 
-    arrays = [
-        _random(array, seed) if _is_abstract(array) and jnp.issubdtype(array.dtype, jnp.inexact) else array
-        for seed, array in enumerate(arrays)
-    ]
+    arrays = [_stand_in(array, seed) for seed, array in enumerate(arrays)]
     can_run = not any(map(_is_abstract, arrays))
-    arrays = [jnp.asarray(array) if isinstance(array, np.ndarray) else array for array in arrays]
     with recording() as sightings:
         watched = lowered()
     if not sightings:
@@ -237,22 +287,28 @@ def _tune(fn: Callable[..., Any], arrays: list[Any], device: str) -> Tuning:
         jax.block_until_ready(watched.compile()(*arrays))
 
     cache, operations, saved = tuning_cache(), [], True
-    total = sum(len(list(_candidates(sighting))) for sighting in sightings.values())
+    counts = [len(list(_candidates(sighting))) for sighting in sightings.values()]
     try:
-        with tqdm(total=total, desc="tuning", unit="candidate", leave=False, file=sys.stderr) as progress:
+        with tqdm(
+            total=sum(counts), desc="tuning", unit="candidate", leave=False, file=sys.stderr
+        ) as progress:
             for key, sighting in sightings.items():
-                with jax.set_mesh(None):
+                # The caller's mesh and promotion rules are for fn, not for the tuner's own arrays.
+                with jax.set_mesh(None), jax.numpy_dtype_promotion("standard"):
                     operation = _race(sighting, progress.update)
                 if can_run and operation.winner and sighting.backend == "xla" != operation.winner.backend:
                     operation = _checked_in_place(key, operation, compile_whole)
                 if operation.winner:
                     saved &= cache.store({key: _entry(operation)})
                 operations.append(operation)
+                progress.update(sum(counts[: len(operations)]) - progress.n)
     finally:
         jax.clear_caches()  # functions that were jitted already choose again
-    kept = f"saved in {cache.path}" if saved else "kept until this process ends"
     count = sum(operation.winner is not None for operation in operations)
-    return Tuning(f"Tuned {count} of {len(operations)} operations on {device}; {kept}.", tuple(operations))
+    summary = f"Operations tuned on {device}: {count} of {len(operations)}."
+    if count:
+        summary += f" Saved in {cache.path}" if saved else " The results last until this process ends."
+    return Tuning(summary, tuple(operations))
 
 
 def _is_abstract(array: Any) -> bool:

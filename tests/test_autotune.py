@@ -1,10 +1,12 @@
 """The tuner, on interpreted kernels and a scripted clock, and its cache."""
 
+import contextlib
 import dataclasses
 import functools
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +14,9 @@ import numpy as np
 import pytest
 
 import jaxops
+from benchmarks.cross_compile import gpu_mesh
 from jaxops import _autotune
+from jaxops._autotune import _why_untimeable
 from jaxops._explain import target_of
 from jaxops._index import primitive
 from jaxops._runtime import tuning_cache
@@ -39,9 +43,10 @@ def clock(triton, pallas, path, monkeypatch):
         return {each: times[getattr(each, "backend", each)] - place / 100 for place, each in enumerate(calls)}
 
     monkeypatch.setattr(_autotune, "_microseconds", scripted)
-    monkeypatch.setattr(_autotune, "TILINGS_TRIED", 2)
+    monkeypatch.setattr(_autotune, "TILINGS_TRIED", 1)
     monkeypatch.setattr(jax, "clear_caches", lambda: None)  # it would slow down every later test
     if not has_gpu():
+        monkeypatch.setattr(_autotune, "_why_untimeable", lambda _: None)
         monkeypatch.setattr(_autotune, "target_of", lambda _: Target("H100", "cuda", GPUS["H100"]))
     with jaxops.options(interpret=not has_gpu()):
         yield times
@@ -54,11 +59,12 @@ def chosen(fn, *args):
 def test_winners_reach_jitted_functions_and_other_processes(clock, path, capsys, monkeypatch):
     gather, cleared = jax.jit(jaxops.gather), []
     monkeypatch.setattr(jax, "clear_caches", lambda: cleared.append(gather.clear_cache()))
+    monkeypatch.setattr(_autotune, "TILINGS_TRIED", 2)
     before = gather.lower(TABLE, INDICES).as_text()
     (tuned,) = jaxops.autotune(gather, TABLE, INDICES).operations
     assert {each.backend for each in tuned.candidates} == {"xla", "triton", "pallas"}
     assert tuned.winner == min(tuned.candidates, key=lambda each: each.microseconds)
-    assert "won by pallas" in (printed := capsys.readouterr().out) and "2.00x xla" in printed
+    assert f"chosen  pallas      50.0 us   2.00x XLA's speed  {tuned.winner.tiles}" in capsys.readouterr().out
     assert cleared and "custom_call" in gather.lower(TABLE, INDICES).as_text() and "custom_call" not in before
     assert_close(gather(TABLE, INDICES), TABLE[INDICES])
 
@@ -95,6 +101,48 @@ def test_a_wrong_or_broken_candidate_is_reported_and_never_chosen(clock, monkeyp
     )
     assert jaxops.autotune(jaxops.gather, TABLE, INDICES).operations[0].winner.backend == "triton"
     assert "rejected pallas" in (printed := capsys.readouterr().out) and fault in printed
+
+
+def test_skewed_indices_raise_no_false_alarm(clock, monkeypatch):
+    """A right kernel that rounds its factors to TF32, where one row gets nearly all the edges."""
+    (operation,) = (each for each in _autotune.OPERATIONS.values() if each.name == "sparse_einsum")
+
+    def rounding(problem, tiles, launcher, *operands):
+        factors = (jax.lax.reduce_precision(x, 8, 10) for x in operands[:-1])
+        return operation.xla(problem, *factors, operands[-1])
+
+    def layer(weights, messages, indices):
+        return jaxops.einsum("e,ef,ed->df", weights, messages, jaxops.one_hot(indices, 256))
+
+    monkeypatch.setitem(
+        operation.kernels, "triton", dataclasses.replace(operation.kernels["triton"], run=rounding)
+    )
+    indices = np.arange(10_000, dtype="int32").clip(max=255)
+    report = jaxops.autotune(layer, np.ones(10_000, "float32"), np.ones((10_000, 128), "float32"), indices)
+    assert report.operations[0].winner.backend == "triton", str(report)
+
+
+def test_strict_promotion_rejects_no_candidate(clock):
+    square = jnp.ones((16, 16), "bfloat16")
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        report = jaxops.autotune(lambda x: jaxops.einsum("mk,nk->mn", x, x, addend=x), square)
+    assert set(report.operations[0].best()) == {"xla", "triton", "pallas"}, str(report)
+
+
+@pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
+def test_a_kernel_that_fails_within_the_function_is_not_left_in_force(clock, monkeypatch, error):
+    scripted = _autotune._microseconds
+
+    def failing(calls):
+        if "kernel" in calls:
+            raise error
+        return scripted(calls)
+
+    monkeypatch.setattr(_autotune, "_microseconds", failing)
+    with contextlib.suppress(KeyboardInterrupt):
+        assert "the function failed with it" in str(jaxops.autotune(jaxops.gather, TABLE, INDICES))
+    assert chosen(jaxops.gather, TABLE, INDICES) == [("xla", None)]
+    assert bool(tuning_cache.tuning_cache().entries) == (error is MemoryError)
 
 
 def test_gradients_in_a_loop_are_tuned_on_the_real_indices(clock, monkeypatch):
@@ -144,13 +192,20 @@ def test_one_hots_and_shards_are_tuned(clock):
 
     mesh = jax.make_mesh((min(jax.device_count(), 2),), ("data",))
     with jax.set_mesh(mesh):
-        operands = jax.device_put(TABLE, jax.P()), jax.device_put(INDICES, jax.P("data"))
+        table = jax.ShapeDtypeStruct(
+            (9, 128), "float32", sharding=jax.NamedSharding(mesh, jax.P(None, "data"))
+        )
+        operands = table, jax.device_put(INDICES, jax.P())
         (tuned,) = jaxops.autotune(jaxops.gather, *operands).operations
         assert chosen(jaxops.gather, *operands) == [("pallas", tuned.winner.tiles)]
     assert jaxops.autotune(layer, TABLE, INDICES).operations[0].winner.backend == "triton"
 
 
-def test_what_cannot_be_tuned_says_why(clock, path):
+def test_what_cannot_be_tuned_says_why(clock, path, monkeypatch):
+    with monkeypatch.context() as patch, jaxops.options(interpret=True):
+        patch.setattr(_autotune, "_why_untimeable", _why_untimeable)
+        report = str(jaxops.autotune(jaxops.gather, TABLE, INDICES))
+    assert "would time the interpreter" in report and report.endswith("0 of 1.")
     assert "it met none" in str(jaxops.autotune(jaxops.gather, TABLE, abstract((4,), "int32")))
     assert "no kernel serves it" in str(jaxops.autotune(jaxops.gather, TABLE * 1j, INDICES))
     assert "nothing to tune" in str(jaxops.autotune(jnp.sin, TABLE))
@@ -177,6 +232,13 @@ def test_without_a_gpu_there_is_nothing_to_tune(path, capsys):
     assert not jaxops.autotune(jaxops.gather, TABLE, INDICES).operations
     assert capsys.readouterr().out == "There is nothing to tune: jaxops uses XLA on cpu.\n"
     assert not path.parent.exists()
+
+
+@pytest.mark.compiled
+@pytest.mark.skipif(has_gpu(), reason="there is a GPU")
+def test_a_gpu_that_is_only_compiled_for_is_not_tuned():
+    with jax.sharding.use_abstract_mesh(gpu_mesh("H100").abstract_mesh):
+        assert "nothing to tune" in str(jaxops.autotune(jaxops.gather, TABLE, INDICES))
 
 
 def test_processes_that_write_at_once_lose_nothing(path):
@@ -207,6 +269,12 @@ assert all(cache.store({f"{sys.argv[1]}{n}": Tuned("xla", {}, {})}) for n in ran
         (b"\xff\xfe\x00", 0o644, "damaged"),
         (b"[1]", 0o644, "damaged"),
         (b'{"format": 1, "entries": {"key": {"winner": "xla"}}}', 0o644, "damaged"),
+        pytest.param(
+            b'{"format": 1, "entries": {"key": {"microseconds": {"xla": 1%s}}}}' % (b"0" * 400),
+            0o644,
+            "damaged",
+            id="huge",
+        ),
         (b'{"format": 2}', 0o644, "has format 2"),
         (b'{"format": 1, "entries": {}}', 0o444, "read-only"),
     ],
@@ -226,6 +294,24 @@ def test_a_folder_that_cannot_be_made_costs_one_warning(path):
     path.parent.touch()
     with pytest.warns(RuntimeWarning, match="JAXOPS_CACHE_DIR"):
         assert not TuningCache(path).store({"a": ENTRY})
+
+
+def test_a_file_system_without_locks_costs_one_warning(path, monkeypatch):
+    monkeypatch.setattr(
+        tuning_cache.filelock, "FileLock", mock.Mock(side_effect=NotImplementedError("no flock"))
+    )
+    with pytest.warns(RuntimeWarning, match="no flock"):
+        assert not TuningCache(path).store({"a": ENTRY})
+
+
+def test_a_write_keeps_a_link_and_the_permissions(path, tmp_path):
+    shared = tmp_path / "team.json"
+    TuningCache(shared).store({"a": ENTRY})
+    shared.chmod(0o660)
+    path.parent.mkdir()
+    path.symlink_to(shared)
+    assert TuningCache(path).store({"b": ENTRY})
+    assert set(TuningCache(shared).entries) == {"a", "b"} and shared.stat().st_mode & 0o777 == 0o660
 
 
 def test_a_file_of_format_1_opens_whole(path):

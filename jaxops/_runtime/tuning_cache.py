@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import pathlib
+import shutil
 import warnings
 from typing import Any
 
@@ -34,7 +35,7 @@ class Tuned:
         return cls(str(entry["winner"]), dict(entry["tiles"]), times)
 
     def __str__(self) -> str:
-        return ", ".join(f"{backend} {time:.0f} us" for backend, time in self.microseconds.items())
+        return ", ".join(f"{backend} {time:.1f} us" for backend, time in self.microseconds.items())
 
 
 def _plain(value: Any) -> Any:
@@ -82,31 +83,34 @@ class TuningCache:
             document = json.loads(self.path.read_bytes())
             if document["format"] == FORMAT:
                 return document, {key: Tuned.parse(entry) for key, entry in document["entries"].items()}
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as fault:
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as fault:
             raise ValueError(f"it is damaged ({type(fault).__name__}: {fault})") from None
         raise ValueError(f"it has format {document['format']!r}, and this jaxops reads format {FORMAT}")
 
     def _write(self, results: dict[str, Tuned]) -> dict[str, Tuned]:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(self.path.with_suffix(".lock"), timeout=LOCK_SECONDS):
+        path = pathlib.Path(os.path.realpath(self.path))  # a rename would replace a link
+        with filelock.FileLock(path.with_suffix(".lock"), timeout=LOCK_SECONDS):
             document, stored = self._read()
             # A rename would replace even a read-only file.
-            if self.path.exists() and not self.path.stat().st_mode & 0o222:
+            if path.exists() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
                 raise PermissionError("it is read-only")
             document["entries"] |= {key: dataclasses.asdict(tuned) for key, tuned in results.items()}
-            draft = self.path.with_suffix(".draft")
+            draft = path.with_suffix(".draft")
             with draft.open("w", encoding="utf-8") as file:
                 json.dump(document, file, indent=1)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(self.path)
+            if path.exists():
+                shutil.copymode(path, draft)
+            draft.replace(path)
         return stored
 
     def store(self, results: dict[str, Tuned]) -> bool:
         """Add results to those of every other process. Returns whether they reached the file."""
         try:
             self.entries |= self._write(results) | results
-        except (OSError, ValueError) as fault:
+        except (OSError, ValueError, NotImplementedError) as fault:  # some file systems have no locks
             self.entries |= results
             self._warn(fault)
             return False
