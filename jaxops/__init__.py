@@ -1,6 +1,6 @@
 """einsum, gather and scatter as JAX primitives that lower to GPU kernels."""
 
-from jaxops._autotune import autotune
+from jaxops._autotune.api import autotune
 from jaxops._checkpoint import dots_saveable
 from jaxops._einsum.api import einsum, matmul
 from jaxops._einsum.one_hot import OneHot, one_hot

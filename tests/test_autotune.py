@@ -15,12 +15,13 @@ import pytest
 
 import jaxops
 from benchmarks.cross_compile import gpu_mesh
-from jaxops import _autotune
-from jaxops._autotune import _why_untimeable
+from jaxops._autotune import api, timing
+from jaxops._autotune.timing import _why_untimeable
 from jaxops._explain import target_of
 from jaxops._index import primitive
 from jaxops._runtime import tuning_cache
 from jaxops._runtime.device import GPUS, Target
+from jaxops._runtime.primitive import OPERATIONS
 from jaxops._runtime.tuning_cache import Tuned, TuningCache
 from tests.backends import abstract, assert_close, has_gpu, normal
 
@@ -42,12 +43,12 @@ def clock(triton, pallas, path, monkeypatch):
     def scripted(calls):
         return {each: times[getattr(each, "backend", each)] - place / 100 for place, each in enumerate(calls)}
 
-    monkeypatch.setattr(_autotune, "_microseconds", scripted)
-    monkeypatch.setattr(_autotune, "TILINGS_TRIED", 1)
+    monkeypatch.setattr(timing, "microseconds", scripted)
+    monkeypatch.setattr(timing, "TILINGS_TRIED", 1)
     monkeypatch.setattr(jax, "clear_caches", lambda: None)  # it would slow down every later test
     if not has_gpu():
-        monkeypatch.setattr(_autotune, "_why_untimeable", lambda _: None)
-        monkeypatch.setattr(_autotune, "target_of", lambda _: Target("H100", "cuda", GPUS["H100"]))
+        monkeypatch.setattr(timing, "_why_untimeable", lambda _: None)
+        monkeypatch.setattr(api, "target_of", lambda _: Target("H100", "cuda", GPUS["H100"]))
     with jaxops.options(interpret=not has_gpu()):
         yield times
 
@@ -59,7 +60,7 @@ def chosen(fn, *args):
 def test_winners_reach_jitted_functions_and_other_processes(clock, path, capsys, monkeypatch):
     gather, cleared = jax.jit(jaxops.gather), []
     monkeypatch.setattr(jax, "clear_caches", lambda: cleared.append(gather.clear_cache()))
-    monkeypatch.setattr(_autotune, "TILINGS_TRIED", 2)
+    monkeypatch.setattr(timing, "TILINGS_TRIED", 2)
     before = gather.lower(TABLE, INDICES).as_text()
     (tuned,) = jaxops.autotune(gather, TABLE, INDICES).operations
     assert {each.backend for each in tuned.candidates} == {"xla", "triton", "pallas"}
@@ -94,7 +95,7 @@ def test_xla_stays_without_a_clear_win_alone_and_in_the_function(clock, times):
     ],
 )
 def test_a_wrong_or_broken_candidate_is_reported_and_never_chosen(clock, monkeypatch, capsys, spoil, fault):
-    kernels = _autotune.OPERATIONS[primitive.gather_p].kernels
+    kernels = OPERATIONS[primitive.gather_p].kernels
     run = kernels["pallas"].run
     monkeypatch.setitem(
         kernels, "pallas", dataclasses.replace(kernels["pallas"], run=lambda *a: spoil(run(*a)))
@@ -105,7 +106,7 @@ def test_a_wrong_or_broken_candidate_is_reported_and_never_chosen(clock, monkeyp
 
 def test_skewed_indices_raise_no_false_alarm(clock, monkeypatch):
     """A right kernel that rounds its factors to TF32, where one row gets nearly all the edges."""
-    (operation,) = (each for each in _autotune.OPERATIONS.values() if each.name == "sparse_einsum")
+    (operation,) = (each for each in OPERATIONS.values() if each.name == "sparse_einsum")
 
     def rounding(problem, tiles, launcher, *operands):
         factors = (jax.lax.reduce_precision(x, 8, 10) for x in operands[:-1])
@@ -131,14 +132,14 @@ def test_strict_promotion_rejects_no_candidate(clock):
 
 @pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
 def test_a_kernel_that_fails_within_the_function_is_not_left_in_force(clock, monkeypatch, error):
-    scripted = _autotune._microseconds
+    scripted = timing.microseconds
 
     def failing(calls):
         if "kernel" in calls:
             raise error
         return scripted(calls)
 
-    monkeypatch.setattr(_autotune, "_microseconds", failing)
+    monkeypatch.setattr(timing, "microseconds", failing)
     with contextlib.suppress(KeyboardInterrupt):
         assert "the function failed with it" in str(jaxops.autotune(jaxops.gather, TABLE, INDICES))
     assert chosen(jaxops.gather, TABLE, INDICES) == [("xla", None)]
@@ -146,10 +147,8 @@ def test_a_kernel_that_fails_within_the_function_is_not_left_in_force(clock, mon
 
 
 def test_gradients_in_a_loop_are_tuned_on_the_real_indices(clock, monkeypatch):
-    seen, race = [], _autotune._race
-    monkeypatch.setattr(
-        _autotune, "_race", lambda sighting, bar: seen.append(sighting) or race(sighting, bar)
-    )
+    seen, race = [], api.race
+    monkeypatch.setattr(api, "race", lambda sighting, bar: seen.append(sighting) or race(sighting, bar))
 
     def loss(table, batches):
         step = lambda total, batch: (total + (jaxops.gather(table, 8 - batch) ** 2).sum(), None)  # noqa: E731
@@ -203,7 +202,7 @@ def test_one_hots_and_shards_are_tuned(clock):
 
 def test_what_cannot_be_tuned_says_why(clock, path, monkeypatch):
     with monkeypatch.context() as patch, jaxops.options(interpret=True):
-        patch.setattr(_autotune, "_why_untimeable", _why_untimeable)
+        patch.setattr(timing, "_why_untimeable", _why_untimeable)
         report = str(jaxops.autotune(jaxops.gather, TABLE, INDICES))
     assert "would time the interpreter" in report and report.endswith("0 of 1.")
     assert "it met none" in str(jaxops.autotune(jaxops.gather, TABLE, abstract((4,), "int32")))

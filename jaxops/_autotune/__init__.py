@@ -1,0 +1,1 @@
+"""Measure the backends on the user's own GPU."""
