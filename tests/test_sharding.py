@@ -226,6 +226,85 @@ def test_out_sharding_settles_what_is_open():
             assert found.sharding == jax.NamedSharding(mesh, P("m", "d"))
 
 
+def placed(operands):
+    return [jax.reshard(jax.device_put(array, P()), spec) for array, spec in operands]
+
+
+def scattered(reduction):
+    return functools.partial(jaxops.scatter, reduction=reduction)
+
+
+def of_segments(name):
+    return functools.partial(getattr(jaxops, f"segment_{name}"), num_segments=2)
+
+
+REDUCED, UNREDUCED, CROSSED = P(reduced={"d"}), P(unreduced={"d"}), [(ROWS, P(None, "d")), (IDS % 2, D)]
+
+# A call, its operands, and its out_sharding.
+AWKWARD = {
+    "diagonal": (equation("iji->ji")[0], [(W.transpose(1, 0, 2), DM)], None),
+    "addend": (lambda a, c, **k: jaxops.einsum("ij", a, addend=c, **k), [(X, D), (X, M)], D),
+    "uneven slice": (lambda x, **k: jaxops.getitem(x, np.s_[2:5], **k), [(X, D)], _M),
+    "traced fill": (
+        lambda x, i, **k: jaxops.gather(x, 2 * i, fill_value=x.sum(), **k),
+        [(X, P()), (IDS, D)],
+        M,
+    ),
+    **{name: (scattered(name), [(X, _M), (IDS, D), CROSSED[0]], D) for name in ("update", "mul")},
+    **{name: (of_segments(name), CROSSED, P()) for name in ("max", "softmax")},
+    "reduced weights": (equation("ik,jk->ij")[0], [(ROWS, D), (X, REDUCED)], None),
+    "reduced table": (jaxops.gather, [(X, REDUCED), (IDS, D)], None),
+    "unreduced sum": (of_segments("sum"), [(ROWS, D), (IDS % 2, D)], UNREDUCED),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_awkward_shardings_give_what_one_device_does(name):
+    call, operands, out_sharding = AWKWARD[name]
+    arrays = [array for array, _ in operands]
+    expected = jax.device_get(with_gradients(call, arrays)(*arrays))
+
+    def whole(*x):
+        result = call(*x, out_sharding=out_sharding)
+        if out_sharding is not None:
+            assert jax.typeof(result).sharding == jax.typeof(jax.reshard(result, out_sharding)).sharding
+        return jax.reshard(result, P())
+
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        assert_close(jax.reshard(with_gradients(whole, arrays)(*placed(operands)), P()), expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "operands"),
+    [
+        (
+            functools.partial(jaxops.einsum, "bi,ji,bk->jk", optimize=[(0, 1), (0, 1)], out_sharding=P()),
+            [(ROWS, D), (X, P()), (ROWS, D)],
+        ),
+        (of_segments("softmax"), [(ROWS, D), (IDS % 2, P())]),
+    ],
+    ids=["a step before out_sharding", "softmax by replicated ids"],
+)
+def test_what_is_split_stays_split(call, operands):
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        arrays = placed(operands)
+        assert gathered_bytes(with_gradients(call, arrays).lower(*arrays).compile()) == 0
+
+
+def test_refusals_say_what_to_change():
+    checked = functools.partial(jaxops.gather, mode="raise")
+    partly_manual = jax.shard_map(checked, in_specs=(P(), M), out_specs=M, axis_names={"m"})
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        for call, operands, advice in [
+            (*AWKWARD["addend"][:2], "pass out_sharding"),
+            (*AWKWARD["uneven slice"][:2], "pass out_sharding"),
+            (jaxops.gather, [(X, UNREDUCED), (IDS, P())], "jax.reshard"),
+            (partly_manual, [(X, P()), (IDS, M)], "use another mode"),
+        ]:
+            with pytest.raises(ValueError, match=advice):
+                jax.eval_shape(call, *placed(operands))
+
+
 def test_an_automatic_mesh_goes_to_xla_and_says_so(triton):
     x = jax.device_put(ROWS, jax.NamedSharding(mesh_of(AxisType.Auto), D))
     (step,) = jaxops.explain(jaxops.matmul, x, X.T, device="H100").operations

@@ -30,7 +30,13 @@ from jaxops._runtime.labels import Term, distinct
 from jaxops._runtime.options import Options
 from jaxops._runtime.precision import Precision
 from jaxops._runtime.primitive import bind
-from jaxops._runtime.sharding import is_sharded, restricted_sharding
+from jaxops._runtime.sharding import (
+    in_agreement,
+    infer_sharding,
+    is_sharded,
+    passing_sharding,
+    restricted_sharding,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +87,17 @@ def _scale_and_add(product: Any, alpha: Any, beta: Any, addend: Any, dtype: np.d
     return cast(total, dtype)
 
 
+def _sharded_for(out_sharding: NamedSharding | None, product: Any, addend: Any) -> list[Any]:
+    """Labelled by position, since the output may repeat a label."""
+    axes = tuple(map(str, range(product.ndim)))
+    own = tuple(
+        axis if size != 1 else "" for axis, size in zip(axes[len(axes) - addend.ndim :], addend.shape)
+    )
+    if out_sharding is None:  # raises if they disagree
+        infer_sharding("einsum", [axes, own], axes, [jax.typeof(product), jax.typeof(addend)])
+    return in_agreement([Labelled(product, axes), Labelled(addend, own)], out_sharding, axes)
+
+
 def _check_addend(equation: Equation, addend: Any, shape: tuple[Any, ...]) -> None:
     if not broadcasts_to(addend.shape, shape):
         raise equation.error(f"addend of shape {addend.shape} does not broadcast to the result's, {shape}")
@@ -126,6 +143,9 @@ def _contract_all(
             # A step's result is already clear of the padding of the one-hots that went into it.
             relevant = selectors if at < count else waiting
             inputs = [*inputs, stepper.hide_padding(values[at], list(relevant.values()), present)]
+        if not is_last:
+            arrays = [Labelled(x.indices, x.hot.entries) if isinstance(x, Selector) else x for x in inputs]
+            placed = passing_sharding(arrays, step.output, placed)
         waiting = {at: selector for at, selector in waiting.items() if at not in step.inputs}
         # Of the two Triton kernels, only that with indices multiplies integers.
         if present or (hots and request.options.backend == "triton" and dtype not in KERNEL_FLOATS):
@@ -182,6 +202,8 @@ def evaluate(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, a
     result = spread_to(_contract_all(request, values, output, sizes, dtypes, weak_type, epilogue), output)
     if not epilogue:
         result = cast(result, unrounded)
+        if addend is not None:
+            result, addend = _sharded_for(request.out_sharding, result, addend)
         result = _scale_and_add(result, alpha, beta, addend, final) if extras else result
     if request.out_sharding is not None:
         result = jax.reshard(result, request.out_sharding)

@@ -1,7 +1,7 @@
 """The steps of an einsum that touch one array. XLA fuses them with their neighbours."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -13,11 +13,19 @@ from jaxops._runtime.labels import Term, distinct
 from jaxops._runtime.sharding import is_sharded
 
 
+def _on_diagonal(term: Term, shape: Sequence[Any]) -> jax.Array:
+    """Where the axes that share a label are at the same position."""
+    position = functools.partial(lax.broadcasted_iota, jnp.int32, shape)
+    pairs = ((axis, term.index(label)) for axis, label in enumerate(term) if term.index(label) != axis)
+    return functools.reduce(lax.bitwise_and, (position(a) == position(b) for a, b in pairs))
+
+
 def _diagonals(value: Labelled) -> Labelled:
     array, term = value
-    labels = distinct(term)
-    if labels != term and is_sharded([array]):  # a reshape would have to move data
-        return Labelled(jnp.einsum(array, list(map(labels.index, term)), list(range(len(labels)))), labels)
+    if distinct(term) != term and is_sharded([array]):  # a reshape would have to move data
+        repeats = [axis for axis, label in enumerate(term) if term.index(label) != axis]
+        kept = jnp.where(_on_diagonal(term, array.shape), array, jnp.zeros((), array.dtype))
+        return Labelled(kept.sum(repeats, array.dtype), distinct(term))
     while repeated := [label for label in term if term.count(label) > 1]:
         first = term.index(repeated[0])
         second = term.index(repeated[0], first + 1)
@@ -49,8 +57,6 @@ def spread_to(value: Labelled, output: Term) -> jax.Array:
     if not (repeats := [axis for axis, label in enumerate(output) if output.index(label) != axis]):
         return array
     shape = [array.shape[distinct(output).index(label)] for label in output]
-    position = functools.partial(lax.broadcasted_iota, jnp.int32, shape)
-    on_diagonal = functools.reduce(
-        lax.bitwise_and, (position(a) == position(output.index(output[a])) for a in repeats)
+    return jnp.where(
+        _on_diagonal(output, shape), lax.expand_dims(array, repeats), jnp.zeros_like(array, shape=())
     )
-    return jnp.where(on_diagonal, lax.expand_dims(array, repeats), jnp.zeros_like(array, shape=()))

@@ -28,7 +28,15 @@ from jaxops._runtime.arrays import (
 from jaxops._runtime.indices import narrowed
 from jaxops._runtime.labels import Term
 from jaxops._runtime.options import Options, check_flag, current_options
-from jaxops._runtime.sharding import as_named_sharding, infer_sharding, is_sharded, restricted_sharding
+from jaxops._runtime.sharding import (
+    as_named_sharding,
+    in_agreement,
+    infer_sharding,
+    is_sharded,
+    only_splits,
+    restricted_sharding,
+    shard_counts,
+)
 
 REDUCTIONS = ("update", "add", "mul", "mean", "min", "max")
 
@@ -142,9 +150,9 @@ def _default_fill(dtype: np.dtype) -> Any:
     return jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.signedinteger) else jnp.iinfo(dtype).max
 
 
-def _read_block(places: Places, x: jax.Array, fill: bytes | None, placed: Any) -> jax.Array:
+def _read_block(caller: str, places: Places, x: jax.Array, fill: bytes | None, placed: Any) -> jax.Array:
     """With no entries to walk, slices are left to JAX: XLA's gather would need a start for each step."""
-    addressing = places.addressing
+    addressing, like = places.addressing, jax.typeof(x)
     later = {
         pick.label: (label, pick.key)
         for label, pick in zip(addressing.x, addressing.picks)
@@ -158,7 +166,19 @@ def _read_block(places: Places, x: jax.Array, fill: bytes | None, placed: Any) -
         picks = tuple(None if label in whole else pick for label, pick in zip(addressing.x, addressing.picks))
         unsliced = dataclasses.replace(addressing, picks=picks, read=whole)
         x = dataclasses.replace(places, addressing=unsliced).read(x, fill)
-    return jax.reshard(x[key], placed) if placed else x[key]
+    sizes, counts = (
+        addressing.sizes(like, places.indices),
+        shard_counts(addressing.read, jax.typeof(x).sharding),
+    )
+    if not (uneven := [label for label, count in counts.items() if sizes[label] % count]):
+        return x[key]
+    if placed is None:
+        size, count = sizes[uneven[0]], counts[uneven[0]]
+        raise ValueError(f"{caller}: a slice of {size} cannot stay split {count} ways; pass out_sharding")
+    with jax.sharding.use_abstract_mesh(placed.mesh):
+        return jax.sharding.auto_axes(lambda x: x[key], axes=placed.mesh.explicit_axes, out_sharding=placed)(
+            x
+        )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
@@ -170,12 +190,17 @@ def _read(
     term = places.addressing.read
     placed = restricted_sharding(request.out_sharding, request.shown, term)
     values = (
-        places.read(x, fill, placed) if places.addressing.entries else _read_block(places, x, fill, placed)
+        places.read(x, fill, placed)
+        if places.addressing.entries
+        else _read_block(request.caller, places, x, fill, placed)
     )
     if traced_fill is not None:
         inside = is_inside(places.addressing, x.shape, places.indices, term)
+        labels = tuple(label if size != 1 else "" for label, size in zip(term, inside.shape))
+        _, inside = in_agreement([Labelled(values, term), Labelled(inside, labels)])
         values = jnp.where(inside, values, cast(traced_fill, x.dtype))
-    return align(values, term, request.shown)
+    values = align(values, term, request.shown)
+    return jax.reshard(values, request.out_sharding) if request.out_sharding else values
 
 
 def read(selection: Selection, x: Any, fill_value: Any = None, **settings: Any) -> jax.Array:
@@ -243,11 +268,16 @@ def reduce_into(
         logical = {"add": "max", "mul": "min", "mean": "min"}.get(reduction, reduction)
         as_bytes = Labelled(cast(updates.array, jnp.uint8), updates.term)
         return reduce_into(places, cast(x, jnp.uint8), as_bytes, logical, placed, **flags) != 0
+    operands = [x, updates.array, *places.indices]
+    if reduction != "add" and (placed or is_sharded(operands)):
+        # Means and derivatives combine the operands elementwise, with the result and with reads of it.
+        terms = (places.addressing.x, updates.term, *places.addressing.indices)
+        result = placed or infer_sharding("scatter", terms, terms[0], list(map(jax.typeof, operands)))
+        x = jax.reshard(x, only_splits(result))
+        places, updates = places.agreeing(updates, result)
     if reduction == "mean":
-        if placed or is_sharded([updates.array]):  # its sums are laid out as x is
-            terms, types = (places.addressing.x, updates.term), map(jax.typeof, (x, updates.array))
-            x = jax.reshard(x, placed or infer_sharding("scatter", terms, terms[0], list(types)))
-        return mean_into(places, x, updates, flags["include_self"])
+        mean = mean_into(places, x, updates, flags["include_self"])
+        return jax.reshard(mean, placed) if placed else mean
     return places.write(x, updates.array, updates.term, reduction, placed, **flags)
 
 

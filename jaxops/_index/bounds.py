@@ -37,6 +37,11 @@ def raise_if_outside(indices: Any, caller: str, axis: int, size: int, wrap: bool
         return indices
     if indices.size == 0:
         return indices
+    if (mesh := jax.sharding.get_abstract_mesh()).manual_axes and not mesh.are_all_axes_manual:
+        raise ValueError(
+            f'{caller}: mode="raise" calls back to the host, which a partly manual shard_map cannot; '
+            "use another mode, or make every mesh axis manual"
+        )
     # Only the two extremes go to the host. Its answer is added so that the check cannot be dropped.
     extremes = jnp.stack([indices.max(), indices.min()])
     zeros = jax.pure_callback(

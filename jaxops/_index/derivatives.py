@@ -13,6 +13,7 @@ from jaxops._index.primitive import Places, scatter_p
 from jaxops._index.spec import PAIR, Scatter
 from jaxops._runtime.arrays import accumulator_dtype, align, cast
 from jaxops._runtime.primitive import bind
+from jaxops._runtime.sharding import cotangent_sharding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,8 +75,9 @@ def _product_tangent(primal: _Primal, d_x: Any, d_updates: Any) -> jax.Array:
     def nonzero(factor: Any) -> Any:
         return jnp.where(factor == 0, 1, factor)
 
+    placed = cotangent_sharding(jax.typeof(primal.result))
     summary = (
-        places.write(nonzero(x), nonzero(updates), addressing.read, "mul"),
+        places.write(nonzero(x), nonzero(updates), addressing.read, "mul", placed),
         primal.total((updates == 0).astype(jnp.int32), jnp.int32) + (x == 0).astype(jnp.int32),
         primal.total(jnp.where(updates == 0, updates, 0)) + jnp.where(x == 0, x, 0),
     )

@@ -13,12 +13,12 @@ from jax.interpreters import ad, batching
 from jaxops._index import pallas_backend, triton_backend, xla
 from jaxops._index.shards import scatter_across
 from jaxops._index.spec import Addressing, Gather, Scatter
-from jaxops._runtime.arrays import align, cast, sum_to
+from jaxops._runtime.arrays import Labelled, align, cast, sum_to
 from jaxops._runtime.labels import Term, fresh_label, with_label
 from jaxops._runtime.operation import Operation
 from jaxops._runtime.options import Options
 from jaxops._runtime.primitive import bind, define_primitive
-from jaxops._runtime.sharding import batched_sharding, cotangent_sharding, restricted_sharding
+from jaxops._runtime.sharding import batched_sharding, cotangent_sharding, in_agreement, restricted_sharding
 
 gather_p = define_primitive(
     Operation("gather", xla.gather, {"triton": triton_backend.GATHER, "pallas": pallas_backend.GATHER})
@@ -51,6 +51,16 @@ class Places:
     ) -> jax.Array:
         spec, weak_type = Scatter(self.addressing, term, reduction, **flags), jax.typeof(x).weak_type
         return bind(scatter_p, (x, updates, *self.indices), spec, self.options, out_sharding, weak_type)
+
+    def agreeing(
+        self, updates: Labelled, placed: Any = None, alike: bool = False
+    ) -> tuple["Places", Labelled]:
+        """Shard the indices and updates to meet what is read from an x sharded as `placed`."""
+        addressing = self.addressing
+        values = [updates, *map(Labelled, self.indices, addressing.indices)]
+        leader = restricted_sharding(placed, addressing.x, addressing.read)
+        array, *indices = in_agreement(values, leader, addressing.read, alike)
+        return dataclasses.replace(self, indices=indices), Labelled(array, updates.term)
 
     def total(self, like: Any, updates: Any, term: Term, dtype: Any) -> jax.Array:
         """The sum of the updates at each place of an array with the shape and sharding of the type `like`."""

@@ -62,6 +62,8 @@ def _reduce(request: Request, reduction: str, segments: Any, data: Any, indices:
     shape = (segments, *data.shape[1:])
     places, _ = request.places(jax.ShapeDtypeStruct(shape, data.dtype), indices)
     term = places.addressing.read
+    if reduction in ("logsumexp", "softmax"):  # each row meets what its id reads
+        places, (data, _) = places.agreeing(Labelled(data, term), alike=True)
     if reduction == "logsumexp":
         highest, total = _maximum_and_sum(places, shape, Labelled(data, term))
         result = cast(highest + jnp.log(total), data.dtype)

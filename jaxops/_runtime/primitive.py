@@ -154,7 +154,8 @@ def bind(
     out_sharding: NamedSharding | None = None,
     weak_type: bool = False,
 ) -> jax.Array:
-    operands = sharding.vary_together(operands)
-    return primitive.bind(
-        *operands, spec=spec, options=options, out_sharding=out_sharding, weak_type=weak_type
-    )
+    name = OPERATIONS[primitive].name
+    operands = sharding.vary_together([sharding.fully_summed(name, operand) for operand in operands])
+    placed = out_sharding and sharding.only_splits(out_sharding)
+    result = primitive.bind(*operands, spec=spec, options=options, out_sharding=placed, weak_type=weak_type)
+    return result if placed is out_sharding else jax.reshard(result, out_sharding)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,11 +12,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jaxops._runtime.arrays import ArrayType
+from jaxops._runtime.arrays import ArrayType, Labelled
 from jaxops._runtime.labels import Label, Term
 from jaxops._runtime.operation import Spec
 
 MeshAxes = tuple[str, ...]
+Split = tuple[Label, MeshAxes]
 
 
 def mesh_of(avals: Iterable[Any]) -> AbstractMesh:
@@ -33,6 +36,25 @@ def vary_together(operands: Sequence[Any]) -> list[Any]:
     ]
 
 
+def only_splits(sharding: NamedSharding) -> NamedSharding:
+    """Without `reduced` and `unreduced`, which `reshard` adds and removes around a primitive."""
+    spec = sharding.spec
+    return (
+        sharding.update(spec=PartitionSpec(*spec.partitions)) if spec.reduced or spec.unreduced else sharding
+    )
+
+
+def fully_summed(name: str, operand: Any) -> Any:
+    """`operand` with a type that says nothing of pending sums, its own or its cotangent's."""
+    aval = jax.typeof(operand)
+    if pending := aval.sharding.spec.unreduced | aval.manual_axis_type.unreduced:
+        raise ValueError(
+            f"{name}: an operand is unreduced over {', '.join(sorted(pending))}; "
+            "finish its sum with jax.reshard, or with psum inside shard_map"
+        )
+    return jax.reshard(operand, only_splits(aval.sharding)) if aval.sharding.spec.reduced else operand
+
+
 def as_named_sharding(sharding: Any, operands: Sequence[Any]) -> NamedSharding | None:
     """A caller's `out_sharding` on an abstract mesh."""
     if sharding is None:
@@ -46,13 +68,13 @@ def as_named_sharding(sharding: Any, operands: Sequence[Any]) -> NamedSharding |
     return NamedSharding(mesh, sharding)
 
 
-def _splits(term: Term, sharding: NamedSharding) -> Iterator[tuple[Label, MeshAxes]]:
+def _splits(term: Term, sharding: NamedSharding) -> Iterator[Split]:
     for label, axes in zip(term, sharding.spec.partitions):
         if axes:
             yield label, axes if isinstance(axes, tuple) else (axes,)
 
 
-def _operand_splits(terms: Iterable[Term], avals: Iterable[Any]) -> list[tuple[Label, MeshAxes]]:
+def _operand_splits(terms: Iterable[Term], avals: Iterable[Any]) -> list[Split]:
     return [split for term, aval in zip(terms, avals) for split in _splits(term, aval.sharding)]
 
 
@@ -63,6 +85,12 @@ def _partition(term: Term, split: dict[Label, MeshAxes]) -> PartitionSpec:
 def is_sharded(operands: Iterable[Any]) -> bool:
     """Whether an operand's type splits it over an explicit mesh."""
     return any(any(jax.typeof(operand).sharding.spec.partitions) for operand in operands)
+
+
+def shard_counts(term: Term, sharding: NamedSharding) -> dict[Label, int]:
+    """The number of pieces of each label that is split."""
+    sizes = sharding.mesh.shape
+    return {label: math.prod(sizes[axis] for axis in axes) for label, axes in _splits(term, sharding)}
 
 
 def infer_sharding(name: str, terms: Sequence[Term], output: Term, avals: Sequence[Any]) -> NamedSharding:
@@ -81,6 +109,49 @@ def infer_sharding(name: str, terms: Sequence[Term], output: Term, avals: Sequen
 def restricted_sharding(sharding: NamedSharding | None, term: Term, to: Term) -> NamedSharding | None:
     """Carry the sharding of an array labelled `term` over to one labelled `to`."""
     return sharding and NamedSharding(sharding.mesh, _partition(to, dict(_splits(term, sharding))))
+
+
+def _ranked(given: Sequence[Split], wanted: Sequence[Split]) -> list[Split]:
+    """Those that move the least come first."""
+    return [*(pair for pair in wanted if pair in given), *given, *wanted]
+
+
+def _settled(splits: Iterable[Split]) -> dict[Label, MeshAxes]:
+    """Each label and each mesh axis goes to the first that asks for it."""
+    settled: dict[Label, MeshAxes] = {}
+    for label, axes in splits:
+        if label not in settled and not any(axis in taken for taken in settled.values() for axis in axes):
+            settled[label] = axes
+    return settled
+
+
+def passing_sharding(
+    values: Sequence[Labelled], output: Term, wanted: NamedSharding | None
+) -> NamedSharding | None:
+    """For a result on the way to one sharded as `wanted`. Its operands' splits come first."""
+    if wanted is None:
+        return None
+    given = _operand_splits([value.term for value in values], [jax.typeof(value.array) for value in values])
+    ranked = _ranked(given, list(_splits(output, wanted)))
+    return wanted.update(spec=_partition(output, _settled(pair for pair in ranked if pair[0] in output)))
+
+
+def in_agreement(
+    values: Sequence[Labelled], leader: NamedSharding | None = None, term: Term = (), alike: bool = False
+) -> list[Any]:
+    """The arrays, resharded to meet elementwise: as `leader` splits `term`, and else as the earliest does.
+
+    One that merely lacks a split is left as it is, unless they must be `alike`.
+    """
+    avals = [jax.typeof(value.array) for value in values]
+    own = [list(_splits(value.term, aval.sharding)) for value, aval in zip(values, avals)]
+    split = _settled(itertools.chain(_splits(term, leader) if leader else (), *own))
+    return [
+        jax.reshard(array, NamedSharding(mesh_of(avals), _partition(labels, split)))
+        if (alike and split) or any(split.get(label) != axes for label, axes in splits)
+        else array
+        for (array, labels), splits in zip(values, own)
+    ]
 
 
 def batched_sharding(sharding: NamedSharding | None, axis_data: Any) -> NamedSharding | None:
@@ -141,9 +212,5 @@ def partition(spec: Spec, avals: Sequence[Any], result: Any) -> Partition:
     given, wanted = _operand_splits(spec.inputs, avals), list(_splits(spec.output, result.sharding))
     if any(label in spec.unsplittable for label, _ in given):
         return Partition(mesh, spec, {}, "an axis that the kernel needs whole is sharded")
-    split: dict[Label, MeshAxes] = {}
-    for label, axes in (*(pair for pair in wanted if pair in given), *given, *wanted):
-        is_free = not any(axis in taken for taken in split.values() for axis in axes)
-        if is_free and label not in split and label not in spec.unsplittable:
-            split[label] = axes
-    return Partition(mesh, spec, split)
+    ranked = _ranked(given, wanted)
+    return Partition(mesh, spec, _settled(pair for pair in ranked if pair[0] not in spec.unsplittable))
