@@ -56,7 +56,7 @@ def test_a_named_backend_never_falls_back(triton):
 
 @pytest.mark.skipif(has_gpu(), reason="needs a machine without a GPU")
 def test_a_named_backend_needs_a_gpu_or_the_interpreter():
-    with jaxops.options(backend="triton"), pytest.raises(ValueError, match="NVIDIA GPU or interpret=True"):
+    with jaxops.options(backend="triton"), pytest.raises(ValueError, match=r"NVIDIA GPU.*interpret=True"):
         jaxops.matmul(ONES, ONES)
 
 

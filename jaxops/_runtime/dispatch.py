@@ -24,7 +24,7 @@ class Choice:
 
 def device_obstacle(target: Target) -> str | None:
     if target.gpu is None:
-        return f"kernels need an NVIDIA GPU or interpret=True, and the target is {target.kind}"
+        return f"kernels need an NVIDIA GPU, and the target is {target.kind}"
     if target.gpu.compute_capability < 80:
         return (
             f"kernels need compute capability 8.0, and {target.kind} has {target.gpu.compute_capability / 10}"
@@ -107,6 +107,5 @@ def choose(
                 kernel, problem, target.gpu, options.tiles or (tuned.tiles.get(backend) if tuned else None)
             )
             return Choice(backend, f'options(backend="{backend}") asks for it', tiles, target.gpu)
-    raise ValueError(
-        f'backend="{backend}" cannot run {operation.name} {problem}: {obstacle}. backend="auto" always works.'
-    )
+    advice = 'backend="auto" always works' + ", and interpret=True runs kernels on the CPU" * (not target.gpu)
+    raise ValueError(f'backend="{backend}" cannot run {operation.name} {problem}: {obstacle}. {advice}.')

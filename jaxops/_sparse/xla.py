@@ -18,6 +18,9 @@ from jaxops._sparse.spec import Index, Sparse
 from jaxops._sparse.xla_whole import CHUNK_ELEMENTS, at_once, temporary_elements
 
 CPU_CHUNK_ELEMENTS = 1 << 17  # to stay in a core's cache
+# Within one trip of a loop, other cores can gather the next chunks while one scatters.
+# Only long loops are unrolled, since each chunk in flight takes memory.
+CPU_UNROLL = 4
 LONGEST_PIECE = 512
 
 
@@ -52,7 +55,10 @@ def _in_slices(problem: Problem, operands: Sequence[Any], total: Any = None) -> 
         )
 
     steps, rest = divmod(sizes[label], length)
-    total = lax.fori_loop(0, steps, lambda step, total: with_slice(total, step * length, length), total)
+    unroll = CPU_UNROLL if problem.platform == "cpu" and steps >= 8 * CPU_UNROLL else 1
+    total = lax.fori_loop(
+        0, steps, lambda at, total: with_slice(total, at * length, length), total, unroll=unroll
+    )
     return with_slice(total, steps * length, rest) if rest else total
 
 
