@@ -30,6 +30,8 @@ def share_the_gpu() -> None:
 
 
 def _torch() -> Library | None:
+    # By default its idle threads spin for 200 ms, which would slow down whatever is timed next.
+    os.environ.setdefault("KMP_BLOCKTIME", "1")
     import torch
 
     if not (torch.cuda.is_available() if on_gpu() else jax.default_backend() == "cpu"):
