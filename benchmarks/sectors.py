@@ -76,11 +76,16 @@ def sector_use(fn: Callable[..., Any], *args: Any, gpu: str = "H100") -> dict[st
 
     Each load or store of a tile counts alone, so no cache is assumed. The worst launch is reported,
     and the result is empty where no kernel runs. `args` need only shapes and dtypes: kernels see zeros.
+    So it is empty too where a kernel reads its work from a table of pieces, which zeros do not make.
     """
+    found = sites(*trace(fn, args), named_target(gpu))
+    launches = [
+        pair for site in found if site.decision.choice.backend == "triton" for pair in _launches(site)
+    ]
+    if any("pieces" in launch.kernel.arg_names for launch, _ in launches):
+        return {}
     worst: dict[str, float] = {}
-    for site in sites(*trace(fn, args), named_target(gpu)):
-        if site.decision.choice.backend == "triton":
-            for launch, inputs in _launches(site):
-                for name, share in launch_sector_use(launch, inputs).items():
-                    worst[name] = min(share, worst.get(name, 1.0))
+    for launch, inputs in launches:
+        for name, share in launch_sector_use(launch, inputs).items():
+            worst[name] = min(share, worst.get(name, 1.0))
     return worst

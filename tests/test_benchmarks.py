@@ -288,3 +288,13 @@ def test_sector_use_counts_the_bytes_that_a_stride_skips_and_cuts_long_loops_sho
 def test_sector_use_is_empty_where_xla_does_the_work():
     matrix = jax.ShapeDtypeStruct((4096, 4096), "float32")
     assert sector_use(jaxops.matmul, matrix, matrix) == {}
+
+
+def test_sector_use_is_empty_for_kernels_that_read_their_work_from_a_table():
+    pytest.importorskip("triton")
+
+    def weight_gradient(expert, x, dy):
+        return jaxops.einsum("te,ti,to->eio", jaxops.one_hot(expert, 8), x, dy, backend="triton")
+
+    rows = jax.ShapeDtypeStruct((1 << 16, 128), "float32")
+    assert sector_use(weight_gradient, jax.ShapeDtypeStruct((1 << 16,), "int32"), rows, rows) == {}
