@@ -294,7 +294,7 @@ def test_sector_use_is_empty_for_kernels_that_read_their_work_from_a_table():
     pytest.importorskip("triton")
 
     def weight_gradient(expert, x, dy):
-        return jaxops.einsum("te,ti,to->eio", jaxops.one_hot(expert, 8), x, dy, backend="triton")
+        return jaxops.einsum("te,ti,to->eio", jaxops.one_hot(expert, 8), x, dy)
 
     rows = jax.ShapeDtypeStruct((1 << 16, 128), "float32")
     assert sector_use(weight_gradient, jax.ShapeDtypeStruct((1 << 16,), "int32"), rows, rows) == {}
