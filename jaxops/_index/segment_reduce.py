@@ -38,7 +38,9 @@ def _softmax(
     highest, total = _maximum_and_sum(places, shape, Labelled(data, addressing.read))
     read = Places(*clamped(addressing, shape, indices), options).read
     weights = jnp.exp(cast(data, total.dtype) - read(finite_below(highest)))
-    return jnp.where(is_inside(addressing, shape, indices, addressing.read), weights / read(total), 0)
+    # Without the barrier, XLA repeats each segment's division and checks for every entry.
+    scale = jax.lax.optimization_barrier(1 / total)
+    return jnp.where(is_inside(addressing, shape, indices, addressing.read), weights * read(scale), 0)
 
 
 # dy = y * (dx - the segment's sum of y * dx), which needs no second exponential.
