@@ -38,8 +38,8 @@ def _softmax(
     highest, total = _maximum_and_sum(places, shape, Labelled(data, addressing.read))
     read = Places(*clamped(addressing, shape, indices), options).read
     weights = jnp.exp(cast(data, total.dtype) - read(finite_below(highest)))
-    # Without the barrier, XLA repeats each segment's division and checks for every entry.
-    scale = jax.lax.optimization_barrier(1 / total)
+    # XLA would repeat a segment's division for each entry: dear on the CPU, but a launch less on a GPU.
+    scale = jax.lax.platform_dependent(1 / total, cpu=jax.lax.optimization_barrier, default=lambda x: x)
     return jnp.where(is_inside(addressing, shape, indices, addressing.read), weights * read(scale), 0)
 
 
