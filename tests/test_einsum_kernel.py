@@ -87,6 +87,14 @@ def test_auto_leaves_to_xla(gpu, equation, sizes, reason):
 
 
 @pytest.mark.compiled
+def test_a_dot_with_fewer_batch_entries_than_warps_does_not_spill():
+    call = call_of("gcbfda,bgafe->edbac", "a=2 b=5 c=72 d=24 e=1000 f=72 g=24", "float16")
+    with jaxops.options(backend="triton"):
+        (kernel,) = cross_compile(*call).kernels
+    assert kernel.uses_tensor_cores and kernel.spilled_bytes == 0
+
+
+@pytest.mark.compiled
 @pytest.mark.parametrize("seed", range(12))
 def test_random_layouts_fit_the_device(x64, seed):
     rng = np.random.default_rng(seed)

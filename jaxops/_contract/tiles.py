@@ -149,7 +149,17 @@ class Tiles:
         elif layout.arithmetic.mode == "tf32x3" or layout.arithmetic.dtype.itemsize == 8:
             looping *= 3
         storing = addresses[-1] * (2 if layout.has_addend else 1) + layout.has_addend * self.accumulator_words
-        return 40 + int(self.accumulator_words + max(looping, storing)) // threads
+        return 40 + int(self.accumulator_words * self._sum_copies + max(looping, storing)) // threads
+
+    @property
+    def _sum_copies(self) -> int:
+        """The registers that each word of the sum takes."""
+        if not self.layout.is_matrix_work:
+            return 2  # the operands are broadcast to its shape
+        if self.layout.arithmetic.on_tensor_cores and self.shape["B"] > 1:
+            # Triton 3.6 spreads warps over a dot's batch alone, so the spare ones repeat the work.
+            return ceil_div(self.warps, self.shape["B"])
+        return 1
 
     @property
     def resident(self) -> int:

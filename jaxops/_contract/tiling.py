@@ -13,6 +13,7 @@ from jaxops._runtime.device import LINE_BYTES, SECTOR_BYTES, Gpu
 
 SMALLEST_DOT = 16
 LARGEST_DOT = 256
+LARGEST_MULTIPLY_ADD = 4096  # words of the sum; past this ptxas may spill to fit one more program
 MAX_REGISTERS = 240  # of 255, with a margin for the estimate
 
 
@@ -53,6 +54,8 @@ def _fits(tiles: Tiles) -> bool:
     if min(tiles.shape.values()) < 1:
         return False
     if tiles.layout.is_matrix_work and not all(SMALLEST_DOT <= tiles.shape[g] <= LARGEST_DOT for g in "MNK"):
+        return False
+    if not tiles.layout.is_matrix_work and tiles.accumulator_words > LARGEST_MULTIPLY_ADD:
         return False
     return tiles.shared_memory <= tiles.gpu.shared_memory and tiles.registers <= MAX_REGISTERS
 
