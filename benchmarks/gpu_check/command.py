@@ -38,8 +38,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, small, with kernels interpreted")
     parser.add_argument("--out", type=pathlib.Path, metavar="DIR", help="by default, carry/gpu_check")
     parser.add_argument("--again", action="store_true", help="repeat what the journal already holds")
-    parser.add_argument("--stage-seconds", type=positive_count, help="the limit for a stage")
-    parser.add_argument("--timeout", type=positive_count, help="the seconds that a case may take")
+    parser.add_argument("--stage-seconds", type=positive_count, default=450, help="the limit for a stage")
+    parser.add_argument(
+        "--timeout", type=positive_count, default=120, help="the seconds that a case may take"
+    )
     workers = max(min((os.cpu_count() or 1) // 2, 8), 1)
     parser.add_argument("--workers", type=positive_count, default=workers, help="processes at once")
     add_selection_arguments(parser)
@@ -51,9 +53,6 @@ def _complete(run: argparse.Namespace) -> None:
     """Fill in the defaults that depend on other arguments. Paths are made absolute for the jobs."""
     run.out = (run.out or CARRY / ("rehearsal" if run.rehearse else "gpu_check")).resolve()
     run.scale = run.scale or (REHEARSED_SCALE if run.rehearse else 1.0)
-    patience = 5 if run.rehearse else 1  # the interpreter is slow on matrices, which do not shrink
-    run.stage_seconds = run.stage_seconds or 450 * patience
-    run.timeout = run.timeout or 120 * patience
     data = run.data or CARRY / "data"
     run.data = data.resolve() if data.is_dir() else None
     run.cases = [path.resolve() for path in run.cases or sorted(data.glob("*.jsonl"))]

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from benchmarks.case import Case
+from benchmarks.case import Case, total_bytes
 from benchmarks.gpu_check.kernel_cases import KERNEL_CASES
 from benchmarks.gpu_check.processes import Job
 
@@ -33,6 +33,7 @@ REHEARSED = Sizes(deterministic=1 << 13, large=1 << 16, sanitizer=1 << 13)
 REHEARSED_TESTS = 12
 REHEARSED_BENCHMARKS = 4  # of each suite
 REHEARSED_SCALE = 1e-4
+REHEARSED_BYTES = 1 << 20  # of inputs; weights that do not shrink would take the interpreter many minutes
 
 
 class Stage(NamedTuple):
@@ -97,6 +98,8 @@ def stages(run: argparse.Namespace, cases: Sequence[Case]) -> list[Stage]:
     small = [_kernel_job(run, name, sizes.sanitizer) for name in kernels]
     suites: dict[str, list[Job]] = {}
     for case in cases:
+        if run.rehearse and total_bytes(case.types) > REHEARSED_BYTES:
+            continue
         suites.setdefault(f"benchmarks:{case.suite}", []).append(_benchmark_job(run, case))
     if run.rehearse:
         suites = {name: jobs[:: math.ceil(len(jobs) / REHEARSED_BENCHMARKS)] for name, jobs in suites.items()}
