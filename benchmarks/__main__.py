@@ -17,7 +17,7 @@ from benchmarks.results import RESULTS, ResultsFile, has_fault
 from benchmarks.roofline import Ceilings
 from benchmarks.selection import add_selection_arguments, positive_count, selected_cases
 from benchmarks.tables import summary
-from jaxops._runtime.device import GPUS
+from jaxops._core.devices import GPUS
 
 
 def _parser() -> argparse.ArgumentParser:

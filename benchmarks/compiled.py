@@ -11,8 +11,8 @@ from benchmarks.cross_compile import CompiledKernel, CrossCompiled, cross_compil
 from benchmarks.results import Row, new_row, recording_failure, significant
 from benchmarks.roofline import floor_of
 from benchmarks.sectors import sector_use
-from jaxops._runtime.device import GPUS
-from jaxops._runtime.precision import Arithmetic
+from jaxops._core.devices import GPUS
+from jaxops._core.precision import Arithmetic
 
 _INSTRUCTION = re.compile(r"(%[\w.-]+) = (.*?) [\w-]+\((.*?)\)")
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")

@@ -20,7 +20,7 @@ import jax
 from jax.experimental import topologies
 from jax.extend.mlir import ir
 
-from jaxops._runtime.device import GPUS
+from jaxops._core.devices import GPUS
 
 _LAUNCHED = re.compile(
     r" = .*? (fusion|custom-call|copy|sort|transpose|while|conditional|dot|reduce|scatter)\("

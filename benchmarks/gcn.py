@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
-from jaxops._runtime.measure import Timed, time_in_turn
+from jaxops._tools.measure import Timed, time_in_turn
 
 STEPS = 100
 FEATURES, HIDDEN, CLASSES = 128, 64, 7

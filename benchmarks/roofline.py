@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from benchmarks.case import Case, Input
 from benchmarks.libraries import on_gpu
-from jaxops._runtime.measure import Timed, time_in_turn
+from jaxops._tools.measure import Timed, time_in_turn
 
 BANDWIDTH = "copy_bytes_per_second"
 

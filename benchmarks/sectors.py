@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._explain import Site, sites, trace
-from jaxops._runtime.arrays import ArrayType
-from jaxops._runtime.device import SECTOR_BYTES, named_target
-from jaxops._runtime.launch import TRITON_LOCK, Launch, fill_unused
+from jaxops._backends.triton.launch import TRITON_LOCK, Launch, fill_unused
+from jaxops._core.arrays import ArrayType
+from jaxops._core.devices import SECTOR_BYTES, named_target
+from jaxops._tools.explain import Site, sites, trace
 
 SAMPLED_PROGRAMS = 8
 SAMPLED_STEPS = 8
@@ -50,7 +50,7 @@ def _launches(site: Site) -> list[tuple[Launch, list[ArrayType]]]:
 
 def launch_sector_use(launch: Launch, inputs: Sequence[ArrayType]) -> dict[str, float]:
     """Bytes used over bytes touched, for each argument that a sample of the launch's programs reaches."""
-    from jaxops._runtime.interpret import run_programs
+    from jaxops._backends.triton.interpret import run_programs
 
     # The system maps zeros lazily, so full-size buffers cost only the pages that are written.
     buffers = [np.zeros(*array) for array in (*inputs, *launch.outputs)]

@@ -1,13 +1,10 @@
 """einsum, gather and scatter as JAX primitives that lower to GPU kernels."""
 
-from jaxops._autotune.api import autotune
-from jaxops._checkpoint import dots_saveable
-from jaxops._einsum.api import einsum, matmul
-from jaxops._einsum.one_hot import OneHot, one_hot
-from jaxops._explain import ExplainedOperation, Explanation, explain
-from jaxops._index.api import gather, gather_elements, gather_nd, scatter, scatter_elements, scatter_nd
-from jaxops._index.numpy_style import at, getitem, setitem
-from jaxops._index.segment import (
+from jaxops._api.einsum.api import einsum, matmul
+from jaxops._api.indexing.api import gather, gather_elements, gather_nd, scatter, scatter_elements, scatter_nd
+from jaxops._api.indexing.numpy_style import at, getitem, setitem
+from jaxops._api.operands.one_hot import OneHot, one_hot
+from jaxops._api.segments.api import (
     segment_argmax,
     segment_argmin,
     segment_logsumexp,
@@ -18,7 +15,10 @@ from jaxops._index.segment import (
     segment_softmax,
     segment_sum,
 )
-from jaxops._runtime.options import options
+from jaxops._core.options import options
+from jaxops._tools.autotune.api import autotune
+from jaxops._tools.checkpoint import dots_saveable
+from jaxops._tools.explain import ExplainedOperation, Explanation, explain
 
 __version__ = "0.1.0"
 

@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from jaxops._cli.compare import compare
-from jaxops._cli.self_check import self_check
-from jaxops._runtime.options import BACKENDS
+from jaxops._core.options import BACKENDS
+from jaxops._tools.cli.compare import compare
+from jaxops._tools.cli.self_check import self_check
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

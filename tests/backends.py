@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._explain import target_of
-from jaxops._runtime.device import GPUS
-from jaxops._runtime.mosaic import hopper_refusal
+from jaxops._backends.pallas.launch import hopper_refusal
+from jaxops._core.devices import GPUS
+from jaxops._tools.explain import target_of
 
 # Relative to the largest expected magnitude: a few roundings of each dtype.
 TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 1e-5, "complex64": 1e-5}

@@ -15,14 +15,14 @@ import pytest
 
 import jaxops
 from benchmarks.cross_compile import gpu_mesh
-from jaxops._autotune import api, timing
-from jaxops._autotune.timing import _why_untimeable
-from jaxops._explain import target_of
-from jaxops._index import primitive
-from jaxops._runtime import tuning_cache
-from jaxops._runtime.device import GPUS, Target
-from jaxops._runtime.primitive import OPERATIONS
-from jaxops._runtime.tuning_cache import Tuned, TuningCache
+from jaxops._core import tuning_cache
+from jaxops._core.devices import GPUS, Target
+from jaxops._core.primitive import OPERATIONS
+from jaxops._core.tuning_cache import Tuned, TuningCache
+from jaxops._ops.index import primitive
+from jaxops._tools.autotune import api, timing
+from jaxops._tools.autotune.timing import _why_untimeable
+from jaxops._tools.explain import target_of
 from tests.backends import abstract, assert_close, has_gpu, normal
 
 TABLE, INDICES = normal(np.random.default_rng(0), (9, 64)), np.array([3, 3, 8, 0], "int32")
@@ -243,7 +243,7 @@ def test_a_gpu_that_is_only_compiled_for_is_not_tuned():
 def test_processes_that_write_at_once_lose_nothing(path):
     program = """
 import sys
-from jaxops._runtime.tuning_cache import Tuned, tuning_cache
+from jaxops._core.tuning_cache import Tuned, tuning_cache
 cache = tuning_cache()
 print(flush=True), input()
 assert all(cache.store({f"{sys.argv[1]}{n}": Tuned("xla", {}, {})}) for n in range(20))

@@ -21,9 +21,9 @@ from benchmarks.results import ResultsFile, has_fault, new_row
 from benchmarks.sectors import launch_sector_use, sector_use
 from benchmarks.tables import summary
 from benchmarks.workloads import built_in_cases
-from jaxops._runtime import measure as timing
-from jaxops._runtime.arrays import ArrayType
-from jaxops._runtime.launch import Launch
+from jaxops._backends.triton.launch import Launch
+from jaxops._core.arrays import ArrayType
+from jaxops._tools import measure as timing
 
 with contextlib.suppress(ImportError):
     import triton.language as tl

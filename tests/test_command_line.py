@@ -16,7 +16,7 @@ def test_the_self_check_passes(capsys):
 
 
 def test_the_self_check_notices_a_wrong_result(capsys, monkeypatch):
-    monkeypatch.setattr("jaxops._cli.self_check._backends", lambda: {"xla": {"backend": "xla"}})
+    monkeypatch.setattr("jaxops._tools.cli.self_check._backends", lambda: {"xla": {"backend": "xla"}})
     monkeypatch.setattr(jaxops, "matmul", lambda a, b: 1.001 * a @ b)
     assert main([]) == 1
     assert "WRONG" in capsys.readouterr().out

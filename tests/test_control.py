@@ -10,8 +10,9 @@ import pytest
 
 import jaxops
 from benchmarks.cross_compile import cross_compile, gpu_mesh
-from jaxops._runtime import dispatch, toolchain
-from jaxops._runtime.options import Options, current_options
+from jaxops._backends.triton import toolchain
+from jaxops._core import dispatch
+from jaxops._core.options import Options, current_options
 from tests.backends import abstract, has_gpu
 
 mode_product = functools.partial(jaxops.einsum, "abcd,cm->abmd")

@@ -10,7 +10,7 @@ import pytest
 import jaxops
 from benchmarks.cross_compile import cross_compile
 from benchmarks.sectors import sector_use
-from jaxops._runtime.device import GPUS
+from jaxops._core.devices import GPUS
 from tests.backends import abstract, assert_close, operands_of, shapes_of, widened
 from tests.test_einsum_values import random_contraction
 

@@ -16,7 +16,7 @@ from benchmarks.gpu_check.kernel_cases import KERNEL_CASES
 from benchmarks.gpu_check.processes import Job, run_jobs
 from benchmarks.gpu_check.stages import ON_GPU, Stage, stages
 from benchmarks.results import ROOT
-from jaxops._runtime.primitive import OPERATIONS
+from jaxops._core.primitive import OPERATIONS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the GPU check is for Linux")
 

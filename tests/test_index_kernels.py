@@ -9,16 +9,16 @@ import pytest
 
 import jaxops
 from benchmarks.cross_compile import cross_compile
-from jaxops._explain import sites, trace
-from jaxops._runtime.device import named_target
-from jaxops._runtime.primitive import implementation
+from jaxops._core.devices import named_target
+from jaxops._core.primitive import implementation
+from jaxops._tools.explain import sites, trace
 from tests.backends import abstract, assert_close, normal
 from tests.index_oracle import REDUCTIONS, take_positions, write_at
 from tests.test_segments import oracle, segment
 
 
 def bits_under_three_orders(triton, fn, *args):
-    from jaxops._runtime import interpret
+    from jaxops._backends.triton import interpret
 
     results = set()
     for seed in range(3):
@@ -43,7 +43,7 @@ def test_atomics_do_depend_on_it(triton, rng):
 def test_a_hot_target_gets_one_atomic_a_chunk(triton, rng, monkeypatch):
     if not triton.interpreted:
         pytest.skip("counts the interpreter's accesses")
-    from jaxops._runtime import interpret
+    from jaxops._backends.triton import interpret
 
     atomics, resolve = [], interpret._Memory.resolve
 
@@ -69,7 +69,7 @@ def test_runs_cross_three_launches_and_several_column_blocks(triton, rng):
 def test_the_xla_lowering_for_a_t4_is_right_and_has_no_colliding_float_writes(
     rng, monkeypatch, reduction, rows
 ):
-    monkeypatch.setattr("jaxops._runtime.ordered_scatter.CHUNK_ELEMENTS", 64)
+    monkeypatch.setattr("jaxops._backends.xla.ordered_scatter.CHUNK_ELEMENTS", 64)
     x, indices, updates = normal(rng, (2, rows, 3)), rng.integers(0, 5, (2, 23)), normal(rng, (2, 23, 3))
     settings = {"reduction": reduction, "deterministic": True, "wrap_negative_indices": False}
     write = jax.vmap(functools.partial(jaxops.scatter, **settings))

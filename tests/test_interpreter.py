@@ -7,9 +7,9 @@ triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
 
-from jaxops._runtime import interpret  # noqa: E402
-from jaxops._runtime.arrays import ArrayType  # noqa: E402
-from jaxops._runtime.launch import Launch  # noqa: E402
+from jaxops._backends.triton import interpret  # noqa: E402
+from jaxops._backends.triton.launch import Launch  # noqa: E402
+from jaxops._core.arrays import ArrayType  # noqa: E402
 
 
 @triton.jit

@@ -13,7 +13,7 @@ import pytest
 from jax.ad_checkpoint import print_saved_residuals
 
 import jaxops
-from jaxops._runtime.ordered_scatter import ordered_scatter
+from jaxops._backends.xla.ordered_scatter import ordered_scatter
 from tests import training_step
 from tests.backends import Backend, assert_close, normal, widened
 from tests.training_step import loss, plain_loss

@@ -8,7 +8,7 @@ import pytest
 import jaxops
 from benchmarks.cross_compile import cross_compile
 from jaxops import one_hot
-from jaxops._runtime.device import GPUS
+from jaxops._core.devices import GPUS
 from tests.backends import abstract, assert_close, normal, shapes_of
 from tests.one_hot_oracle import EXAMPLES, Example
 
@@ -157,7 +157,7 @@ def test_a_long_chain_of_hops(rng):
 
 @pytest.mark.parametrize("name", ["sparse_times_dense", "edge_types"])
 def test_deterministic_in_any_order_of_programs(triton, rng, name):
-    from jaxops._runtime.interpret import grid_order
+    from jaxops._backends.triton.interpret import grid_order
 
     if not triton.interpreted:
         pytest.skip("a GPU chooses its own order")

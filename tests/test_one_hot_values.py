@@ -23,7 +23,7 @@ SIZES = {
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr("jaxops._sparse.xla.CPU_CHUNK_ELEMENTS", 2048)
+    monkeypatch.setattr("jaxops._backends.xla.sparse.CPU_CHUNK_ELEMENTS", 2048)
 
 
 def named(rng, name, dtype="float32", **changes):
@@ -139,14 +139,14 @@ def test_empty_and_uneven_groups(backend, rng, counts):
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_chunks_join_up(rng, name, monkeypatch):
-    monkeypatch.setattr("jaxops._sparse.xla.CPU_CHUNK_ELEMENTS", 7)
+    monkeypatch.setattr("jaxops._backends.xla.sparse.CPU_CHUNK_ELEMENTS", 7)
     jax.clear_caches()
     example = named(rng, name, **{"b": 2, "l": 40} if name == "embedding_bag" else {})
     check(Backend("xla"), example)
 
 
 def test_slabs_join_up(triton, rng, monkeypatch):
-    monkeypatch.setattr("jaxops._sparse.triton_grouped_launches.SLAB_ELEMENTS", 1000)
+    monkeypatch.setattr("jaxops._backends.triton.sparse.grouped_launches.SLAB_ELEMENTS", 1000)
     check(triton, named(rng, "edge_types", e=151), deterministic=True)
 
 

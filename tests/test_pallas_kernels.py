@@ -9,8 +9,8 @@ import pytest
 
 import jaxops
 from benchmarks.cross_compile import cross_compile
-from jaxops._contract import pallas_backend
-from jaxops._runtime.device import GPUS
+from jaxops._backends.pallas import dense as pallas_backend
+from jaxops._core.devices import GPUS
 from tests.backends import abstract, assert_close, has_gpu, normal, operands_of, widened
 from tests.test_aligned import TF32
 from tests.test_einsum_kernel import call_of, sized
@@ -105,7 +105,7 @@ def test_explain_says_why_auto_passes_it_over(monkeypatch):
 
 
 def only_kernel(fn, *args, **options):
-    from jaxops._contract.pallas_kernels import COPYING_REGISTERS, MULTIPLYING_REGISTERS
+    from jaxops._backends.pallas.dense_kernels import COPYING_REGISTERS, MULTIPLYING_REGISTERS
 
     with jaxops.options(backend="pallas"):
         program = cross_compile(fn, *args, **options)

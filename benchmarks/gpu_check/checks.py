@@ -21,8 +21,8 @@ from benchmarks.measure import ROUNDS, Measurement
 from benchmarks.results import ResultsFile, has_fault, write_atomically
 from benchmarks.roofline import Ceilings
 from benchmarks.selection import available_cases
-from jaxops._runtime.device import device_target
-from jaxops._runtime.toolchain import compiler_fault, interpreter_fault
+from jaxops._backends.triton.toolchain import compiler_fault, interpreter_fault
+from jaxops._core.devices import device_target
 
 CEILINGS = "ceilings.txt"  # JSON, but not to be taken for a results file
 

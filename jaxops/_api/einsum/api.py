@@ -1,0 +1,157 @@
+"""`einsum` and `matmul`: check the arguments, then evaluate under jit."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxops._api.einsum.evaluate import Request, evaluate
+from jaxops._api.einsum.parse import Equation, parse_interleaved, parse_text
+from jaxops._api.einsum.plan import freeze_optimize
+from jaxops._api.operands.one_hot import OneHot
+from jaxops._core.arrays import as_operand
+from jaxops._core.options import check_flag, current_options
+from jaxops._core.precision import resolve_precision
+from jaxops._core.sharding import as_named_sharding
+
+_parse_text = functools.lru_cache(4096)(parse_text)
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _einsum(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, addend: Any) -> jax.Array:
+    with jax.named_scope(str(request.equation)):
+        return evaluate(request, *jax.tree.map(jax.numpy.asarray, (operands, alpha, beta, addend)))
+
+
+def _scalar(value: Any, name: str, equation: Equation) -> Any:
+    if np.shape(value := as_operand(value, name)):
+        raise equation.error(f"{name} must be a scalar, but its shape is {value.shape}")
+    return None if type(value) is int and value == 1 else value
+
+
+def _conj_flags(conj: Any, count: int, equation: Equation) -> tuple[bool, ...]:
+    if not isinstance(conj, list | tuple | np.ndarray):
+        return (check_flag("conj", conj),) * count
+    if len(conj) != count:
+        raise equation.error(f"conj has {len(conj)} flags for {count} operands")
+    return tuple(check_flag("conj", flag) for flag in conj)
+
+
+def _call(
+    equation: Equation,
+    operands: Sequence[Any],
+    precision: Any,
+    dtype: DTypeLike | None,
+    optimize: Any = "auto",
+    out_sharding: Any = None,
+    conj: Any = False,
+    alpha: Any = 1,
+    addend: Any = None,
+    beta: Any = 1,
+    deterministic: bool | None = None,
+) -> jax.Array:
+    arrays = [
+        operand if isinstance(operand, OneHot) else as_operand(operand, f"{equation.caller}: operand {i}")
+        for i, operand in enumerate(operands)
+    ]
+    alpha, beta = _scalar(alpha, "alpha", equation), _scalar(beta, "beta", equation)
+    request = Request(
+        equation,
+        freeze_optimize(optimize),
+        resolve_precision(precision),
+        None if dtype is None else jax.dtypes.canonicalize_dtype(dtype),
+        as_named_sharding(out_sharding, arrays),
+        _conj_flags(conj, len(arrays), equation),
+        current_options(deterministic),
+        reads_addend=isinstance(beta, jax.Array) or bool(beta != 0),
+    )
+    if addend is None:
+        return _einsum(request, arrays, alpha, None, None)
+    return _einsum(request, arrays, alpha, beta, as_operand(addend, "addend"))
+
+
+def einsum(
+    subscripts: Any,
+    /,
+    *operands: Any,
+    optimize: Any = "auto",
+    precision: jax.lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: Any = None,
+    conj: bool | Sequence[bool] = False,
+    alpha: ArrayLike = 1,
+    addend: ArrayLike | None = None,
+    beta: ArrayLike = 1,
+    deterministic: bool | None = None,
+) -> jax.Array:
+    """`alpha * contraction + beta * addend`: a drop-in for `jnp.einsum` that makes no transposed copies.
+
+    Args:
+        subscripts: an equation such as "ij,jk->ik", or the first operand of the interleaved form
+            `a, [0, 1], b, [1, 2], [0, 2]`. A label repeated in the output is zero off its diagonal.
+        operands: arrays, scalars or `one_hot`s. Axes of size 1 broadcast.
+        optimize: the order of three or more operands: an opt_einsum name, a bool, a path or an optimizer.
+            With a `one_hot`, only a path overrides the planner.
+        precision: as in JAX. 16-bit floats accumulate in float32.
+        preferred_element_type: the contraction's dtype; by default the operands' promoted one.
+        out_sharding: the result's sharding on an explicit mesh.
+        conj: whether to conjugate all the operands, or a flag for each.
+        alpha: a scalar, which may be complex, traced and differentiated.
+        addend: broadcasts to the result. With a literal `beta=0` it is not read.
+        beta: a scalar like `alpha`.
+        deterministic: the same bits on every run; None follows `options`. Only a `one_hot` needs it.
+
+    >>> print(jaxops.einsum("ij,j->i", jnp.eye(2), jnp.array([1.0, 2.0]), alpha=3, addend=1))
+    [4. 7.]
+    """
+    if isinstance(subscripts, str):
+        equation, arrays = _parse_text(subscripts), list(operands)
+    else:
+        equation, arrays = parse_interleaved((subscripts, *operands))
+    dtype = preferred_element_type
+    return _call(
+        equation, arrays, precision, dtype, optimize, out_sharding, conj, alpha, addend, beta, deterministic
+    )
+
+
+def matmul(
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    precision: jax.lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+) -> jax.Array:
+    """`numpy.matmul`, with flags that swap an operand's last two axes without copying it.
+
+    Batch axes broadcast, and a 1-D operand is a vector, which its flag leaves as it is.
+    The result has the same bits on every run.
+
+    >>> jaxops.matmul(jnp.ones((5, 3, 2)), jnp.ones((3, 4)), transpose_a=True).shape
+    (5, 2, 4)
+    """
+    terms, free, inner = [], "", []
+    for name, operand, flag, labels in (("a", a, transpose_a, "mk"), ("b", b, transpose_b, "kn")):
+        shape = np.shape(as_operand(operand, f"matmul: {name}"))
+        if not shape:
+            raise ValueError(f"matmul: {name} is a scalar; it needs at least one axis")
+        order = -1 if check_flag(f"transpose_{name}", flag) else 1
+        term = "k" if len(shape) == 1 else labels[::order]
+        terms.append(term if len(shape) == 1 else f"...{term}")
+        free += term.replace("k", "")
+        inner.append(shape[term.index("k") - len(term)])
+    shapes = f"{np.shape(a)} and {np.shape(b)}"
+    batches = zip(np.shape(a)[-3::-1], np.shape(b)[-3::-1])
+    if any(left != right and 1 not in (left, right) for left, right in batches):
+        raise ValueError(f"matmul: the batch axes of a and b do not broadcast, in shapes {shapes}")
+    if inner[0] != inner[1]:  # einsum would broadcast a 1
+        raise ValueError(
+            f"matmul: the summed axis is {inner[0]} in a but {inner[1]} in b, of shapes {shapes}"
+        )
+    equation = dataclasses.replace(_parse_text(f"{','.join(terms)}->...{free}"), caller="matmul")
+    return _call(equation, (a, b), precision, preferred_element_type)

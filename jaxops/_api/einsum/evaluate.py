@@ -1,0 +1,210 @@
+"""Carry out an einsum whose arguments have been checked."""
+
+import collections
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+
+from jaxops._api.einsum.parse import Equation, apply_shapes
+from jaxops._api.einsum.plan import plan_steps
+from jaxops._api.einsum.sparse_step import Selector, Stepper, hots_of, selector_of, with_cheaper_copies
+from jaxops._api.einsum.unary import keep_only, spread_to
+from jaxops._api.operands.one_hot import OneHot
+from jaxops._core.arrays import (
+    KERNEL_FLOATS,
+    Labelled,
+    accumulator_dtype,
+    broadcasts_to,
+    cast,
+    drop_broadcast_axes,
+    with_weak_type,
+)
+from jaxops._core.labels import Term, distinct
+from jaxops._core.options import Options
+from jaxops._core.precision import Precision
+from jaxops._core.primitive import bind
+from jaxops._core.sharding import (
+    in_agreement,
+    infer_sharding,
+    is_sharded,
+    passing_sharding,
+    restricted_sharding,
+)
+from jaxops._ops.dense.primitive import einsum_p
+from jaxops._ops.dense.spec import Contraction
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """Everything about a call but its arrays."""
+
+    equation: Equation
+    optimize: Hashable
+    precision: Precision
+    dtype: np.dtype | None
+    out_sharding: NamedSharding | None
+    conj: tuple[bool, ...]
+    options: Options
+    reads_addend: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class _Epilogue:
+    """alpha * product + beta * addend in `dtype`. None stands for an alpha of 1 and for no addend."""
+
+    alpha: Any
+    beta: Any
+    addend: Labelled | None
+    dtype: np.dtype
+
+    def added_to(self, spec: Contraction) -> Contraction:
+        addend = None if self.addend is None else self.addend.term
+        return dataclasses.replace(spec, dtype=self.dtype, scaled=self.alpha is not None, addend=addend)
+
+    def operands(self) -> list[Any]:
+        wide = accumulator_dtype(self.dtype)
+        operands = [] if self.alpha is None else [cast(self.alpha, wide)]
+        if self.addend is not None:
+            beta = jnp.ones((), wide) if self.beta is None else cast(self.beta, wide)
+            inexact = jnp.issubdtype(self.addend.array.dtype, jnp.inexact)
+            operands += [beta, self.addend.array if inexact else cast(self.addend.array, self.dtype)]
+        return operands
+
+
+def _scale_and_add(product: Any, alpha: Any, beta: Any, addend: Any, dtype: np.dtype) -> jax.Array:
+    wide = accumulator_dtype(dtype)
+    total = cast(product, wide)
+    if alpha is not None:
+        total = cast(alpha, wide) * total
+    if addend is not None:
+        addend = jax.lax.broadcast_to_rank(cast(addend, wide), total.ndim)
+        total = total + (addend if beta is None else cast(beta, wide) * addend)
+    return cast(total, dtype)
+
+
+def _sharded_for(out_sharding: NamedSharding | None, product: Any, addend: Any) -> list[Any]:
+    """Labelled by position, since the output may repeat a label."""
+    axes = tuple(map(str, range(product.ndim)))
+    own = tuple(
+        axis if size != 1 else "" for axis, size in zip(axes[len(axes) - addend.ndim :], addend.shape)
+    )
+    if out_sharding is None:  # raises if they disagree
+        infer_sharding("einsum", [axes, own], axes, [jax.typeof(product), jax.typeof(addend)])
+    return in_agreement([Labelled(product, axes), Labelled(addend, own)], out_sharding, axes)
+
+
+def _check_addend(equation: Equation, addend: Any, shape: tuple[Any, ...]) -> None:
+    if not broadcasts_to(addend.shape, shape):
+        raise equation.error(f"addend of shape {addend.shape} does not broadcast to the result's, {shape}")
+
+
+def _prepare(request: Request, values: list[Any], output: Term, dtype: np.dtype, sums: np.dtype) -> list[Any]:
+    """Leave each dense operand with distinct labels that something else needs."""
+    uses = collections.Counter(label for term in (*(v.term for v in values), output) for label in set(term))
+    needed = {label for label, count in uses.items() if count > 1}
+
+    def prepared(value: Labelled, conjugate: bool) -> Labelled:
+        array, term = keep_only(value, needed, sums)
+        # A kernel widens floats as it loads them; other mixtures meet in the result's dtype.
+        mixes_kinds = jnp.issubdtype(dtype, jnp.floating) and not jnp.issubdtype(array.dtype, jnp.inexact)
+        if jax.typeof(array).weak_type or (mixes_kinds and request.dtype is None):
+            array = cast(array, dtype)
+        return Labelled(array.conj() if conjugate and jnp.iscomplexobj(array) else array, term)
+
+    return [x if isinstance(x, Selector) else prepared(x, flag) for x, flag in zip(values, request.conj)]
+
+
+def _contract_all(
+    request: Request,
+    values: list[Any],
+    output: Term,
+    sizes: dict[str, Any],
+    dtypes: tuple[np.dtype, np.dtype],
+    weak_type: bool,
+    epilogue: _Epilogue | None,
+) -> Labelled:
+    """`dtypes` are those of the earlier steps and of the last."""
+    if not isinstance(request.optimize, tuple):  # a path counts the operands as they were given
+        values = with_cheaper_copies(values, distinct(output), sizes)
+    hots, count = hots_of(values), len(values)
+    selectors = {at: values[at] for at in hots}
+    steps = plan_steps([value.term for value in values], hots, distinct(output), sizes, request.optimize)
+    stepper, waiting = Stepper(sizes, request.precision, request.options), selectors
+    for step in steps:
+        dtype, is_last = dtypes[step is steps[-1]], step is steps[-1]
+        placed = restricted_sharding(request.out_sharding, output, step.output)
+        inputs = present = [values[at] for at in step.inputs if at in hots]
+        for at in (at for at in step.inputs if at not in hots):
+            # A step's result is already clear of the padding of the one-hots that went into it.
+            relevant = selectors if at < count else waiting
+            inputs = [*inputs, stepper.hide_padding(values[at], list(relevant.values()), present)]
+        if not is_last:
+            arrays = [Labelled(x.indices, x.hot.entries) if isinstance(x, Selector) else x for x in inputs]
+            placed = passing_sharding(arrays, step.output, placed)
+        waiting = {at: selector for at, selector in waiting.items() if at not in step.inputs}
+        # Of the two Triton kernels, only that with indices multiplies integers.
+        if present or (hots and request.options.backend == "triton" and dtype not in KERNEL_FLOATS):
+            is_count = len(present) == len(inputs) and not is_last
+            result = stepper.contract(
+                inputs, step.output, accumulator_dtype(dtype) if is_count else dtype, placed
+            )
+        else:
+            spec = Contraction(inputs[0].term, inputs[1].term, step.output, dtype, request.precision)
+            operands = [value.array for value in inputs]
+            if epilogue and is_last:
+                spec, operands = epilogue.added_to(spec), [*operands, *epilogue.operands()]
+            result = bind(einsum_p, operands, spec, request.options, placed, weak_type)
+        values.append(Labelled(result, step.output))
+    return stepper.hide_padded_results(values[-1], selectors.values(), present) if hots else values[-1]
+
+
+def evaluate(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, addend: Any) -> jax.Array:
+    """An `alpha` or `beta` of None stands for 1."""
+    one_hots = [at for at, operand in enumerate(operands) if isinstance(operand, OneHot)]
+    equation = apply_shapes(request.equation, [operand.shape for operand in operands], one_hots)
+    output, sizes = equation.output, equation.sizes
+    extras = [extra for extra in (alpha, beta, addend) if extra is not None]
+    dense = [operand for operand in operands if not isinstance(operand, OneHot)]
+    factors = (dense or [jax.dtypes.canonicalize_dtype(float)]) if request.dtype is None else [request.dtype]
+    dtype = jax.dtypes.result_type(*factors)
+    final, weak_type = jax.dtypes.result_type(*factors, *extras, return_weak_type_flag=True)
+    if addend is not None:
+        _check_addend(request.equation, addend, tuple(sizes[label] for label in output))
+    if not request.reads_addend:
+        beta = addend = None
+
+    values = [
+        selector_of(x, term, sizes)
+        if isinstance(x, OneHot)
+        else drop_broadcast_axes(Labelled(x, term), sizes)
+        for x, term in zip(operands, equation.inputs)
+    ]
+    # What alpha will scale is rounded only afterwards.
+    unrounded = accumulator_dtype(dtype) if extras else dtype
+    values = _prepare(request, values, output, dtype, unrounded)
+    epilogue = None
+    in_kernel = len(values) > 1 and not one_hots and distinct(output) == output
+    is_real = jnp.issubdtype(dtype, jnp.floating) and jnp.issubdtype(final, jnp.floating)
+    if extras and in_kernel and is_real and not is_sharded([*operands, *extras]):
+        labelled = (
+            None
+            if addend is None
+            else drop_broadcast_axes(Labelled(addend, output[len(output) - addend.ndim :]), sizes)
+        )
+        epilogue = _Epilogue(alpha, beta, labelled, final)
+
+    dtypes = (dtype, unrounded)
+    result = spread_to(_contract_all(request, values, output, sizes, dtypes, weak_type, epilogue), output)
+    if not epilogue:
+        result = cast(result, unrounded)
+        if addend is not None:
+            result, addend = _sharded_for(request.out_sharding, result, addend)
+        result = _scale_and_add(result, alpha, beta, addend, final) if extras else result
+    if request.out_sharding is not None:
+        result = jax.reshard(result, request.out_sharding)
+    return with_weak_type(result, weak_type)

@@ -1,0 +1,108 @@
+"""Order the operands of an einsum into steps, from shapes alone."""
+
+import collections
+import dataclasses
+import functools
+import numbers
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import opt_einsum
+
+from jaxops._api.einsum.loops import Hot
+from jaxops._api.einsum.sparse_plan import sparse_plan
+from jaxops._core.labels import Term, distinct
+
+SYMBOLIC_SIZE = 64  # what a size that is unknown until run time counts as
+Path = Sequence[Sequence[int]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """Contract two dense values, or any values among which is a one-hot.
+
+    Operands are numbered from 0, and each step's result takes the next number.
+    """
+
+    inputs: tuple[int, ...]
+    output: Term
+
+
+def freeze_optimize(optimize: Any) -> Hashable:
+    """`optimize` in a form that can key jit's cache."""
+    if isinstance(optimize, list | tuple):
+        steps = optimize[1:] if optimize and optimize[0] == "einsum_path" else optimize
+        if not all(isinstance(step, list | tuple) for step in steps):
+            raise TypeError(f"optimize as a path must hold tuples of operand positions, not {optimize!r}")
+        return tuple(map(tuple, steps))
+    if callable(optimize):
+        return optimize if isinstance(optimize, Hashable) else functools.partial(optimize)
+    if optimize is None or isinstance(optimize, bool):
+        return "auto" if optimize else None
+    if not isinstance(optimize, str):
+        raise TypeError(f"optimize must be a name, a bool, a path or an optimizer, not {optimize!r}")
+    try:
+        opt_einsum.paths.get_path_fn(optimize)
+    except KeyError:
+        raise ValueError(
+            f'optimize={optimize!r} is unknown; try "auto", "greedy", "optimal" or "dp"'
+        ) from None
+    return optimize
+
+
+def _known(sizes: Mapping[str, Any]) -> dict[str, int]:
+    return {x: max(size, 1) if isinstance(size, int) else SYMBOLIC_SIZE for x, size in sizes.items()}
+
+
+def sparse_cost(terms: Sequence[Term], hots: Mapping[int, Hot], output: Term, sizes: dict[str, Any]) -> float:
+    return sparse_plan(terms, hots, output, _known(sizes)).cost
+
+
+def _find_path(
+    terms: Sequence[Term], hots: Mapping[int, Hot], output: Term, sizes: dict[str, Any], optimize: Any
+) -> Path:
+    if isinstance(optimize, tuple) and (optimize or not hots):
+        return optimize
+    known = _known(sizes)
+    if hots:
+        return sparse_plan(terms, hots, output, known).path
+    if optimize is None or len(terms) <= 2:
+        return [range(len(terms))]
+    symbols = {label: opt_einsum.get_symbol(number) for number, label in enumerate(distinct(*terms))}
+    *spelled, result = ("".join(map(symbols.__getitem__, term)) for term in (*terms, output))
+    shapes = [tuple(known[label] for label in term) for term in terms]
+    return opt_einsum.contract_path(
+        f"{','.join(spelled)}->{result}", *shapes, shapes=True, optimize=optimize
+    )[0]
+
+
+def plan_steps(
+    terms: Sequence[Term], hots: Mapping[int, Hot], output: Term, sizes: dict[str, Any], optimize: Any
+) -> list[Step]:
+    """`terms` repeat no label. Those that are not `hots` hold none that nothing else needs."""
+    values, waiting = list(terms), list(range(len(terms)))
+    uses = collections.Counter(label for term in (*terms, output) for label in term)
+    steps: list[Step] = []
+
+    def contract(*inputs: int) -> int:
+        given = [values[at] for at in inputs]
+        uses.subtract(label for term in given for label in term)
+        # A batched matmul leaves shared labels first, and indices move rows that are contiguous.
+        leading = [values[at] for at in inputs if at in hots] or [tuple(x for x in given[0] if x in given[1])]
+        values.append(tuple(label for label in distinct(*leading, *given) if uses[label]))
+        uses.update(values[-1])
+        steps.append(Step(inputs, values[-1]))
+        return len(values) - 1
+
+    for group in _find_path(terms, hots, output, sizes, optimize):
+        valid = all(isinstance(at, numbers.Integral) and 0 <= at < len(waiting) for at in group)
+        if not valid or not 0 < len(set(group)) == len(group):
+            raise ValueError(
+                f"optimize: the path step {tuple(group)} does not fit the {len(waiting)} operands left"
+            )
+        inputs = [waiting[at] for at in sorted(group)]
+        waiting = [value for at, value in enumerate(waiting) if at not in group]
+        waiting.append(contract(*inputs) if hots.keys() & inputs else functools.reduce(contract, inputs))
+    if len(waiting) > 1:
+        raise ValueError(f"optimize: the path leaves {len(waiting)} operands uncontracted")
+    return [*steps[:-1], *(Step(last.inputs, output) for last in steps[-1:])]

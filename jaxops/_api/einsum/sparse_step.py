@@ -1,0 +1,190 @@
+"""Carry out one step of an einsum that has one-hots."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops._api.einsum.loops import Hot, Loops
+from jaxops._api.einsum.plan import sparse_cost
+from jaxops._api.operands.one_hot import OneHot
+from jaxops._core.arrays import Labelled, align, cast, drop_broadcast_axes
+from jaxops._core.labels import Label, Term, distinct, fresh_label
+from jaxops._core.options import Options
+from jaxops._core.precision import Precision
+from jaxops._core.primitive import bind
+from jaxops._core.sharding import infer_sharding, is_sharded, restricted_sharding
+from jaxops._ops.index.primitive import Places
+from jaxops._ops.sparse.primitive import sparse_p
+from jaxops._ops.sparse.spec import MOST_OPERANDS, Sparse
+
+
+class Selector(NamedTuple):
+    """A one-hot in an equation, with its arrays."""
+
+    hot: Hot
+    indices: Any
+    order: Any
+
+    @property
+    def term(self) -> Term:
+        return self.hot.term
+
+
+def selector_of(operand: OneHot, term: Term, sizes: dict[Label, Any]) -> Selector:
+    """A single class that broadcasts gets a label of its own, which is added to `sizes`."""
+    label = term[-1]
+    if sizes[label] != operand.num_classes:
+        sizes[label := fresh_label("class", sizes)] = 1
+    indices, entries = drop_broadcast_axes(Labelled(operand.indices, term[:-1]), sizes)
+    # The order of the whole says nothing of a shard.
+    is_prepared = operand.is_prepared and not is_sharded([indices])
+    order = operand.order.reshape(indices.shape) if is_prepared else None
+    return Selector(Hot(entries, label, operand.num_classes, operand.is_sorted, is_prepared), indices, order)
+
+
+def hots_of(values: Sequence[Labelled | Selector]) -> dict[int, Hot]:
+    return {at: value.hot for at, value in enumerate(values) if isinstance(value, Selector)}
+
+
+def with_cheaper_copies(values: list[Any], output: Term, sizes: dict[Label, Any]) -> list[Any]:
+    """Give each array that a one-hot selects from its own copy of it, if that makes for a cheaper plan.
+
+    A plan uses an operand once, but ec,ci,cj equals ec,ci,ed,dj, in which the two can be gathered apart.
+    The copies' labels are added to `sizes`.
+    """
+    copied = list(values)
+    for selector in (value for value in values if isinstance(value, Selector)):
+        label = selector.hot.label
+        holders = [at for at, x in enumerate(copied) if isinstance(x, Labelled) and label in x.term]
+        for at in holders[1:]:
+            sizes[own := fresh_label(label, sizes)] = sizes[label]
+            copied[at] = Labelled(copied[at].array, tuple(own if x == label else x for x in copied[at].term))
+            copied.append(selector._replace(hot=selector.hot._replace(label=own)))
+    if len(copied) == len(values):
+        return values
+    return min(values, copied, key=lambda xs: sparse_cost([x.term for x in xs], hots_of(xs), output, sizes))
+
+
+@dataclasses.dataclass(frozen=True)
+class Stepper:
+    sizes: dict[Label, Any]
+    precision: Precision
+    options: Options
+
+    def _index_arrays(self, selectors: Sequence[Selector], loops: Loops) -> list[jax.Array]:
+        def position(label: Label, term: Term) -> jax.Array:
+            if label in loops.givers:
+                return chosen(selectors[loops.givers[label]], term)
+            return align(lax.iota(jnp.int32, self.sizes[label]), (label,), term)
+
+        def chosen(selector: Selector, term: Term) -> jax.Array:
+            """The one-hot's index, laid out along `term`. What padding would look up is padding."""
+            entries, array = selector.hot.entries, selector.indices
+            if loops.behind(entries) == entries:
+                return align(array, entries, term)
+            at = [position(label, term) for label in entries]
+            inferred = infer_sharding("einsum", [term] * len(at), term, list(map(jax.typeof, at)))
+            placed = inferred if is_sharded([array, *at]) else None
+            lookup = array.at[tuple(at)]
+            return lookup.get(mode="fill", fill_value=-1, wrap_negative_indices=False, out_sharding=placed)
+
+        arrays = []
+        for number, selector in enumerate(selectors):
+            hot = selector.hot
+            if loops.givers.get(hot.label) == number:
+                arrays.append(chosen(selector, loops.behind(hot.entries)))
+            else:
+                own, wanted = chosen(selector, term := loops.behind(hot.term)), position(hot.label, term)
+                agrees = (own.astype(wanted.dtype) == wanted) & (own >= 0) & (own <= hot.classes - 1)
+                arrays.append(agrees.astype(jnp.int32) - 1)
+        return arrays
+
+    def _plain(self, spec: Sparse, operands: Sequence[Any], placed: Any) -> jax.Array | None:
+        """The step as a gather or a scatter, if it is no more than that."""
+        if len(spec.factors) != 1 or any(index.order is not None for index in spec.indices):
+            return None
+        (term,), (factor, *indices) = spec.factors, operands
+        for addressed, read in ((term, spec.output), (spec.output, term)):
+            if set(spec.given) <= set(addressed) and set(spec.reach(addressed)) == set(read):
+                addressing = dataclasses.replace(spec.addressing(addressed), read=read)
+                is_sorted = [index.sorted_along for index in spec.indices] == [addressing.entries]
+                places = Places(dataclasses.replace(addressing, is_sorted=is_sorted), indices, self.options)
+                if addressed is term:
+                    return cast(places.read(factor, out_sharding=placed), spec.dtype)
+                avals = list(map(jax.typeof, operands))
+                sharding = placed or infer_sharding("einsum", spec.inputs, spec.output, avals)
+                like = jax.core.ShapedArray(spec.result(operands).shape, spec.dtype, sharding=sharding)
+                return places.total(like, factor, term, spec.dtype)
+        return None
+
+    def contract(
+        self, values: Sequence[Labelled | Selector], output: Term, dtype: np.dtype, placed: Any = None
+    ) -> jax.Array:
+        selectors = [value for value in values if isinstance(value, Selector)]
+        factors = [value for value in values if isinstance(value, Labelled)]
+        if dtype == jnp.bool_:  # as in NumPy, a sum is "or"
+            as_counts = [Labelled(cast(cast(array, dtype), jnp.int32), term) for array, term in factors]
+            return self.contract([*selectors, *as_counts], output, np.dtype("int32"), placed) != 0
+        loops = Loops([selector.hot for selector in selectors])
+        indices = loops.indices([tuple(self.sizes)])
+        spec = Sparse(tuple(factor.term for factor in factors), indices, output, dtype, self.precision)
+        is_exact = not jnp.issubdtype(dtype, jnp.inexact)
+        operands = [
+            *(
+                cast(x, dtype) if is_exact or not jnp.issubdtype(x.dtype, jnp.inexact) else x
+                for x, _ in factors
+            ),
+            *self._index_arrays(selectors, loops),
+            *(selector.order for selector, index in zip(selectors, indices) if index.order is not None),
+        ]
+        plain = self._plain(spec, operands, placed) if selectors else None
+        return bind(sparse_p, operands, spec, self.options, placed) if plain is None else plain
+
+    def _is_read(self, family: Sequence[Selector], shared: Term, value: Labelled) -> jax.Array:
+        """Whether any live entry of the family reaches each position of `value` along `shared`."""
+        sharding = jax.typeof(value.array).sharding
+
+        def any_live(values: Sequence[Labelled | Selector], term: Term) -> Labelled:
+            placed = restricted_sharding(sharding, value.term, term) if sharding.mesh.explicit_axes else None
+            return Labelled(self.contract(values, term, np.dtype("bool"), placed), term)
+
+        # Those beyond a kernel's number go ahead one by one; first any whose classes need not be kept.
+        rest = sorted(family, key=lambda selector: selector.hot.label in shared)
+        earlier: list[Labelled] = []
+        while len(rest) > MOST_OPERANDS:
+            step: list[Labelled | Selector] = [rest.pop(0), *earlier]
+            needed = distinct(shared, *(selector.term for selector in rest))
+            earlier = [any_live(step, tuple(x for x in distinct(*(y.term for y in step)) if x in needed))]
+        return align(*any_live([*rest, *earlier], shared), value.term)
+
+    def hide_padding(
+        self, value: Labelled, selectors: Sequence[Selector], present: Sequence[Selector]
+    ) -> Labelled:
+        """Zero what no live entry reaches, in an array of a step that has only the one-hots `present`.
+
+        That step cannot tell padding from data, and would carry a NaN there into a sum or a gradient.
+        """
+        array = value.array
+        spans = dict.fromkeys(frozenset(selector.hot.entries) for selector in selectors)
+        for span in (span for span in spans if not any(span < other for other in spans)):
+            family = [selector for selector in selectors if set(selector.hot.entries) <= span]
+            labels = distinct(*(selector.term for selector in family))
+            shared = tuple(label for label in value.term if label in labels)
+            # A scalar index has one entry, which reaches everything.
+            is_reached = shared or not all(selector.hot.entries for selector in family)
+            is_met = {*map(id, family)} <= {*map(id, present)}
+            if is_reached and not is_met and jnp.issubdtype(array.dtype, jnp.inexact):
+                array = jnp.where(self._is_read(family, shared, value), array, jnp.zeros((), array.dtype))
+        return Labelled(array, value.term)
+
+    def hide_padded_results(
+        self, result: Labelled, selectors: Iterable[Selector], present: Sequence[Selector]
+    ) -> Labelled:
+        """Zero the results of padded entries, and with them any NaN in their cotangent."""
+        kept = [x for x in selectors if not x.hot.entries or set(x.hot.entries) & set(result.term)]
+        return self.hide_padding(result, kept, present)

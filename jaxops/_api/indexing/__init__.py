@@ -1,0 +1,1 @@
+"""Every spelling of gather and scatter."""

@@ -1,0 +1,342 @@
+"""Read or write a selection: what every spelling of indexing does once it is parsed."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypedDict
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+import jaxops._ops.index.derivatives  # noqa: F401  (registers the scatter's JVP)
+from jaxops._api.indexing.bounds import apply_mode, check_mode, raise_if_outside
+from jaxops._api.indices import narrowed
+from jaxops._core.arrays import (
+    Labelled,
+    accumulator_dtype,
+    align,
+    as_operand,
+    broadcasts_to,
+    cast,
+    drop_broadcast_axes,
+)
+from jaxops._core.labels import Term
+from jaxops._core.options import Options, check_flag, current_options
+from jaxops._core.sharding import (
+    as_named_sharding,
+    in_agreement,
+    infer_sharding,
+    is_sharded,
+    only_splits,
+    restricted_sharding,
+    shard_counts,
+)
+from jaxops._ops.index.keys import is_inside
+from jaxops._ops.index.primitive import Places
+from jaxops._ops.index.spec import Addressing, Slice
+
+REDUCTIONS = ("update", "add", "mul", "mean", "min", "max")
+
+
+class Settings(TypedDict, total=False):
+    mode: str | jax.lax.GatherScatterMode | None
+    wrap_negative_indices: bool
+    indices_are_sorted: bool
+    unique_indices: bool
+    deterministic: bool | None
+    out_sharding: Any
+
+
+class ReadSettings(Settings, total=False):
+    fill_value: ArrayLike | None
+
+
+class WriteSettings(Settings, total=False):
+    include_self: bool
+
+
+def _check_keywords(caller: str, settings: dict[str, Any], known: Any) -> None:
+    if unknown := settings.keys() - known.__optional_keys__:
+        names = ", ".join(sorted(known.__optional_keys__))
+        raise TypeError(f"{caller} has no keyword {min(unknown)!r}; it takes {names}")
+
+
+class Selection(NamedTuple):
+    """Index arrays, which may have axes of size 1 that broadcast, and what they address.
+
+    `shown` labels what the caller reads: `addressing.read`, and any new axes of size 1.
+    """
+
+    caller: str
+    addressing: Addressing
+    indices: Sequence[Any]
+    shown: Term
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """A checked selection, less its arrays."""
+
+    caller: str
+    addressing: Addressing
+    shown: Term
+    mode: str
+    wrap: bool
+    options: Options
+    out_sharding: Any
+
+    def places(self, x: Any, indices: Sequence[Any]) -> tuple[Places, dict[str, Any]]:
+        """The places addressed in an array like x, and the size of each label."""
+        addressing = self.addressing
+        sizes = addressing.sizes(x, ())
+        for term, array in zip(addressing.indices, indices):
+            sizes |= {label: size for label, size in zip(term, array.shape) if sizes.get(label, 1) == 1}
+        values = []
+        for number, (term, array) in enumerate(zip(addressing.indices, indices)):
+            moded = apply_mode(
+                jnp.asarray(array), x.shape[addressing.picks.index(number)], self.mode, self.wrap
+            )
+            values.append(drop_broadcast_axes(Labelled(moded, term), sizes))
+        addressing = dataclasses.replace(addressing, indices=tuple(value.term for value in values))
+        return Places(addressing, [value.array for value in values], self.options), sizes
+
+
+def check_selection(
+    selection: Selection,
+    x: Any,
+    mode: Any = "fill",
+    wrap_negative_indices: bool = True,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    deterministic: bool | None = None,
+    out_sharding: Any = None,
+) -> tuple[Request, list[Any]]:
+    caller, addressing = selection.caller, selection.addressing
+    mode, wrap = check_mode(mode, caller), check_flag("wrap_negative_indices", wrap_negative_indices)
+    if jax.dtypes.issubdtype(getattr(x, "dtype", type(x)), jax.dtypes.prng_key):
+        raise TypeError(f"{caller}: PRNG keys are not numbers; pass jax.random.key_data(keys)")
+    added = sum(label.startswith("new") for label in addressing.x)  # for True and False in a key
+    indices = []
+    for number, array in enumerate(selection.indices):
+        size, axis = np.shape(x)[addressing.picks.index(number)], addressing.picks.index(number) - added
+        if mode == "raise":
+            array = raise_if_outside(array, caller, axis, size, wrap)
+        # Nothing is read from an empty axis, so a check at run time would be dropped as unused.
+        if size == 0 and mode != "fill" and all(other.size for other in selection.indices):
+            raise IndexError(f'{caller}: axis {axis} is empty, so mode="{mode}" has no place to use')
+        indices.append(narrowed(array, size, caller))
+    # Clamping can make distinct indices equal, and can break the order of tuples.
+    is_sorted = check_flag("indices_are_sorted", indices_are_sorted) and (mode != "clip" or len(indices) == 1)
+    is_unique = check_flag("unique_indices", unique_indices) and mode != "clip"
+    is_unique |= not addressing.entries
+    addressing = dataclasses.replace(
+        addressing, in_bounds=mode != "fill", is_sorted=is_sorted, is_unique=is_unique
+    )
+    placed = as_named_sharding(out_sharding, [x, *indices])
+    return Request(
+        caller, addressing, selection.shown, mode, wrap, current_options(deterministic), placed
+    ), indices
+
+
+def _default_fill(dtype: np.dtype) -> Any:
+    """That of `jnp.take`."""
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return np.nan
+    if dtype == jnp.bool_:
+        return True
+    return jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.signedinteger) else jnp.iinfo(dtype).max
+
+
+def _read_block(caller: str, places: Places, x: jax.Array, fill: bytes | None, placed: Any) -> jax.Array:
+    """With no entries to walk, slices are left to JAX: XLA's gather would need a start for each step."""
+    addressing, like = places.addressing, jax.typeof(x)
+    later = {
+        pick.label: (label, pick.key)
+        for label, pick in zip(addressing.x, addressing.picks)
+        if isinstance(pick, Slice) and (pick.step != 1 or not places.indices)
+    }
+    if places.indices and not later:
+        return places.read(x, fill, placed)
+    axes = [later.get(label, (label, slice(None))) for label in addressing.read]
+    whole, key = tuple(label for label, _ in axes), tuple(part for _, part in axes)
+    if places.indices:
+        picks = tuple(None if label in whole else pick for label, pick in zip(addressing.x, addressing.picks))
+        unsliced = dataclasses.replace(addressing, picks=picks, read=whole)
+        x = dataclasses.replace(places, addressing=unsliced).read(x, fill)
+    sizes, counts = (
+        addressing.sizes(like, places.indices),
+        shard_counts(addressing.read, jax.typeof(x).sharding),
+    )
+    if not (uneven := [label for label, count in counts.items() if sizes[label] % count]):
+        return x[key]
+    if placed is None:
+        size, count = sizes[uneven[0]], counts[uneven[0]]
+        raise ValueError(f"{caller}: a slice of {size} cannot stay split {count} ways; pass out_sharding")
+    with jax.sharding.use_abstract_mesh(placed.mesh):
+        return jax.sharding.auto_axes(lambda x: x[key], axes=placed.mesh.explicit_axes, out_sharding=placed)(
+            x
+        )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _read(
+    request: Request, fill: bytes | None, x: Any, indices: Sequence[Any], traced_fill: Any
+) -> jax.Array:
+    x = jnp.asarray(x)
+    places, _ = request.places(x, indices)
+    term = places.addressing.read
+    placed = restricted_sharding(request.out_sharding, request.shown, term)
+    values = (
+        places.read(x, fill, placed)
+        if places.addressing.entries
+        else _read_block(request.caller, places, x, fill, placed)
+    )
+    if traced_fill is not None:
+        inside = is_inside(places.addressing, x.shape, places.indices, term)
+        labels = tuple(label if size != 1 else "" for label, size in zip(term, inside.shape))
+        _, inside = in_agreement([Labelled(values, term), Labelled(inside, labels)])
+        values = jnp.where(inside, values, cast(traced_fill, x.dtype))
+    values = align(values, term, request.shown)
+    return jax.reshard(values, request.out_sharding) if request.out_sharding else values
+
+
+def read(selection: Selection, x: Any, fill_value: Any = None, **settings: Any) -> jax.Array:
+    _check_keywords(selection.caller, settings, ReadSettings)
+    x = as_operand(x, "x")
+    request, indices = check_selection(selection, x, **settings)
+    dtype = jax.dtypes.result_type(x)
+    fill = (
+        _default_fill(dtype)
+        if fill_value is None
+        else as_operand(fill_value, f"{selection.caller}: fill_value")
+    )
+    if np.shape(fill):
+        raise ValueError(
+            f"{selection.caller}: fill_value must be a scalar, but its shape is {np.shape(fill)}"
+        )
+    if isinstance(fill, jax.core.Tracer):
+        return _read(request, None, x, indices, fill)
+    try:
+        stored = np.array(np.asarray(fill).item(), dtype)
+    except (ValueError, OverflowError, TypeError):
+        raise ValueError(f"{selection.caller}: fill_value {fill} does not fit x's dtype, {dtype}") from None
+    return _read(request, stored.tobytes(), x, indices, None)
+
+
+def _integer_mean(places: Places, x: Any, updates: Labelled, count: Any, include_self: bool) -> jax.Array:
+    """Long division of the sum, in digits so short that no digit's sum can overflow."""
+    addressing, limits = places.addressing, jnp.iinfo(x.dtype)
+    sizes = addressing.sizes(x, places.indices)
+    most = 1 + math.prod(sizes[label] for label in addressing.entries if label not in addressing.batch)
+    wide = jax.dtypes.canonicalize_dtype("uint64")
+    digit_bits = min(
+        8 * wide.itemsize - min(most.bit_length() if isinstance(most, int) else 31, 31), limits.bits
+    )
+    # Measured from the lowest value nothing is negative, so division floors.
+    offset, mask = (np.array(value, wide) for value in (-limits.min, (1 << digit_bits) - 1))
+    old, new = (cast(array, wide) + offset for array in (x, updates.array))
+    count = count.astype(wide)
+    mean = rest = jnp.zeros((), wide)
+    for shift in reversed(range(0, limits.bits, digit_bits)):
+        total = places.total(jax.typeof(x), (new >> shift) & mask, updates.term, wide)
+        total += (old >> shift) & mask if include_self else 0
+        carried = rest << digit_bits
+        rest = carried % count + total % count
+        mean = (mean << digit_bits) + carried // count + total // count + rest // count
+        rest %= count
+    return cast(mean - offset, x.dtype)
+
+
+def mean_into(places: Places, x: Any, updates: Labelled, include_self: bool) -> jax.Array:
+    like, wide = jax.typeof(x), accumulator_dtype(x.dtype)
+    landed = places.counts(like)
+    count = jnp.maximum(landed + int(include_self), 1)
+    if jnp.issubdtype(x.dtype, jnp.inexact):
+        total = places.total(like, *updates, wide)
+        mean = (total + cast(x, wide) if include_self else total) / count.astype(wide)
+        return jnp.where(landed > 0, cast(mean, x.dtype), x)
+    return jnp.where(landed > 0, _integer_mean(places, x, updates, count, include_self), x)
+
+
+def reduce_into(
+    places: Places, x: Any, updates: Labelled, reduction: str, placed: Any, **flags: bool
+) -> jax.Array:
+    if x.dtype == jnp.bool_ and reduction != "update":  # as in NumPy, a sum is "or" and a product "and"
+        logical = {"add": "max", "mul": "min", "mean": "min"}.get(reduction, reduction)
+        as_bytes = Labelled(cast(updates.array, jnp.uint8), updates.term)
+        return reduce_into(places, cast(x, jnp.uint8), as_bytes, logical, placed, **flags) != 0
+    operands = [x, updates.array, *places.indices]
+    if reduction != "add" and (placed or is_sharded(operands)):
+        # Means and derivatives combine the operands elementwise, with the result and with reads of it.
+        terms = (places.addressing.x, updates.term, *places.addressing.indices)
+        result = placed or infer_sharding("scatter", terms, terms[0], list(map(jax.typeof, operands)))
+        x = jax.reshard(x, only_splits(result))
+        places, updates = places.agreeing(updates, result)
+    if reduction == "mean":
+        mean = mean_into(places, x, updates, flags["include_self"])
+        return jax.reshard(mean, placed) if placed else mean
+    return places.write(x, updates.array, updates.term, reduction, placed, **flags)
+
+
+def _updates_for(caller: str, updates: Any, dtype: np.dtype, reduction: str) -> jax.Array:
+    """In x's dtype, except that floats are rounded to 16 bits only after they are accumulated."""
+    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+    given, held = ([jnp.issubdtype(d, kind) for kind in kinds].index(True) for d in (updates.dtype, dtype))
+    if given > max(held, 1):
+        raise TypeError(f"{caller}: updates of {updates.dtype} do not fit x of {dtype}; cast one of them")
+    accumulates = reduction in ("add", "mul", "mean") and updates.dtype != dtype
+    return cast(updates, accumulator_dtype(dtype) if accumulates else dtype)
+
+
+def _python_integer_for(caller: str, update: int, dtype: np.dtype, reduction: str) -> Any:
+    """jit would take it for an int32, which may hold less than x does, or more."""
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return float(update)
+    if dtype == jnp.bool_:
+        return bool(update)
+    limits = jnp.iinfo(dtype)
+    if reduction in ("add", "mul"):  # these wrap around anyway
+        update = (update - limits.min) % (1 << limits.bits) + limits.min
+    if not limits.min <= update <= limits.max:
+        raise ValueError(f"{caller}: the update {update} does not fit x's dtype, {dtype}")
+    return np.array(update, dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _write(
+    request: Request, reduction: str, include_self: bool, x: Any, indices: Sequence[Any], updates: Any
+) -> jax.Array:
+    x, updates, shown = jnp.asarray(x), jnp.asarray(updates), request.shown
+    places, sizes = request.places(x, indices)
+    shape = tuple(sizes.get(label, 1) for label in shown)
+    if updates.ndim > len(shown) and set(updates.shape[: updates.ndim - len(shown)]) == {1}:
+        updates = updates.reshape(updates.shape[updates.ndim - len(shown) :])
+    if not broadcasts_to(updates.shape, shape):
+        raise ValueError(
+            f"{request.caller}: updates of shape {updates.shape} do not broadcast to {shape}, "
+            f"the shape that these indices select from x of shape {x.shape}"
+        )
+    updates = _updates_for(request.caller, updates, x.dtype, reduction)
+    labelled = drop_broadcast_axes(Labelled(updates, shown[len(shown) - updates.ndim :]), sizes)
+    return reduce_into(places, x, labelled, reduction, request.out_sharding, include_self=include_self)
+
+
+def write(
+    selection: Selection, x: Any, updates: Any, reduction: str, include_self: bool = True, **settings: Any
+) -> jax.Array:
+    caller, x = selection.caller, as_operand(x, "x")
+    _check_keywords(caller, settings, WriteSettings)
+    if reduction not in REDUCTIONS:
+        raise ValueError(
+            f"{caller}: reduction must be one of {', '.join(map(repr, REDUCTIONS))}, not {reduction!r}"
+        )
+    if reduction in ("min", "max") and jnp.iscomplexobj(x):
+        raise TypeError(f'{caller}: complex numbers have no order, so no "{reduction}"')
+    request, indices = check_selection(selection, x, **settings)
+    updates = as_operand(updates, f"{caller}: updates")
+    if type(updates) is int:
+        updates = _python_integer_for(caller, updates, jax.dtypes.result_type(x), reduction)
+    return _write(request, reduction, check_flag("include_self", include_self), x, indices, updates)

@@ -1,0 +1,1 @@
+"""What may stand in an einsum in place of an array."""

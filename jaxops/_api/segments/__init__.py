@@ -1,0 +1,1 @@
+"""Reductions over rows that share an id."""

@@ -1,0 +1,115 @@
+"""The reductions behind the `segment_*` functions, as scatters into a blank array."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._api.indexing import selections
+from jaxops._api.indexing.access import Request, check_selection, reduce_into
+from jaxops._api.indices import as_indices
+from jaxops._backends.xla.rows import finite_below
+from jaxops._core.arrays import Labelled, accumulator_dtype, as_operand, cast
+from jaxops._core.options import Options
+from jaxops._ops.index.keys import clamped, identity, is_inside
+from jaxops._ops.index.primitive import Places
+from jaxops._ops.index.spec import PAIR, Addressing
+
+
+def _maximum_and_sum(places: Places, shape: tuple[Any, ...], data: Labelled) -> Sequence[jax.Array]:
+    """Each segment's maximum m, and its sum of exp(data - m), from one pass over the data."""
+    start = jnp.stack(
+        [jnp.full(shape, value, accumulator_dtype(data.array.dtype)) for value in (-jnp.inf, 0)]
+    )
+    paired = dataclasses.replace(places, addressing=places.addressing.mapped(PAIR, 0, [None]))
+    highest, total = jnp.unstack(paired.write(start, *data, "exp", blank=True))
+    return jax.lax.stop_gradient(highest), jnp.where(highest == -jnp.inf, 1, total)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _softmax(
+    addressing: Addressing, options: Options, shape: tuple[Any, ...], data: jax.Array, indices: Sequence[Any]
+) -> jax.Array:
+    places = Places(addressing, indices, options)
+    highest, total = _maximum_and_sum(places, shape, Labelled(data, addressing.read))
+    read = Places(*clamped(addressing, shape, indices), options).read
+    weights = jnp.exp(cast(data, total.dtype) - read(finite_below(highest)))
+    # XLA would repeat a segment's division for each entry: dear on the CPU, but a launch less on a GPU.
+    scale = jax.lax.platform_dependent(1 / total, cpu=jax.lax.optimization_barrier, default=lambda x: x)
+    return jnp.where(is_inside(addressing, shape, indices, addressing.read), weights * read(scale), 0)
+
+
+# dy = y * (dx - the segment's sum of y * dx), which needs no second exponential.
+@_softmax.defjvp
+def _softmax_jvp(
+    addressing: Addressing, options: Options, shape: tuple[Any, ...], primals: Any, tangents: Any
+) -> tuple[jax.Array, jax.Array]:
+    y = _softmax(addressing, options, shape, *primals)
+    places = Places(addressing, primals[1], options)
+    # Where y is 0, not even a NaN passes, in either direction.
+    d_data = jnp.where(y == 0, 0, cast(tangents[0], y.dtype))
+    mean = places.write(jnp.zeros(shape, y.dtype), y * d_data, addressing.read, "add", blank=True)
+    return y, jnp.where(y == 0, 0, y * (d_data - places.read(mean)))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _reduce(request: Request, reduction: str, segments: Any, data: Any, indices: Sequence[Any]) -> jax.Array:
+    data = jnp.asarray(data)
+    if reduction in ("logsumexp", "softmax") and not jnp.issubdtype(data.dtype, jnp.floating):
+        data = cast(data, jax.dtypes.canonicalize_dtype(float))
+    shape = (segments, *data.shape[1:])
+    places, _ = request.places(jax.ShapeDtypeStruct(shape, data.dtype), indices)
+    term = places.addressing.read
+    if reduction in ("logsumexp", "softmax"):  # each row meets what its id reads
+        places, (data, _) = places.agreeing(Labelled(data, term), alike=True)
+    if reduction == "logsumexp":
+        highest, total = _maximum_and_sum(places, shape, Labelled(data, term))
+        result = cast(highest + jnp.log(total), data.dtype)
+    elif reduction == "softmax":
+        result = cast(_softmax(places.addressing, places.options, shape, data, places.indices), data.dtype)
+    elif reduction.startswith("arg"):
+        values = cast(data, jnp.uint8) if data.dtype == jnp.bool_ else jax.lax.stop_gradient(data)
+        result = places.write(jnp.full(shape, data.shape[0], jnp.int32), values, term, reduction, blank=True)
+    else:
+        start = jnp.full(shape, identity("add" if reduction == "mean" else reduction, data.dtype))
+        flags = {"include_self": False} if reduction == "mean" else {"blank": True}
+        return reduce_into(places, start, Labelled(data, term), reduction, request.out_sharding, **flags)
+    return jax.reshard(result, request.out_sharding) if request.out_sharding else result
+
+
+def _segment_count(caller: str, ids: Any, num_segments: Any) -> Any:
+    if num_segments is None:
+        if isinstance(ids, jax.core.Tracer):
+            raise ValueError(
+                f"{caller}: under jit or vmap, pass num_segments, since it decides the result's shape"
+            )
+        return max(int(np.asarray(ids).max()) + 1, 0) if ids.size else 0
+    if jax.export.is_symbolic_dim(num_segments):
+        return num_segments
+    if (count := selections.static_integer(num_segments, f"{caller}: num_segments")) < 0:
+        raise ValueError(f"{caller}: num_segments cannot be negative, but is {count}")
+    return count
+
+
+def reduce_segments(
+    caller: str, reduction: str, data: Any, ids: Any, num_segments: Any, **settings: Any
+) -> jax.Array:
+    data, ids = as_operand(data, f"{caller}: data"), as_indices(ids, f"{caller}: segment_ids")
+    if ids.ndim == 1 and np.shape(data)[:1] in ((), (1,)):  # as in jax.ops, where segment_sum(1, ids) counts
+        data = jnp.broadcast_to(data, (*ids.shape, *np.shape(data)[1:]))
+    if ids.ndim != 1 or ids.shape != np.shape(data)[:1]:
+        raise ValueError(
+            f"{caller}: segment_ids must hold one id for each row of data, "
+            f"but their shapes are {ids.shape} and {np.shape(data)}"
+        )
+    if jnp.iscomplexobj(data) and reduction not in ("add", "mul", "mean"):
+        raise TypeError(f"{caller} needs real data, not {data.dtype}")
+    segments = _segment_count(caller, ids, num_segments)
+    result = jax.ShapeDtypeStruct((segments, *data.shape[1:]), data.dtype)
+    selection = selections.slices(caller, result.shape, ids, 0)
+    request, indices = check_selection(selection, result, wrap_negative_indices=False, **settings)
+    return _reduce(request, reduction, segments, data, indices)

@@ -1,0 +1,1 @@
+"""One folder for each backend, which `_core.backend` loads by name."""

@@ -1,0 +1,173 @@
+"""When the Pallas kernels serve a gather or a scatter, and how they are launched."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._backends.pallas.launch import (
+    COPIED_FLOATS,
+    LONGEST_BOX,
+    UNMEASURED,
+    MosaicLaunch,
+    MosaicLauncher,
+    hopper_refusal,
+)
+from jaxops._backends.xla import rows as xla
+from jaxops._core.arrays import ArrayType, accumulator_dtype, align, cast, types_of
+from jaxops._core.devices import LINE_BYTES, Gpu
+from jaxops._core.labels import Term, volume
+from jaxops._core.operation import Kernel, Problem
+from jaxops._ops.index.keys import PADDING, is_last
+from jaxops._ops.index.spec import Addressing, Gather, Scatter
+
+# One thread issues the copies, and under this it cannot keep memory busy.
+NARROWEST_BYTES = 256
+LONGEST_COPY_BYTES = 4096
+MOST_ROWS = 32  # to a program, whose loop over them is unrolled
+
+
+class Tiles(NamedTuple):
+    """Rows are cut into pieces of `piece` elements, and a program copies `pieces` of those."""
+
+    piece: int
+    pieces: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of a piece, within the copy engine's limit on each axis."""
+        inner = math.gcd(self.piece, LONGEST_BOX)
+        return self.piece // inner, inner
+
+    def __str__(self) -> str:
+        return f"{self.pieces} copies of {self.piece} elements in flight"
+
+
+def _row(addressing: Addressing) -> Term:
+    """The last labels of x, as far as they are taken whole and are also the last of what is read."""
+    pairs = zip(addressing.x[::-1], addressing.read[::-1])
+    whole = set(addressing.window) - addressing.picked
+    shared = itertools.takewhile(lambda pair: pair[0] == pair[1] and pair[0] in whole, pairs)
+    return tuple(label for label, _ in shared)[::-1]
+
+
+def _sizes(problem: Problem) -> dict[str, int]:
+    addressing = problem.spec.addressing
+    return addressing.sizes(problem.operands[0], problem.operands[-len(addressing.indices) :])
+
+
+def _width(problem: Problem) -> int:
+    return volume(_row(problem.spec.addressing), _sizes(problem))
+
+
+def _moved_dtype(problem: Problem) -> np.dtype:
+    return problem.operands[isinstance(problem.spec, Scatter)].dtype
+
+
+def _declines(problem: Problem, gpu: Gpu) -> str | None:
+    if refusal := hopper_refusal(gpu):
+        return refusal
+    for dtype in (problem.result.dtype, _moved_dtype(problem)):
+        if dtype not in (*COPIED_FLOATS, jnp.int32):
+            return f"the kernels serve float16, bfloat16, float32 and int32, not {dtype}"
+    row_bytes = _width(problem) * min(problem.result.dtype.itemsize, _moved_dtype(problem).itemsize)
+    if row_bytes < NARROWEST_BYTES or row_bytes % LINE_BYTES:
+        wanted = f"{NARROWEST_BYTES} bytes or more, in multiples of {LINE_BYTES}"
+        return f"the kernels copy contiguous rows of {wanted}, and these have {row_bytes}"
+    longest = max(problem.operands[0].size, volume(problem.spec.addressing.read, _sizes(problem)))
+    if longest // math.gcd(_width(problem), LONGEST_BOX) >= 2**31 - MOST_ROWS:
+        return "the copy engine counts pieces of rows in int32, and there are too many"
+    return None
+
+
+def _scatter_declines(problem: Problem, gpu: Gpu) -> str | None:
+    spec: Scatter = problem.spec
+    if spec.reduction not in ("update", "add"):
+        return f'the kernel can "update" and "add", but not "{spec.reduction}"'
+    if spec.reduction == "add" and not (spec.include_self or spec.blank):
+        return "the reducing store always includes the old value"
+    if spec.reduction == "add" and problem.deterministic and not spec.addressing.is_unique:
+        return "reducing stores land in no fixed order, and deterministic=True needs one"
+    return _declines(problem, gpu)
+
+
+def _tilings(problem: Problem, gpu: Gpu) -> list[Tiles]:
+    width, itemsize = _width(problem), min(problem.result.dtype.itemsize, _moved_dtype(problem).itemsize)
+    lengths = range(LINE_BYTES // itemsize, LONGEST_COPY_BYTES // itemsize + 1, LINE_BYTES // itemsize)
+    piece = max(length for length in lengths if width % length == 0)
+    # Several programs share a multiprocessor, so that one's copies in overlap another's copies out.
+    counts = (min(kib * 1024 // (piece * itemsize) // 2 * 2, MOST_ROWS) for kib in (16, 32, 8))
+    return [Tiles(piece, count) for count in dict.fromkeys(counts)]
+
+
+def _row_numbers(problem: Problem, indices: Sequence[Any]) -> jax.Array:
+    """For each row that is read or written, in order, its number among the rows of x, or PADDING."""
+    narrow = problem.spec.addressing.without(_row(problem.spec.addressing))
+    shape = problem.operands[0].shape[: len(narrow.x)]
+    operands = (jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape), *indices)
+    reading = Problem(Gather(narrow, np.int32(PADDING).tobytes()), types_of(operands))
+    return xla.gather(reading, *operands).ravel()
+
+
+def _piece_numbers(rows: jax.Array, width: int, tiles: Tiles) -> jax.Array:
+    """A line for each program. Pieces of padding come out negative."""
+    pieces = (
+        rows[:, None] * (width // tiles.piece) + jnp.arange(width // tiles.piece, dtype=jnp.int32)
+    ).ravel()
+    return jnp.pad(pieces, (0, -pieces.size % tiles.pieces), constant_values=PADDING).reshape(
+        -1, tiles.pieces
+    )
+
+
+def _gather(problem: Problem, tiles: Tiles, launcher: MosaicLauncher, x: Any, *indices: Any) -> jax.Array:
+    from jaxops._backends.pallas.rows_kernels import Plan, gather_scratch, jaxops_gather_hopper
+
+    shape, result = tiles.shape, problem.result
+    numbers = _piece_numbers(_row_numbers(problem, indices), _width(problem), tiles)
+    output = ArrayType((result.size // tiles.piece, *shape), x.dtype)
+    plan = Plan(tiles.pieces, shape, x.dtype)
+    launch = MosaicLaunch(jaxops_gather_hopper, gather_scratch, plan, len(numbers), output)
+    fill = jnp.full(shape, problem.spec.fill_value(x.dtype))
+    return launcher(launch, [numbers, fill, x.reshape(-1, *shape)]).reshape(result.shape)
+
+
+def _scatter(
+    problem: Problem, tiles: Tiles, launcher: MosaicLauncher, x: Any, updates: Any, *indices: Any
+) -> jax.Array:
+    from jaxops._backends.pallas.rows_kernels import Plan, jaxops_scatter_hopper, scatter_scratch
+
+    spec: Scatter = problem.spec
+    read, sizes, width = spec.addressing.read, _sizes(problem), _width(problem)
+    rows, adds = _row_numbers(problem, indices), spec.reduction == "add"
+    if not (adds or spec.addressing.is_unique):
+        rows = jnp.where(is_last(rows, x.size // width, is_sorted=False), rows, PADDING)
+    numbers = _piece_numbers(rows, width, tiles)
+    x = cast(x, accumulator_dtype(x.dtype)) if adds else x
+    # The kernel widens 16-bit floats itself, which saves a copy of the updates.
+    updates = updates if adds and accumulator_dtype(updates.dtype) == x.dtype else cast(updates, x.dtype)
+    updates = jnp.broadcast_to(align(updates, spec.updates, read), [sizes[label] for label in read])
+    x, updates = x.reshape(-1, *tiles.shape), updates.reshape(-1, *tiles.shape)
+
+    def send(numbers: jax.Array, into: jax.Array, reduction: str | None) -> jax.Array:
+        plan = Plan(tiles.pieces, tiles.shape, updates.dtype, updates.dtype != into.dtype, reduction)
+        launch = MosaicLaunch(jaxops_scatter_hopper, scatter_scratch, plan, len(numbers), None)
+        return launcher(launch, [numbers, updates, into])
+
+    if adds and launcher.interpret:
+        # The interpreter has no reducing store. Each piece lands apart, and XLA adds them up.
+        apart = jnp.where(
+            numbers < 0, PADDING, jnp.arange(numbers.size, dtype=jnp.int32).reshape(numbers.shape)
+        )
+        landed = send(apart, jnp.zeros((numbers.size, *tiles.shape), x.dtype), None)
+        x = x.at[numbers.ravel()].add(landed, mode="drop", wrap_negative_indices=False)
+    else:
+        x = send(numbers, x, "add" if adds else None)
+    return cast(x.reshape(problem.result.shape), problem.result.dtype)
+
+
+GATHER = Kernel(_declines, lambda problem, gpu: UNMEASURED, _tilings, _gather)
+SCATTER = Kernel(_scatter_declines, lambda problem, gpu: UNMEASURED, _tilings, _scatter)

@@ -1,0 +1,105 @@
+"""When the Triton kernel serves a contraction, and how it is launched."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._backends.triton.dense import cost
+from jaxops._backends.triton.dense.tiles import Tiles
+from jaxops._backends.triton.dense.tiling import ranked_tiles
+from jaxops._backends.triton.launch import Launch, Launcher, triton_dtype
+from jaxops._backends.xla.dense import apply_epilogue
+from jaxops._core.arrays import KERNEL_FLOATS, ArrayType, accumulator_dtype, ceil_div
+from jaxops._core.devices import MAX_PROGRAMS, Gpu
+from jaxops._core.operation import Kernel, Problem, Verdict
+from jaxops._ops.dense.layout import LHS, arithmetic_of, layout_of
+from jaxops._ops.dense.spec import Contraction
+
+# Under this, tensors stay in the cache and launches dominate, so fusing with neighbours matters more.
+SMALLEST_BYTES = 4 << 20
+# A kernel call keeps XLA from fusing across it, so it must win by a margin.
+MARGIN = 1.15
+
+
+class Sum(NamedTuple):
+    """The kernel's loop and epilogue."""
+
+    shape: tuple[int, ...]
+    as_matrices: bool
+    # Triton would transpose it in 4-byte copies. Any arithmetic on it makes them 16, via registers.
+    left_in_registers: bool
+    precision: str
+    steps: int
+    splits: int
+    steps_each: int
+    result_tiles: int
+    result_size: int
+    scaled: bool
+    has_addend: bool
+
+
+def _declines(problem: Problem, gpu: Gpu) -> str | None:
+    if other := [dtype for dtype in problem.dtypes if dtype not in KERNEL_FLOATS]:
+        return f"the kernel serves float16, bfloat16, float32 and float64, not {other[0]}"
+    if isinstance(refusal := arithmetic_of(problem), str):
+        return refusal
+    if max(problem.result.size, layout_of(problem).extents["K"]) > 64 * MAX_PROGRAMS:
+        return "the result or the sum has over 2^37 elements"
+    return None
+
+
+def _tilings(problem: Problem, gpu: Gpu) -> tuple[Tiles, ...]:
+    return ranked_tiles(layout_of(problem), gpu)
+
+
+def _verdict(problem: Problem, gpu: Gpu) -> Verdict:
+    layout = layout_of(problem)
+    if sum(layout.nbytes) < SMALLEST_BYTES:
+        return Verdict(False, f"under {SMALLEST_BYTES >> 20} MiB, launches cost more than transposes")
+    if min(layout.extents[group] for group in "MNK") == 1:
+        return Verdict(False, "XLA fuses a product with no matrix in it, and copies nothing")
+    if not (copied := cost.copied_by_xla(layout)):
+        return Verdict(False, "it is a plain matmul, which XLA runs without a copy")
+    moving, computing = cost.roofline_seconds(layout, gpu)
+    if computing > moving:
+        return Verdict(False, "it is compute-bound, where cuBLAS outweighs the transposes")
+    ours, theirs = cost.kernel_seconds(_tilings(problem, gpu)[0]), cost.xla_seconds(layout, gpu)
+    copies = sum(layout.nbytes[tensor] for tensor in copied) / 2**20
+    times = f"{ours * 1e6:.0f} us against {theirs * 1e6:.0f} us"
+    reason = f"modelled at {times} for XLA, which transposes {copies:.0f} MiB"
+    return Verdict(ours * MARGIN < theirs, reason)
+
+
+def _run(problem: Problem, tiles: Tiles, launcher: Launcher, *operands: jax.Array) -> jax.Array:
+    from jaxops._backends.triton.dense.kernels import jaxops_contract
+    from jaxops._backends.triton.dense.views import views
+
+    spec: Contraction = problem.spec
+    lhs, rhs, *epilogue = spec.unpack(operands)
+    layout, result, whole = tiles.layout, problem.result, tiles.splits == 1
+    total = accumulator_dtype(layout.arithmetic.dtype)
+    groups = "KBMN" if not layout.is_matrix_work else "BMN" if tiles.shape["B"] > 1 else "MN"
+    loop = Sum(
+        shape=tuple(tiles.shape[group] for group in groups),
+        as_matrices=layout.is_matrix_work,
+        left_in_registers=layout.lies_across_the_sum(LHS),
+        precision=layout.arithmetic.mode,
+        steps=tiles.steps,
+        splits=tiles.splits,
+        steps_each=ceil_div(tiles.steps, tiles.splits),
+        result_tiles=tiles.result_tiles,
+        result_size=result.size,
+        scaled=whole and spec.scaled,
+        has_addend=whole and spec.addend is not None,
+    )
+    dtypes = {"FACTOR": triton_dtype(layout.arithmetic.dtype), "TOTAL": triton_dtype(total)}
+    output = result if whole else ArrayType((tiles.splits, *result.shape), total)
+    constants = {**views(tiles), "SUM": loop, **dtypes}
+    launch = Launch(jaxops_contract, tiles.programs, (output,), constants, tiles.warps, tiles.stages)
+    factors = (rhs, lhs) if tiles.swapped else (lhs, rhs)
+    (out,) = launcher(launch, (*factors, *(epilogue if whole else [None] * 3)))
+    return out if whole else apply_epilogue(spec, jnp.sum(out, 0), *epilogue)
+
+
+KERNEL = Kernel(_declines, _verdict, _tilings, _run)

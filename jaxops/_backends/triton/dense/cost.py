@@ -1,0 +1,113 @@
+"""Two models of time: one ranks tiles, and a coarser one sets the kernel against XLA."""
+
+import itertools
+import math
+
+from jaxops._backends.triton.dense.tiles import Tiles
+from jaxops._core.arrays import ceil_div
+from jaxops._core.devices import LAUNCH_SECONDS, LINE_BYTES, SECTOR_BYTES, Gpu
+from jaxops._ops.dense.layout import GROUPS, LHS, OUT, RHS, TENSORS, Layout
+
+MEMORY_LATENCY = 0.6e-6
+STEP_SECONDS = 40e-9  # the address arithmetic and barriers of one trip round the loop
+CACHE_SPEEDUP = 1.7  # L2 bandwidth over that of device memory
+# The share of a tensor core's peak that a Triton kernel is assumed to reach; XLA is credited with all.
+KERNEL_EFFICIENCY = 0.6
+
+
+def _arithmetic_seconds(tiles: Tiles) -> float:
+    """Padding included, at the peak rate of the unit that does the work."""
+    layout, gpu = tiles.layout, tiles.gpu
+    flops = 2 * math.prod(tiles.shape.values()) * tiles.result_tiles * tiles.steps
+    if layout.is_matrix_work:
+        return flops / layout.arithmetic.rate(gpu)
+    return flops / (gpu.double_flops / 2 if layout.arithmetic.dtype.itemsize == 8 else gpu.single_flops)
+
+
+def _scratch_seconds(tiles: Tiles) -> float:
+    if tiles.splits == 1:
+        return 0
+    return LAUNCH_SECONDS + 2 * tiles.splits * tiles.layout.nbytes[OUT] / tiles.gpu.bandwidth
+
+
+def _matrix_unit_slowdown(tiles: Tiles) -> float:
+    layout, shape = tiles.layout, tiles.shape
+    if not layout.is_matrix_work:
+        return 4  # broadcasts pass through shared memory
+    # Hopper's warpgroup instructions need 64 rows of one matrix.
+    slowdown = 1.0 if shape["B"] == 1 and shape["M"] >= 64 else 2.0
+    if layout.lies_across_the_sum(RHS):
+        slowdown *= 1 + 64 / shape["M"]
+    return slowdown
+
+
+def tile_seconds(tiles: Tiles) -> float:
+    """Device memory, cache, arithmetic and latency overlap, but not perfectly."""
+    layout, gpu = tiles.layout, tiles.gpu
+    cached, scattered = 0.0, 1.0
+    for tensor, pieces in zip(TENSORS, tiles.pieces):
+        # An operand is read once for each tile of the group that it lacks.
+        lacking = (s.count for s in tiles.strands if tensor != OUT and tensor not in GROUPS[s.group])
+        sectors, lines = pieces.overfetch(SECTOR_BYTES), pieces.overfetch(LINE_BYTES)
+        narrow = 1 + 0.25 / tiles.vector_length(tensor)
+        cached += layout.nbytes[tensor] * math.prod(lacking) * (0.75 * sectors + 0.25 * lines) * narrow
+        scattered += 1 - 1 / sectors
+    slots = gpu.cores * tiles.resident
+    waits = 2 + ceil_div(tiles.steps, tiles.splits) / max(tiles.stages - 1, 1)
+    limits = (
+        sum(layout.nbytes) / gpu.bandwidth,
+        cached / (CACHE_SPEEDUP * gpu.bandwidth),
+        _arithmetic_seconds(tiles) * _matrix_unit_slowdown(tiles) / KERNEL_EFFICIENCY
+        + tiles.result_tiles * tiles.steps * STEP_SECONDS / gpu.cores,
+    )
+    idle = ceil_div(tiles.programs, gpu.cores) * gpu.cores / tiles.programs
+    times = [*(limit * idle for limit in limits), ceil_div(tiles.programs, slots) * waits * MEMORY_LATENCY]
+    # With no long loop to pipeline, only other programs can hide one's loads and stores.
+    exposed = 0.15 + (0.85 if tiles.steps < 4 else 0.15) / tiles.resident
+    return (max(times) + exposed * (sum(times) - max(times))) * scattered + _scratch_seconds(tiles)
+
+
+def kernel_seconds(tiles: Tiles) -> float:
+    """The slower of the sectors touched and the padded flops, on the multiprocessors in use."""
+    touched = sum(
+        size * pieces.overfetch(SECTOR_BYTES) for size, pieces in zip(tiles.layout.nbytes, tiles.pieces)
+    )
+    busy = max(touched / tiles.gpu.bandwidth, _arithmetic_seconds(tiles) / KERNEL_EFFICIENCY)
+    return LAUNCH_SECONDS + busy * max(tiles.gpu.cores / tiles.programs, 1) + _scratch_seconds(tiles)
+
+
+def copied_by_xla(layout: Layout) -> list[int]:
+    """The fewest tensors that must be transposed to leave a matmul. XLA strides over batch axes."""
+
+    def order(tensor: int, group: str) -> list[str]:
+        return [axis.name for axis in layout.axes_of[tensor] if axis.group == group]
+
+    def is_matrix(tensor: int) -> bool:
+        groups = [group for group, _ in itertools.groupby(axis.group for axis in layout.axes_of[tensor])]
+        return groups[0] != "B" and all(groups.count(group) <= 1 for group in "MNK")
+
+    def agree(first: int, second: int) -> bool:
+        shared = (group for group in "MNK" if first in GROUPS[group] and second in GROUPS[group])
+        return all(order(first, group) == order(second, group) for group in shared)
+
+    usable = (
+        kept
+        for count in range(len(TENSORS) + 1)
+        for kept in itertools.combinations(filter(is_matrix, (LHS, RHS, OUT)), count)
+        if all(itertools.starmap(agree, itertools.combinations(kept, 2)))
+    )
+    best = max(usable, key=lambda kept: sum(layout.nbytes[tensor] for tensor in kept))
+    return [tensor for tensor in TENSORS if tensor not in best]
+
+
+def roofline_seconds(layout: Layout, gpu: Gpu) -> tuple[float, float]:
+    """The least time that the bytes take, and that the flops take."""
+    return sum(layout.nbytes) / gpu.bandwidth, layout.flops / layout.arithmetic.rate(gpu)
+
+
+def xla_seconds(layout: Layout, gpu: Gpu) -> float:
+    """A matmul at the roofline, and a read and a write of each transposed tensor."""
+    copies = sum(
+        LAUNCH_SECONDS + 2 * layout.nbytes[tensor] / gpu.bandwidth for tensor in copied_by_xla(layout)
+    )
+    return LAUNCH_SECONDS + max(roofline_seconds(layout, gpu)) + copies

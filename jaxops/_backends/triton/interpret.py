@@ -1,0 +1,181 @@
+"""Run a real Triton kernel on the CPU, with every memory access checked.
+
+This builds on `triton.runtime.interpreter`, which is private: the public switch, TRITON_INTERPRET,
+holds for a whole process and needs PyTorch.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import triton
+import triton.language as tl
+from triton.runtime import interpreter
+
+from jaxops._backends.triton.launch import TRITON_LOCK, Launch, fill_unused
+
+_builder = interpreter.interpreter_builder
+_Handle = interpreter.TensorHandle
+
+# Programs run in an order drawn from this, since a GPU promises none.
+grid_order = random.Random(0)
+
+# Called with "load", "store" or "atomic", the argument's position, and the elements reached.
+Observer = Callable[[str, int, np.ndarray], None]
+
+
+class KernelFault(RuntimeError):
+    """A kernel did what would corrupt memory or leave garbage on a GPU."""
+
+
+class _Memory:
+    """Gives each argument an address range of its own, so a stray pointer cannot land in a neighbour."""
+
+    _SPAN_BITS = 48
+
+    def __init__(self, launch: Launch, buffers: Sequence[np.ndarray], observe: Observer) -> None:
+        self.launch, self.buffers, self.observe = launch, [array.reshape(-1) for array in buffers], observe
+
+    def pointer(self, position: int) -> Any:
+        name = self.buffers[position].dtype.name
+        kind = tl.pointer_type(getattr(tl, "int1" if name == "bool" else name))
+        address = (2 * position + 1) << (self._SPAN_BITS - 1)
+        return tl.tensor(_Handle(np.array([address], np.uint64), kind), kind)
+
+    def resolve(self, access: str, pointers: Any, mask: Any) -> Any:
+        """The host addresses of the pointers that `mask` lets through."""
+        active = np.broadcast_to(mask.data, pointers.data.shape).astype(bool)
+        addresses = pointers.data[active].astype(np.int64)
+        host = np.zeros(pointers.data.shape, np.uint64)
+        if addresses.size:
+            position = min(max(int(addresses[0]) >> self._SPAN_BITS, 0), len(self.buffers) - 1)
+            buffer = self.buffers[position]
+            offsets = addresses - ((2 * position + 1) << (self._SPAN_BITS - 1))
+            elements = offsets // buffer.itemsize
+            where = f"{self.launch.kernel.__name__}: {access} of {self.launch.kernel.arg_names[position]}"
+            if (outside := elements[(elements < 0) | (elements >= buffer.size)]).size:
+                raise KernelFault(f"{where} at element {outside[0]}, outside its {buffer.size} elements")
+            if access != "load" and position < len(self.buffers) - len(self.launch.outputs):
+                raise KernelFault(f"{where}, which is an input")
+            self.observe(access, position, elements)
+            host[active] = offsets + buffer.ctypes.data
+        return _Handle(host, pointers.dtype)
+
+    def checked(self, access: str, method: Any, pointers_at: int, mask_at: int) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            host = self.resolve(access, args[pointers_at], args[mask_at])
+            return method(*args[:pointers_at], host, *args[pointers_at + 1 :], **kwargs)
+
+        return call
+
+
+def _values(handle: Any) -> np.ndarray:
+    return handle.data.view(jnp.bfloat16) if handle.dtype.scalar == tl.bfloat16 else handle.data
+
+
+def _cast(source: Any, to: Any, *_: Any) -> Any:
+    """The interpreter holds bfloat16 as uint16, and its own casts truncate."""
+    if to.scalar == tl.bfloat16:
+        return _Handle(_values(source).astype(jnp.bfloat16).view(np.uint16), to.scalar)
+    return _Handle(_values(source).astype(interpreter._get_np_dtype(to)), to.scalar)
+
+
+def _dot(lhs: Any, rhs: Any, total: Any, *_: Any) -> Any:
+    product = _values(lhs).astype(total.data.dtype) @ _values(rhs).astype(total.data.dtype)
+    return _Handle(product + total.data, total.dtype.scalar)
+
+
+def _splat(block: Any, scalar: Any) -> Any:
+    """The interpreter would turn the result of a scalar comparison back into integers."""
+    return _Handle(np.full(block.shape, scalar.data.reshape(())), scalar.dtype.scalar)
+
+
+def _scan(scan: Any, inputs: Sequence[Any]) -> list[Any]:
+    """By doubling, a tile at a time. The interpreter's own scan calls Python for every element."""
+    arrays = [np.moveaxis(tensor.handle.data, scan.axis, 0).copy() for tensor in inputs]
+    length = len(arrays[0])
+    for distance in (1 << level for level in range(length.bit_length() - 1)):
+        earlier = [scan.to_tensor(np.roll(array, distance, 0), x.dtype) for array, x in zip(arrays, inputs)]
+        later = [scan.to_tensor(array, x.dtype) for array, x in zip(arrays, inputs)]
+        for array, combined in zip(arrays, scan.combine_fn(*earlier, *later)):
+            array[distance:] = combined.handle.data[distance:]
+    return [scan.to_tensor(np.moveaxis(array, 0, scan.axis), x.dtype) for array, x in zip(arrays, inputs)]
+
+
+@functools.cache
+def _as_python(function: Callable[..., Any]) -> Callable[..., Any]:
+    return interpreter.InterpretedFunction(function).rewrite()
+
+
+def _call_nested(function: Any, *args: Any, **kwargs: Any) -> Any:
+    return _as_python(function.fn)(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _interpreting(memory: _Memory) -> Iterator[None]:
+    replacements = {
+        "create_masked_load": memory.checked("load", _builder.create_masked_load, 0, 1),
+        "create_masked_store": memory.checked("store", _builder.create_masked_store, 0, 2),
+        "create_atomic_rmw": memory.checked("atomic", _builder.create_atomic_rmw, 1, 3),
+        "cast_impl": _cast,
+        "create_fp_to_fp": _cast,
+        "create_dot": _dot,
+        "create_splat": _splat,
+        "options": dataclasses.replace(_builder.options, sanitize_overflow=False),
+    }
+    with contextlib.ExitStack() as stack:
+        # Triton's own library functions reach the builtins through triton.language.core.
+        for function in (memory.launch.kernel.fn, tl.standard.zeros.fn):
+            stack.callback(interpreter._patch_lang(function).restore)
+        stack.enter_context(mock.patch.multiple(_builder, **replacements))
+        stack.enter_context(mock.patch.object(triton.JITFunction, "__call__", _call_nested))
+        stack.enter_context(mock.patch.object(interpreter.ScanOps, "generic_scan", _scan))
+        # Triton 3.6's own conversion, which run-time loop bounds use, fails under NumPy 2.5.
+        stack.enter_context(mock.patch.object(tl.tensor, "__index__", lambda self: self.handle.data.item()))
+        stack.enter_context(np.errstate(all="ignore"))
+        yield
+
+
+def run_programs(
+    launch: Launch, buffers: Sequence[np.ndarray], programs: Iterable[int], observe: Observer
+) -> None:
+    """Run some of a launch's programs on contiguous host buffers: its inputs, then its outputs."""
+    memory = _Memory(launch, buffers, observe)
+    with TRITON_LOCK, _interpreting(memory):
+        _builder.set_grid_dim(launch.programs, 1, 1)
+        for program in programs:
+            _builder.set_grid_idx(program, 0, 0)
+            _call_nested(launch.kernel, *map(memory.pointer, range(len(buffers))), **launch.constants)
+
+
+def _run_on_host(launch: Launch, *inputs: Any) -> list[np.ndarray]:
+    buffers = [np.ascontiguousarray(array) for array in inputs]
+    outputs = [np.zeros(*output) for output in launch.outputs]
+    written = [np.zeros(output.size, bool) for output in outputs]
+    if launch.in_place:
+        outputs[0][...], written[0][:] = inputs[-1], True
+
+    def observe(access: str, position: int, elements: np.ndarray) -> None:
+        if access == "store":
+            written[position - len(inputs)][elements] = True
+
+    programs = grid_order.sample(range(launch.programs), launch.programs)
+    run_programs(launch, [*buffers, *outputs], programs, observe)
+    for name, done in zip(launch.kernel.arg_names[len(inputs) :], written):
+        if not done.all():
+            raise KernelFault(
+                f"{launch.kernel.__name__}: element {done.argmin()} of {name} was never written"
+            )
+    return outputs
+
+
+def launch_on_host(launch: Launch, inputs: Sequence[Any]) -> Sequence[jax.Array]:
+    outputs = [jax.ShapeDtypeStruct(*output) for output in launch.outputs]
+    return jax.pure_callback(functools.partial(_run_on_host, launch), outputs, *fill_unused(inputs))

@@ -1,0 +1,112 @@
+"""Launch a Triton kernel through any supported jax-triton. Imported only when one is lowered."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import jax
+
+from jaxops._core.arrays import ArrayType
+from jaxops._core.devices import Gpu
+
+# The interpreter patches triton.language for the whole process, so nothing may compile meanwhile.
+TRITON_LOCK = threading.RLock()
+
+# The oldest PTX that has each architecture's instructions. Triton's default is its own ptxas's
+# newest, which the older ptxas of a CUDA 12 install refuses.
+_PTX_VERSIONS = {80: 83, 86: 83, 87: 83, 89: 84, 90: 83, 100: 87, 103: 88, 120: 87, 121: 88}
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """A kernel over a one-dimensional grid.
+
+    Its parameters are a pointer for each input, one for each output, then the constants. With
+    `in_place` the first output starts as the last input, whose own pointer must not be used.
+    An input of None is a pointer that the kernel never follows. Constants may be nested named tuples.
+    """
+
+    kernel: Any
+    programs: int
+    outputs: tuple[ArrayType, ...]
+    constants: Mapping[str, Any]
+    warps: int = 4
+    stages: int = 1
+    in_place: bool = False
+
+
+Launcher = Callable[[Launch, Sequence[Any]], Sequence[jax.Array]]
+
+
+def triton_dtype(dtype: Any) -> Any:
+    import triton.language as tl
+
+    return getattr(tl, dtype.name)
+
+
+def fill_unused(inputs: Sequence[Any]) -> list[Any]:
+    """jax-triton 0.3 drops None arguments, so some real buffer stands in for them."""
+    stand_in = next(array for array in inputs if array is not None)
+    return [stand_in if array is None else array for array in inputs]
+
+
+def _marked_constant(value: Any) -> Any:
+    """Triton 3.6 forgets that the parts of a constant tuple are constants, unless each says so."""
+    import triton.language as tl
+
+    if not isinstance(value, tuple):
+        return tl.constexpr(value)
+    parts = list(map(_marked_constant, value))
+    if hasattr(value, "_make"):
+        return tl.constexpr(value._make(parts))
+    is_shape = all(isinstance(part, int) for part in value)
+    return tl.tuple(parts) if is_shape else tl.constexpr(tuple(parts))
+
+
+def launch_on_gpu(gpu: Gpu, launch: Launch, inputs: Sequence[Any]) -> Sequence[jax.Array]:
+    import jax_triton
+
+    inputs = fill_unused(inputs)
+    outputs = [jax.ShapeDtypeStruct(*output) for output in launch.outputs]
+    common = {
+        "kernel": launch.kernel,
+        "name": launch.kernel.__name__,
+        "grid": (launch.programs,),
+        "num_warps": launch.warps,
+        "num_stages": launch.stages,
+        "compute_capability": gpu.compute_capability,
+        **launch.constants,
+    }
+    if jax_triton.__version_info__ < (0, 4):
+        common |= {
+            name: _marked_constant(value).value
+            for name, value in launch.constants.items()
+            if hasattr(value, "_make")
+        }
+        aliases = {len(inputs) - 1: 0} if launch.in_place else {}
+        return jax_triton.triton_call(*inputs, out_shape=outputs, input_output_aliases=aliases, **common)
+    common["backend_options"] = {"enable_fp_fusion": True}
+    if not launch.in_place:
+        return jax_triton.triton_call(*inputs, out_type=outputs, **common)
+    buffer = jax.new_ref(inputs[-1])
+    rest = jax_triton.triton_call(*inputs[:-1], inputs[0], buffer, out_type=outputs[1:], **common)
+    return [jax.freeze(buffer), *rest]
+
+
+@contextlib.contextmanager
+def compiling_triton(gpu: Gpu) -> Iterator[None]:
+    """Surround the lowering of `launch_on_gpu`."""
+    # jax-triton 0.3 cannot pass a PTX version on, so it is set where Triton reads its options.
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    with TRITON_LOCK:
+        parse = CUDABackend.parse_options
+
+        def with_version(backend: Any, options: Mapping[str, Any]) -> Any:
+            return parse(backend, {**options, "ptx_version": _PTX_VERSIONS.get(gpu.compute_capability)})
+
+        with mock.patch.object(CUDABackend, "parse_options", with_version):
+            yield

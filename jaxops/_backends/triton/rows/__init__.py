@@ -1,0 +1,1 @@
+"""The kernels that gather, scatter and reduce rows."""

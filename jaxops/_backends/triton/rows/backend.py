@@ -1,0 +1,83 @@
+"""When the Triton kernels serve a gather or a scatter, and by which method."""
+
+import jax.numpy as jnp
+
+from jaxops._backends.triton.rows import launches as triton_launches
+from jaxops._backends.triton.rows.launches import ATOMICS, RUNS, SORTED_RUNS, STORES, total_dtype
+from jaxops._backends.triton.rows.tiling import Tiles, copy_tilings, run_tilings
+from jaxops._core.devices import Gpu
+from jaxops._core.operation import Kernel, Problem, Verdict
+from jaxops._ops.index.layout import layout_of
+from jaxops._ops.index.spec import Scatter
+
+MOST_ENTRIES = 2**31 - 2**16  # counted in int32, with room for the last tile
+# Under this, the two or three launches of a reduction cost more than XLA's atomics do.
+SMALLEST_BYTES = 4 << 20
+# From this width on, sorting the indices costs less than a second pass over the rows.
+WIDE_ROW_BYTES = 256
+
+
+def _declines(problem: Problem, gpu: Gpu) -> str | None:
+    if any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in problem.dtypes):
+        return "the kernels serve real dtypes only"
+    layout = layout_of(problem)
+    if max(layout.values.length, layout.width) > MOST_ENTRIES:
+        return f"the kernels take up to {MOST_ENTRIES:,} entries of up to as many elements"
+    return (
+        None if layout.space.is_representable else "choosing among 2^31 or more places needs jax_enable_x64"
+    )
+
+
+def _rounds(problem: Problem) -> bool:
+    """Whether the order of a scatter's updates can change its result."""
+    return problem.spec.reduction in ("add", "mul", "exp") and jnp.issubdtype(
+        problem.result.dtype, jnp.floating
+    )
+
+
+def _methods(problem: Problem) -> list[str]:
+    spec: Scatter = problem.spec
+    plain = spec.reduction in ("add", "mul", "min", "max")
+    if spec.reduction == "update" or (spec.addressing.is_unique and plain):
+        return [STORES]
+    if spec.addressing.is_sorted:
+        return [RUNS]
+    if not plain or spec.reduction == "mul" or (problem.deterministic and _rounds(problem)):
+        return [SORTED_RUNS]
+    return [ATOMICS, SORTED_RUNS]
+
+
+def _scatter_tilings(problem: Problem, gpu: Gpu) -> list[Tiles]:
+    layout, methods = layout_of(problem), _methods(problem)
+    if methods == [STORES]:
+        return copy_tilings(layout, STORES)
+    paired = problem.spec.reduction in ("exp", "argmin", "argmax")
+    words = max(total_dtype(dtype).itemsize for dtype in problem.dtypes[:2]) // 4 * (2 if paired else 1)
+    return [tiles for method in methods for tiles in run_tilings(layout, method, words, gpu)]
+
+
+def _scatter_verdict(problem: Problem, gpu: Gpu) -> Verdict:
+    layout, method = layout_of(problem), _methods(problem)[0]
+    row_bytes = layout.width * layout.itemsize
+    if method == STORES:
+        return Verdict(False, "no rows are combined, and XLA fuses plain stores with their neighbours")
+    if problem.deterministic and _rounds(problem):
+        return Verdict(True, "it is deterministic, for which XLA needs a scan and copies of the data")
+    if layout.values.length * row_bytes < SMALLEST_BYTES:
+        return Verdict(False, f"under {SMALLEST_BYTES >> 20} MiB, launches cost more than atomics")
+    if method == RUNS:
+        return Verdict(True, "sorted rows combine in registers, where XLA's atomics would collide")
+    if method == SORTED_RUNS and row_bytes >= WIDE_ROW_BYTES:
+        return Verdict(
+            True, "XLA has no single atomic for this reduction, and the rows are wide enough to sort"
+        )
+    return Verdict(False, "XLA's atomics do as well, and fuse with their neighbours")
+
+
+GATHER = Kernel(
+    _declines,
+    lambda problem, gpu: Verdict(False, "XLA fuses a gather with its neighbours"),
+    lambda problem, gpu: copy_tilings(layout_of(problem), "loads"),
+    triton_launches.gather,
+)
+SCATTER = Kernel(_declines, _scatter_verdict, _scatter_tilings, triton_launches.scatter)

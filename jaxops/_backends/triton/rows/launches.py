@@ -1,0 +1,214 @@
+"""The sequences of launches that make up a gather or a scatter on the Triton kernels."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops._backends.triton.launch import Launch, Launcher, triton_dtype
+from jaxops._backends.triton.rows.tiling import Tiles, copy_tilings
+from jaxops._core.arrays import KERNEL_FLOATS, ArrayType, accumulator_dtype, cast, ceil_div
+from jaxops._core.operation import Problem
+from jaxops._ops.index.keys import PADDING, identity, is_last, sort_keys
+from jaxops._ops.index.layout import Layout, Rows, dense_rows, layout_of
+from jaxops._ops.index.spec import Scatter
+
+STORES, ATOMICS, RUNS, SORTED_RUNS = "plain stores", "atomics", "reduce runs", "sort the indices, reduce runs"
+# Entries are sorted this many at a time before atomics, so that a hot target gets few of them.
+LOCAL_SORT = 1024
+
+
+class Tile(NamedTuple):
+    width: int
+    rows: int
+    columns: int
+    steps: int = 1
+    streams: int = 1
+
+
+class Step(NamedTuple):
+    """What one launch of a scatter does with its rows."""
+
+    reduction: str
+    reads_x: bool
+    ordered: bool = False  # rows are reached through a sort's order
+    paired: bool = False
+    has_seconds: bool = False
+    final: bool = False
+    identity: Any = 0
+    per_batch: int = 1
+    pair_stride: int = 0
+
+
+class Source(NamedTuple):
+    """A kernel, and how it comes by its rows: its first inputs, their layout, and the function that loads."""
+
+    arrays: tuple[Any, ...]
+    rows: Any
+    load: Any
+    kernel: Any
+
+
+def _stored(array: jax.Array, rows: Rows, kernel: Any) -> Source:
+    from jaxops._backends.triton.rows.kernels import stored_rows
+
+    return Source((array,), rows, stored_rows, kernel)
+
+
+def loadable(array: jax.Array) -> jax.Array:
+    """Triton's pointers do not reach bools, 8-bit floats or integers of under a byte alike on all GPUs."""
+    if array.dtype in KERNEL_FLOATS or array.dtype.kind in "iu":
+        return array
+    return cast(array, jnp.float32 if jnp.issubdtype(array.dtype, jnp.floating) else jnp.int8)
+
+
+def total_dtype(dtype: np.dtype) -> np.dtype:
+    if jnp.issubdtype(dtype, jnp.floating):
+        return accumulator_dtype(dtype)
+    return np.dtype("int32") if dtype.itemsize < 4 else dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class Scattering:
+    spec: Scatter
+    layout: Layout
+    tiles: Tiles
+    launcher: Launcher
+
+    def launch(
+        self,
+        kernel: Any,
+        inputs: list[Any],
+        rows: Rows,
+        step: Step,
+        total: np.dtype,
+        scratch: Any = (),
+        **more: Any,
+    ) -> Any:
+        tiles, width, x = self.tiles, self.layout.width, inputs[-1]
+        tile = Tile(width, tiles.rows, tiles.columns, tiles.steps, tiles.streams)
+        constants = {
+            "X": self.layout.x,
+            "VALUES": rows,
+            "TILE": tile,
+            "STEP": step,
+            "TOTAL": triton_dtype(total),
+            **more,
+        }
+        outputs = (ArrayType(x.shape, x.dtype), *scratch)
+        programs = tiles.programs(rows.length, width)
+        return self.launcher(Launch(kernel, programs, outputs, constants, tiles.warps, in_place=True), inputs)
+
+    def store(self, x: Any, updates: Any, keys: Any, rows: Rows, reads_x: bool) -> jax.Array:
+        from jaxops._backends.triton.rows.kernels import jaxops_scatter_unique
+
+        step = Step(self.spec.reduction, reads_x)
+        return self.launch(jaxops_scatter_unique, [updates, keys, x], rows, step, total_dtype(x.dtype))[0]
+
+    def with_atomics(self, x: Any, source: Source, keys: Any) -> jax.Array:
+        reduction, rows, total = self.spec.reduction, source.rows, total_dtype(x.dtype)
+        if not (self.spec.include_self or self.spec.blank):
+            clearing = dataclasses.replace(self, tiles=copy_tilings(self.layout, STORES)[0])
+            everywhere = Rows(rows.length, (), (), 0, False)
+            x = clearing.store(x, jnp.asarray(identity(reduction, x.dtype)), keys, everywhere, reads_x=False)
+        block = min(LOCAL_SORT, keys.size)
+        blocks = jnp.pad(keys, (0, -keys.size % block), constant_values=jnp.iinfo(keys.dtype).max)
+        keys, order = (array.ravel() for array in sort_keys(blocks.reshape(-1, block)))
+        as_integers = reduction != "add" and jnp.issubdtype(total, jnp.floating)
+        wide = _ordered_bits(cast(x, total), reduction) if as_integers else cast(x, total)
+        inputs = [*source.arrays, keys, order, wide]
+        (wide,) = self.launch(source.kernel, inputs, rows, Step(reduction, True), total, LOAD=source.load)
+        return cast(lax.bitcast_convert_type(_flip_negatives(wide), total) if as_integers else wide, x.dtype)
+
+    def by_runs(self, x: Any, source: Source, keys: Any, order: Any) -> jax.Array:
+        from jaxops._backends.triton.rows.kernels import jaxops_scatter_sorted
+
+        reduction, layout = self.spec.reduction, self.layout
+        is_arg = reduction.startswith("arg")
+        total = total_dtype(source.arrays[0].dtype if is_arg else x.dtype)
+        second = x.dtype if is_arg else total
+        step = Step(
+            reduction,
+            self.spec.reads_x,
+            paired=is_arg or reduction == "exp",
+            identity=identity(reduction, total).item(),
+            per_batch=layout.per_batch,
+            pair_stride=layout.pair_stride,
+        )
+        seconds = None
+        while not step.final:
+            chunks = ceil_div(source.rows.length, self.tiles.chunk)
+            step = step._replace(
+                ordered=order is not None, has_seconds=seconds is not None, final=chunks == 1
+            )
+            edges, shape = dense_rows(2 * chunks, layout.width), (2 * chunks, layout.width)
+            scratch = [(shape[:1], keys.dtype), (shape, total), (shape if step.paired else (1,), second)]
+            x, keys, totals, seconds = self.launch(
+                source.kernel,
+                [*source.arrays, seconds, keys, order, x],
+                source.rows,
+                step,
+                total,
+                [ArrayType(*array) for array in scratch],
+                LOAD=source.load,
+                EDGES=edges,
+                SECOND=triton_dtype(second),
+            )
+            source, order = _stored(totals, edges, jaxops_scatter_sorted), None
+        return x
+
+
+def _flip_negatives(bits: jax.Array) -> jax.Array:
+    return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
+
+
+def _ordered_bits(x: jax.Array, reduction: str) -> jax.Array:
+    """The encoding of the kernel's function of this name. Atomics compare integers only."""
+    bits = lax.bitcast_convert_type(x, np.dtype(f"int{8 * x.dtype.itemsize}"))
+    limits = jnp.iinfo(bits.dtype)
+    return jnp.where(x != x, limits.max if reduction == "max" else limits.min, _flip_negatives(bits))
+
+
+def scatter(
+    problem: Problem, tiles: Tiles, launcher: Launcher, x: jax.Array, updates: jax.Array, *indices: jax.Array
+) -> jax.Array:
+    from jaxops._backends.triton.rows.kernels import jaxops_scatter_atomic, jaxops_scatter_sorted
+
+    spec: Scatter = problem.spec
+    layout = layout_of(problem)
+    scattering = Scattering(spec, layout, tiles, launcher)
+    keys = layout.space.keys(indices, layout.order)
+    x, updates = loadable(x), loadable(updates)
+    if tiles.method == STORES:
+        if not spec.addressing.is_unique:
+            keys = jnp.where(is_last(keys, layout.space.count, spec.addressing.is_sorted), keys, PADDING)
+        x = scattering.store(x, updates, keys, layout.values, spec.reads_x)
+    elif tiles.method == ATOMICS:
+        x = scattering.with_atomics(x, _stored(updates, layout.values, jaxops_scatter_atomic), keys)
+    else:
+        keys, order = sort_keys(keys) if tiles.method == SORTED_RUNS else (keys, None)
+        x = scattering.by_runs(x, _stored(updates, layout.values, jaxops_scatter_sorted), keys, order)
+    return cast(x, problem.result.dtype)
+
+
+def gather(
+    problem: Problem, tiles: Tiles, launcher: Launcher, x: jax.Array, *indices: jax.Array
+) -> jax.Array:
+    from jaxops._backends.triton.rows.kernels import jaxops_gather
+
+    layout = layout_of(problem)
+    x, fill = loadable(x), loadable(jnp.asarray(problem.spec.fill_value(x.dtype)))
+    constants = {
+        "X": layout.x,
+        "VALUES": layout.values,
+        "TILE": Tile(layout.width, tiles.rows, tiles.columns),
+    }
+    programs = tiles.programs(layout.values.length, layout.width)
+    launch = Launch(
+        jaxops_gather, programs, (ArrayType(problem.result.shape, x.dtype),), constants, tiles.warps
+    )
+    (out,) = launcher(launch, [x, layout.space.keys(indices, layout.order), fill])
+    return cast(out, problem.result.dtype)

@@ -1,0 +1,72 @@
+"""How a gather or scatter is cut into programs."""
+
+import math
+from typing import NamedTuple
+
+from jaxops._core.arrays import ceil_div, ceil_power_of_two
+from jaxops._core.devices import SECTOR_BYTES, Gpu
+from jaxops._ops.index.layout import Layout
+
+WARP_BYTES = 512  # 32 threads with 16 bytes each
+SHORTEST_CHUNK = 32
+
+
+class Tiles(NamedTuple):
+    """A chunk is `steps` tiles of `rows` by `columns`. A program takes `streams` chunks side by side."""
+
+    method: str
+    rows: int
+    columns: int
+    warps: int
+    steps: int = 1
+    streams: int = 1
+
+    @property
+    def chunk(self) -> int:
+        return self.rows * self.steps
+
+    def programs(self, entries: int, width: int) -> int:
+        return ceil_div(entries, self.chunk * self.streams) * ceil_div(width, self.columns)
+
+    def __str__(self) -> str:
+        steps = f", {self.streams} x {self.steps} to a program" if self.steps * self.streams > 1 else ""
+        warps = f"{self.warps} warp{'s' * (self.warps > 1)}"
+        return f"{self.method}, {self.rows} rows by {self.columns}{steps}, {warps}"
+
+
+def _columns(layout: Layout, most: int) -> int:
+    """Few where it is the rows that lie side by side in memory."""
+    along_rows = layout.values.row and layout.values.row[0][2] == 1
+    return min(ceil_power_of_two(layout.width), 4 if along_rows else most)
+
+
+def copy_tilings(layout: Layout, method: str) -> list[Tiles]:
+    """For kernels in which rows do not meet."""
+    tilings = []
+    for elements, warps in ((2048, 4), (1024, 4), (4096, 8), (512, 2)):
+        columns = _columns(layout, elements // 2)
+        rows = min(elements // columns // (2 if columns < 4 else 1), ceil_power_of_two(layout.values.length))
+        tilings.append(Tiles(method, rows, columns, warps))
+    return list(dict.fromkeys(tilings))
+
+
+def run_tilings(layout: Layout, method: str, words: int, gpu: Gpu) -> list[Tiles]:
+    """For kernels that combine runs of rows, in `words` registers for each element.
+
+    One warp to a program keeps a scan free of barriers. Threads that a row leaves over take chunks of
+    their own, so that each holds whole columns and the scan needs no shuffles either. Only rows of
+    under a sector are spread over the warp, since separate chunks would waste most of each access.
+    """
+    entries, tilings = layout.values.length, []
+    columns = _columns(layout, min(WARP_BYTES // layout.itemsize, 256 // words))
+    vector = math.gcd(layout.width, WARP_BYTES // 32 // layout.itemsize)
+    streams = max(32 * vector // columns, 1) if columns * layout.itemsize >= SECTOR_BYTES else 1
+    for elements, programs_per_core in ((1024, 64), (512, 64), (1024, 16), (512, 256)):
+        most_rows = max(min(elements // words // columns // streams, 256 // words), 2)
+        rows = min(most_rows, max(ceil_power_of_two(entries), 2))
+        # Long chunks leave less to combine afterwards; short ones spread the work.
+        wanted = entries * ceil_div(layout.width, columns) // (gpu.cores * programs_per_core * streams)
+        chunk = min(max(ceil_power_of_two(wanted), 4 * SHORTEST_CHUNK), 1024)
+        chunk = min(chunk, max(ceil_power_of_two(entries), SHORTEST_CHUNK))
+        tilings.append(Tiles(method, rows, columns, 1, max(chunk // rows, 1), streams))
+    return list(dict.fromkeys(tilings))

@@ -1,0 +1,1 @@
+"""The kernels for contractions with indices: sums of products, and grouped matmuls."""

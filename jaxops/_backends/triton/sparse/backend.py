@@ -1,0 +1,108 @@
+"""When the Triton kernels serve a contraction with indices, and by which method."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._backends.triton.launch import Launcher
+from jaxops._backends.triton.rows.backend import MOST_ENTRIES, SMALLEST_BYTES
+from jaxops._backends.triton.rows.launches import ATOMICS, RUNS, SORTED_RUNS, STORES, total_dtype
+from jaxops._backends.triton.sparse import tiling
+from jaxops._backends.triton.sparse.grouped_launches import GroupedLayout, run_grouped
+from jaxops._backends.triton.sparse.launches import as_scatter, run_products
+from jaxops._backends.xla.sparse_whole import CHUNK_ELEMENTS, gathered_elements
+from jaxops._core.arrays import KERNEL_FLOATS
+from jaxops._core.devices import Gpu
+from jaxops._core.labels import volume
+from jaxops._core.operation import Kernel, Problem, Verdict
+from jaxops._core.precision import Arithmetic
+from jaxops._ops.sparse.grouping import grouping_of
+from jaxops._ops.sparse.layout import ProductLayout
+from jaxops._ops.sparse.spec import MOST_OPERANDS, Sparse
+
+
+def _grouped_layout(problem: Problem) -> GroupedLayout | None:
+    spec: Sparse = problem.spec
+    grouping = grouping_of(spec, spec.sizes(problem.operands))
+    dtypes = (*problem.dtypes[: len(spec.factors)], spec.dtype)
+    if grouping is None or any(dtype not in KERNEL_FLOATS for dtype in dtypes):
+        return None
+    layout = GroupedLayout(problem, grouping)
+    fits = layout.ordering.length <= MOST_ENTRIES and layout.ordering.space.is_representable
+    return layout if fits and isinstance(layout.arithmetic, Arithmetic) else None
+
+
+def _declines(problem: Problem, gpu: Gpu) -> str | None:
+    spec: Sparse = problem.spec
+    if any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in problem.dtypes):
+        return "the kernels serve real dtypes only"
+    if max(len(spec.factors), len(spec.indices)) > MOST_OPERANDS:
+        return f"a step has at most {MOST_OPERANDS} arrays and as many one-hots; leave `optimize` out"
+    layout = ProductLayout(problem)
+    axes = layout.axes
+    if max(map(axes.size, (axes.row, axes.column, axes.depth))) > MOST_ENTRIES:
+        return f"the kernels take up to {MOST_ENTRIES:,} entries of up to as many elements"
+    is_addressable = layout.ordering.space.is_representable
+    return None if is_addressable else "choosing among 2^31 or more places needs jax_enable_x64"
+
+
+def _must_repeat(problem: Problem) -> bool:
+    return problem.deterministic and jnp.issubdtype(problem.spec.dtype, jnp.floating)
+
+
+def _grouped_method(layout: GroupedLayout) -> str:
+    spec: Sparse = layout.problem.spec
+    if layout.grouping.matrix == layout.output:
+        return tiling.MATRICES
+    if all(x in spec.output or layout.axes.sizes[x] == 1 for x in (*layout.axes.row, *layout.axes.batch)):
+        return tiling.ROWS_BY_STORES
+    return tiling.ROWS_BY_SORTING if _must_repeat(layout.problem) else tiling.ROWS_BY_ATOMICS
+
+
+def _tilings(problem: Problem, gpu: Gpu) -> list[Any]:
+    if grouped := _grouped_layout(problem):
+        arithmetic = grouped.arithmetic
+        assert isinstance(arithmetic, Arithmetic)
+        itemsize, method = max(dtype.itemsize for dtype in grouped.factor_dtypes), _grouped_method(grouped)
+        return tiling.grouped_tilings(grouped.axes, grouped.grouping, method, arithmetic, itemsize, gpu)
+    layout, words = ProductLayout(problem), total_dtype(problem.spec.dtype).itemsize // 4
+    if not layout.rows_meet:
+        return tiling.store_tilings(layout, words)
+    methods = [RUNS]
+    if layout.ordering.needs_sort:
+        methods = [SORTED_RUNS] if _must_repeat(problem) else [ATOMICS, SORTED_RUNS]
+    places = as_scatter(layout)[1]
+    return [tiles for method in methods for tiles in tiling.run_tilings(layout, places, method, words, gpu)]
+
+
+def _verdict(problem: Problem, gpu: Gpu) -> Verdict:
+    spec: Sparse = problem.spec
+    sizes = spec.sizes(problem.operands)
+    if _grouped_layout(problem) and volume((*spec.entries, *spec.window), sizes) <= CHUNK_ELEMENTS:
+        return Verdict(False, "so few products cost less than sorting the rows by their matrix")
+    if _grouped_layout(problem):
+        return Verdict(True, "rows that share a matrix go through tensor cores, with no copy of them")
+    method = _tilings(problem, gpu)[0].method
+    if method == STORES:
+        if spec.pools and gathered_elements(spec, sizes) * spec.dtype.itemsize >= SMALLEST_BYTES:
+            return Verdict(True, "XLA would store the gathered rows before it sums them")
+        return Verdict(False, "no rows are combined, and XLA fuses the gathers into the sum")
+    if _must_repeat(problem) and spec.scatters:
+        return Verdict(True, "it is deterministic, for which XLA needs a scan and copies of the data")
+    if volume(spec.reach(spec.output), sizes) * spec.dtype.itemsize < SMALLEST_BYTES:
+        return Verdict(False, f"under {SMALLEST_BYTES >> 20} MiB of rows, launches cost more than atomics")
+    if method == RUNS:
+        return Verdict(True, "rows in order combine in registers, where XLA's atomics would collide")
+    return Verdict(
+        False, "XLA fuses it into one kernel with atomics; .prepare() the one-hot to do without them"
+    )
+
+
+def _run(problem: Problem, tiles: Any, launcher: Launcher, *operands: jax.Array) -> jax.Array:
+    if grouped := _grouped_layout(problem):
+        return run_grouped(grouped, tiles, launcher, *operands)
+    return run_products(problem, tiles, launcher, *operands)
+
+
+KERNEL = Kernel(_declines, _verdict, _tilings, _run)

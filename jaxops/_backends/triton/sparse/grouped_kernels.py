@@ -1,0 +1,149 @@
+"""Matrix work in Triton. A program takes a piece of one group's rows, and gathers them as it loads."""
+
+import triton
+import triton.language as tl
+
+from jaxops._backends.triton.library import offsets_of
+from jaxops._backends.triton.sparse.access import load_indices, row_offsets
+
+
+@triton.jit
+def _piece(pieces: tl.tensor, BLOCKS: tl.constexpr, G: tl.constexpr) -> tuple:
+    """Programs that share a piece's rows are neighbours, so that they find them in the cache."""
+    program = tl.program_id(0)
+    number = program // (BLOCKS * G.batches)
+    group, start, stop = (
+        tl.load(pieces + 3 * number),
+        tl.load(pieces + 3 * number + 1),
+        tl.load(pieces + 3 * number + 2),
+    )
+    return number, group, start, stop, program // BLOCKS % G.batches, program % BLOCKS
+
+
+@triton.jit
+def _entries(indices: tl.tuple, order: tl.tensor, rank: tl.tensor, stop: tl.tensor, G: tl.constexpr) -> tuple:
+    row = tl.load(order + rank, rank < stop, 0) if G.permuted else tl.where(rank < stop, rank, 0)
+    chosen, live = load_indices(indices, row, row, 1, G.indices)
+    return row, chosen, live & (rank < stop)
+
+
+@triton.jit
+def _rows(
+    array: tl.tensor, chosen: tl.tuple, row: tl.tensor, batch: tl.tensor, ACCESS: tl.constexpr
+) -> tl.tensor:
+    return array + (row_offsets(chosen, row, ACCESS) + offsets_of(batch, ACCESS.batch, ACCESS.wide))
+
+
+@triton.jit
+def _scaled(
+    values: tl.tensor, scales: tl.tuple, chosen: tl.tuple, row: tl.tensor, batch: tl.tensor, G: tl.constexpr
+) -> tl.tensor:
+    for s in tl.static_range(len(G.scales)):
+        values *= tl.load(_rows(scales[s], chosen, row, batch, G.scales[s])).to(values.dtype)
+    return values
+
+
+@triton.jit
+def _times_matrix(
+    left: tl.tensor,
+    matrix: tl.tensor,
+    column: tl.tensor,
+    depth_stop: tl.tensor,
+    G: tl.constexpr,
+    TILE: tl.constexpr,
+    FACTOR: tl.constexpr,
+    TOTAL: tl.constexpr,
+) -> tl.tensor:
+    total = tl.zeros((TILE.rows, TILE.columns), TOTAL)
+    matrix += offsets_of(column, G.matrix.column, G.matrix.wide)
+    for start in range(0, depth_stop, TILE.depth):
+        depth = start + tl.arange(0, TILE.depth)
+        across, down = depth[None, :], depth[:, None]
+        a = tl.load(left + offsets_of(across, G.left.depth, G.left.wide), across < G.depth, 0)
+        b = tl.load(
+            matrix + offsets_of(down, G.matrix.depth, G.matrix.wide), (down < G.depth) & (column < G.width), 0
+        )
+        total = tl.dot(a.to(FACTOR), b.to(FACTOR), total, input_precision=G.precision, out_dtype=TOTAL)
+    return total
+
+
+# fmt: off
+@triton.jit
+def jaxops_grouped_rows(
+    left: tl.tensor, matrix: tl.tensor, right: tl.tensor, s0: tl.tensor, s1: tl.tensor,
+    i0: tl.tensor, i1: tl.tensor, i2: tl.tensor, i3: tl.tensor,
+    order: tl.tensor, pieces: tl.tensor, old: tl.tensor, out: tl.tensor,
+    OUT: tl.constexpr, G: tl.constexpr, TILE: tl.constexpr, FACTOR: tl.constexpr, TOTAL: tl.constexpr,
+) -> None:
+    """Rows times their matrix; or, for `G.scores`, the dot product of that with the rows of `right`."""
+    blocks: tl.constexpr = (G.width + TILE.columns - 1) // TILE.columns
+    number, group, start, stop, batch, block = _piece(pieces, 1 if G.scores else blocks, G)
+    slot = tl.arange(0, TILE.rows)[:, None]
+    row, chosen, live = _entries((i0, i1, i2, i3), order, start + slot, stop, G)
+    left = _rows(left, chosen, row, batch, G.left)
+    matrix = _rows(matrix, (), group, batch, G.matrix)
+    depth_stop = tl.where(start < stop, G.depth, 0)
+    if G.scores:
+        right = _rows(right, chosen, row, batch, G.right)
+        total = tl.zeros((TILE.rows, 1), TOTAL)
+        for first in range(0, G.width, TILE.columns):
+            columns = first + tl.arange(0, TILE.columns)[None, :]
+            other = tl.load(right + offsets_of(columns, G.right.column, G.right.wide), columns < G.width, 0)
+            product = _times_matrix(left, matrix, columns, depth_stop, G, TILE, FACTOR, TOTAL)
+            total += tl.sum(tl.where(columns < G.width, product * other.to(TOTAL), 0), 1, keep_dims=True)
+        column = tl.zeros((1, 1), tl.int32)
+    else:
+        column = block * TILE.columns + tl.arange(0, TILE.columns)[None, :]
+        total = _times_matrix(left, matrix, column, depth_stop, G, TILE, FACTOR, TOTAL)
+    total = _scaled(total, (s0, s1), chosen, row, batch, G)
+
+    if G.to_slots:
+        row = number * TILE.rows + slot
+    places = _rows(out, chosen, row, batch, OUT) + offsets_of(column, OUT.column, OUT.wide)
+    if G.to_slots:
+        tl.store(places, tl.where(live, total, 0), column < G.width)
+    elif G.atomic:
+        tl.atomic_add(places, total, live & (column < G.width), sem="relaxed")
+    else:
+        tl.store(places, total.to(out.dtype.element_ty), live & (column < G.width))
+
+
+@triton.jit
+def jaxops_grouped_matrices(
+    left: tl.tensor, right: tl.tensor, s0: tl.tensor, s1: tl.tensor,
+    i0: tl.tensor, i1: tl.tensor, i2: tl.tensor, i3: tl.tensor,
+    order: tl.tensor, pieces: tl.tensor, out: tl.tensor, extra: tl.tensor,
+    EXTRA: tl.constexpr, G: tl.constexpr, TILE: tl.constexpr, FACTOR: tl.constexpr, TOTAL: tl.constexpr,
+) -> None:
+    """The sum over a piece of left^T right. A group's first piece goes to `out`, its others to `extra`."""
+    blocks: tl.constexpr = (G.width + TILE.columns - 1) // TILE.columns
+    tiles: tl.constexpr = (G.depth + TILE.depth - 1) // TILE.depth * blocks
+    number, group, start, stop, batch, block = _piece(pieces, tiles, G)
+    depth = block // blocks * TILE.depth + tl.arange(0, TILE.depth)
+    column = block % blocks * TILE.columns + tl.arange(0, TILE.columns)[None, :]
+    total = tl.zeros((TILE.depth, TILE.columns), TOTAL)
+    for first in range(start, stop, TILE.rows):
+        rank = first + tl.arange(0, TILE.rows)[:, None]
+        row, chosen, live = _entries((i0, i1, i2, i3), order, rank, stop, G)
+        a = _rows(left, chosen, row, batch, G.left) + offsets_of(depth[None, :], G.left.depth, G.left.wide)
+        b = _rows(right, chosen, row, batch, G.right) + offsets_of(column, G.right.column, G.right.wide)
+        a, b = tl.load(a, live & (depth < G.depth), 0), tl.load(b, live & (column < G.width), 0)
+        if len(G.scales) > 0:
+            a = tl.where(live, _scaled(a.to(TOTAL), (s0, s1), chosen, row, batch, G), 0)
+        if G.precision != "ieee":  # Triton would transpose in 4-byte copies; arithmetic makes them 16
+            a, b = a + 0.0, b + 0.0
+        a, b = tl.trans(a.to(FACTOR)), b.to(FACTOR)
+        total = tl.dot(a, b, total, input_precision=G.precision, out_dtype=TOTAL)
+
+    depth = depth[:, None]
+    mask = (depth < G.depth) & (column < G.width)
+    is_first = tl.load(pieces + 3 * (number - 1), number > 0, -1) != group
+    within = offsets_of(depth, G.matrix.depth, G.matrix.wide)
+    within = within + offsets_of(column, G.matrix.column, G.matrix.wide)
+    tl.store(_rows(out, (), group, batch, G.matrix) + within, total.to(out.dtype.element_ty), mask & is_first)
+    if len(EXTRA.column) > 0:
+        spare = _rows(extra, (), number - group - 1, batch, EXTRA)
+        tl.store(spare + (depth * G.width + column), total, mask & ~is_first)
+    else:
+        tl.store(extra, 0, tl.program_id(0) == 0)
+# fmt: on

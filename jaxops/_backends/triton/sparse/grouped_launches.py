@@ -1,0 +1,227 @@
+"""Launch the kernels for matrix work."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops._backends.triton.launch import Launch, Launcher, triton_dtype
+from jaxops._backends.triton.rows.backend import SCATTER
+from jaxops._backends.triton.sparse.launches import padded
+from jaxops._backends.triton.sparse.tiling import MATRICES, ROWS_BY_ATOMICS, ROWS_BY_SORTING, GroupedTiles
+from jaxops._core.arrays import ArrayType, Labelled, accumulator_dtype, cast, ceil_div, sum_to, types_of
+from jaxops._core.labels import Label, Term, fresh_label
+from jaxops._core.operation import Problem
+from jaxops._core.precision import Arithmetic, kernel_arithmetic
+from jaxops._ops.index.spec import Scatter
+from jaxops._ops.sparse.grouping import Grouping
+from jaxops._ops.sparse.layout import Access, Axes
+from jaxops._ops.sparse.ordering import Ordering, Pieces
+from jaxops._ops.sparse.spec import Index, Sparse
+
+# A deterministic sum stores rows before it sorts them, this many elements at a time.
+SLAB_ELEMENTS = 1 << 24
+
+
+class Grouped(NamedTuple):
+    left: Access
+    matrix: Access
+    right: Access
+    scales: tuple[Access, ...]
+    indices: tuple[Access, ...]
+    batches: int
+    depth: int
+    width: int
+    precision: str
+    permuted: bool
+    scores: bool
+    atomic: bool
+    to_slots: bool
+
+
+class Tile(NamedTuple):
+    rows: int
+    depth: int
+    columns: int
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupedLayout:
+    problem: Problem
+    grouping: Grouping
+
+    @functools.cached_property
+    def ordering(self) -> Ordering:
+        spec, sizes = self.problem.spec, self.problem.spec.sizes(self.problem.operands)
+        return Ordering(spec, sizes, spec.tensors[self.grouping.matrix], self.grouping.rows)
+
+    @functools.cached_property
+    def axes(self) -> Axes:
+        ordering, grouping = self.ordering, self.grouping
+        return Axes(
+            ordering.spec, ordering.sizes, ordering.entries, grouping.column, grouping.depth, grouping.batch
+        )
+
+    @property
+    def output(self) -> int:
+        return len(self.problem.spec.factors)
+
+    @property
+    def scales(self) -> list[int]:
+        main = (self.grouping.left, self.grouping.matrix, self.grouping.right)
+        return [at for at in range(self.output) if at not in main]
+
+    @property
+    def factor_dtypes(self) -> list[np.dtype]:
+        other = self.grouping.right if self.grouping.matrix == self.output else self.grouping.matrix
+        return [self.problem.dtypes[at] for at in (self.grouping.left, other)]
+
+    @property
+    def arithmetic(self) -> Arithmetic | str:
+        return kernel_arithmetic(self.problem.spec.precision, self.factor_dtypes, self.problem.spec.dtype)
+
+
+class _Launches:
+    def __init__(
+        self, layout: GroupedLayout, tiles: GroupedTiles, launcher: Launcher, operands: Sequence[Any]
+    ) -> None:
+        self.layout, self.tiles, self.launcher = layout, tiles, launcher
+        self.spec: Sparse = layout.problem.spec
+        self.factors, self.indices, orders = self.spec.unpack(operands)
+        keys, self.order = layout.ordering.in_order(self.indices, orders)
+        self.pieces = layout.ordering.pieces(keys, tiles.longest)
+        arithmetic = layout.arithmetic
+        assert isinstance(arithmetic, Arithmetic)
+        self.arithmetic, self.total = arithmetic, accumulator_dtype(arithmetic.dtype)
+        self.slot = fresh_label("slot", layout.axes.sizes)
+
+    @functools.cached_property
+    def grouped(self) -> Grouped:
+        layout, axes, tensors = self.layout, self.layout.axes, self.spec.tensors
+        grouping, term = layout.grouping, layout.ordering.term
+        by_key = dataclasses.replace(axes, row=tuple(term[axis] for axis, _ in layout.ordering.space.axes))
+        return Grouped(
+            axes.access(tensors[grouping.left]),
+            by_key.access(term)._replace(steps=()),
+            axes.access(tensors[grouping.right]),
+            tuple(axes.access(tensors[at]) for at in layout.scales),
+            axes.indices,
+            batches=axes.size(axes.batch),
+            depth=axes.size(axes.depth),
+            width=axes.size(axes.column),
+            precision=self.arithmetic.mode,
+            permuted=self.order is not None,
+            scores=layout.output not in (grouping.matrix, grouping.right),
+            atomic=self.tiles.method == ROWS_BY_ATOMICS,
+            to_slots=self.tiles.method == ROWS_BY_SORTING,
+        )
+
+    def _launch(
+        self,
+        kernel: Any,
+        blocks: int,
+        main: Sequence[int],
+        pieces: Pieces,
+        last: Sequence[Any],
+        outputs: Any,
+        **more: Any,
+    ) -> Sequence[jax.Array]:
+        tiles, factors = self.tiles, [*self.factors, None]
+        constants = {
+            "G": self.grouped,
+            "TILE": Tile(tiles.rows, tiles.depth, tiles.columns),
+            "FACTOR": triton_dtype(self.arithmetic.dtype),
+            "TOTAL": triton_dtype(self.total),
+            **more,
+        }
+        programs = len(pieces.group) * self.grouped.batches * blocks
+        in_place = any(array is not None for array in last)
+        launch = Launch(kernel, programs, outputs, constants, tiles.warps, tiles.stages, in_place)
+        scales = padded([factors[at] for at in self.layout.scales], 2)
+        table = jnp.stack(pieces, -1)
+        inputs = [*(factors[at] for at in main), *scales, *padded(self.indices), self.order, table, *last]
+        return self.launcher(launch, inputs)
+
+    def _rows(self, pieces: Pieces, out: ArrayType, access: Access, old: Any = None) -> jax.Array:
+        from jaxops._backends.triton.sparse.grouped_kernels import jaxops_grouped_rows
+
+        grouping = self.layout.grouping
+        blocks = 1 if self.grouped.scores else ceil_div(self.grouped.width, self.tiles.columns)
+        main = (grouping.left, grouping.matrix, grouping.right)
+        return self._launch(jaxops_grouped_rows, blocks, main, pieces, [old], (out,), OUT=access)[0]
+
+    def _scratch(self, slots: int, window: Term) -> tuple[Term, ArrayType, Access]:
+        term, sizes = (self.slot, *window), {**self.layout.axes.sizes, self.slot: slots}
+        access = dataclasses.replace(self.layout.axes, sizes=sizes, row=(self.slot,)).access(term)
+        return term, ArrayType(tuple(sizes[label] for label in term), self.total), access._replace(steps=())
+
+    def _add(self, total: Any, rows: Labelled, at: dict[Label, Labelled], is_sorted: bool) -> jax.Array:
+        """Add rows to the output at the positions given, with no atomics."""
+        places = {label: at[label].array.ravel() for label in self.spec.output if label in at}
+        indices = tuple(Index(label, (self.slot,), self.layout.axes.sizes[label]) for label in places)
+        addressing = dataclasses.replace(self.spec, indices=indices).addressing(
+            self.spec.output, (self.slot,)
+        )
+        scatter = Scatter(dataclasses.replace(addressing, is_sorted=is_sorted), rows.term, "add")
+        operands = [total, rows.array, *places.values(), lax.iota(jnp.int32, len(rows.array))]
+        problem = Problem(scatter, types_of(operands), deterministic=True)
+        return SCATTER.run(problem, SCATTER.tilings(problem, self.tiles.gpu)[0], self.launcher, *operands)
+
+    def rows(self) -> jax.Array:
+        shape = self.layout.problem.result.shape
+        out = ArrayType(shape, self.total if self.grouped.atomic else self.spec.dtype)
+        return self._rows(self.pieces, out, self.layout.axes.access(self.spec.output), jnp.zeros(*out))
+
+    def rows_by_sorting(self) -> jax.Array:
+        axes, longest = self.layout.axes, self.tiles.longest
+        window = axes.batch if self.grouped.scores else (*axes.batch, *axes.column)
+        count = len(self.pieces.group)
+        slabs = ceil_div(count, max(SLAB_ELEMENTS // (longest * axes.size(window)), 1))
+        term, scratch, access = self._scratch(ceil_div(count, slabs) * longest, window)
+        kept = (self.slot, *(label for label in window if label in self.spec.output))
+
+        def add_slab(total: jax.Array, pieces: Pieces) -> tuple[jax.Array, None]:
+            at, _ = self.layout.ordering.of_pieces(pieces, longest, (), self.indices, self.order)
+            rows = Labelled(sum_to(self._rows(pieces, scratch, access), term, kept), kept)
+            return self._add(total, rows, at, False), None
+
+        zeros = jnp.zeros(self.layout.problem.result.shape, self.total)
+        return lax.scan(add_slab, zeros, self.pieces.in_steps(ceil_div(count, slabs)))[0]
+
+    def matrices(self) -> jax.Array:
+        from jaxops._backends.triton.sparse.grouped_kernels import jaxops_grouped_matrices
+
+        axes, grouping, tiles = self.layout.axes, self.layout.grouping, self.tiles
+        extras = len(self.pieces.group) - grouping.groups
+        term, extra, access = self._scratch(
+            max(extras, 1), (*axes.batch, *axes.depth, *axes.column) * bool(extras)
+        )
+        outputs = (
+            ArrayType(self.layout.problem.result.shape, self.total if extras else self.spec.dtype),
+            extra,
+        )
+        blocks = ceil_div(self.grouped.depth, tiles.depth) * ceil_div(self.grouped.width, tiles.columns)
+        main = (grouping.left, grouping.right)
+        out, rest = self._launch(
+            jaxops_grouped_matrices, blocks, main, self.pieces, [], outputs, EXTRA=access
+        )
+        if not extras:
+            return out
+        groups = self.pieces.group
+        owners = groups[1:][jnp.nonzero(groups[1:] == groups[:-1], size=extras)]
+        return self._add(
+            out, Labelled(rest, term), self.layout.ordering.of_groups(Labelled(owners, ())), True
+        )
+
+
+def run_grouped(layout: GroupedLayout, tiles: GroupedTiles, launcher: Launcher, *operands: Any) -> jax.Array:
+    launches = _Launches(layout, tiles, launcher, operands)
+    run = {MATRICES: launches.matrices, ROWS_BY_SORTING: launches.rows_by_sorting}.get(
+        tiles.method, launches.rows
+    )
+    return cast(run(), layout.problem.spec.dtype)

@@ -1,0 +1,111 @@
+"""How a contraction with indices is cut into programs."""
+
+from typing import NamedTuple
+
+from jaxops._backends.triton.dense.tiles import VECTOR_BYTES
+from jaxops._backends.triton.rows import tiling as index_tiling
+from jaxops._backends.triton.rows.launches import STORES
+from jaxops._core.arrays import ceil_div, ceil_power_of_two
+from jaxops._core.devices import Gpu
+from jaxops._core.labels import Term
+from jaxops._core.precision import Arithmetic
+from jaxops._ops.index.layout import Layout
+from jaxops._ops.sparse.grouping import Grouping
+from jaxops._ops.sparse.layout import Axes, ProductLayout
+
+ROWS_BY_ATOMICS, ROWS_BY_STORES = "grouped matmul, atomics", "grouped matmul, plain stores"
+ROWS_BY_SORTING, MATRICES = "grouped matmul, then a sorted sum", "grouped matmul into the matrices"
+
+
+class ProductTiles(NamedTuple):
+    cut: index_tiling.Tiles
+    depth: int
+
+    @property
+    def method(self) -> str:
+        return self.cut.method
+
+    def __str__(self) -> str:
+        return f"products, {self.cut}{f', {self.depth} terms at a time' * (self.depth > 1)}"
+
+
+class GroupedTiles(NamedTuple):
+    method: str
+    rows: int
+    depth: int
+    columns: int
+    warps: int
+    stages: int
+    longest: int  # the rows of a piece
+    gpu: Gpu
+
+    def __str__(self) -> str:
+        shape = f"{self.rows} rows by {self.depth} by {self.columns}"
+        return (
+            f"{self.method}, {shape}, {self.longest} rows a piece, {self.warps} warps, {self.stages} stages"
+        )
+
+
+def _fitted(size: int, most: int, least: int = 1) -> int:
+    return max(min(ceil_power_of_two(size), most), least)
+
+
+def store_tilings(layout: ProductLayout, words: int) -> list[ProductTiles]:
+    """`words` is the registers that an element takes."""
+    axes = layout.axes
+    tilings = []
+    for elements, warps in ((2048, 4), (1024, 4), (4096, 8), (512, 2)):
+        depth = _fitted(layout.contiguous_terms, 128)
+        columns = _fitted(axes.size(axes.column), max(min(elements // words // depth, 256), 1))
+        # Narrow rows spend their registers on indices and addresses.
+        rows = _fitted(axes.size(axes.row), max(elements // words // max(depth * columns, 4), 1))
+        tilings.append(ProductTiles(index_tiling.Tiles(STORES, rows, columns, warps), depth))
+    return list(dict.fromkeys(tilings))
+
+
+def run_tilings(
+    layout: ProductLayout, places: Layout, method: str, words: int, gpu: Gpu
+) -> list[ProductTiles]:
+    depth = _fitted(layout.contiguous_terms, 4)
+    # A product holds a factor beside its running value, and more indices than a scatter does.
+    cuts = index_tiling.run_tilings(places, method, 2 * words * depth, gpu)
+    return [ProductTiles(cut, depth) for cut in cuts]
+
+
+def _moves_in_vectors(axes: Axes, term: Term, itemsize: int) -> bool:
+    """Whether a tile of the tensor lies in aligned runs of memory, so that one address serves a vector."""
+    innermost = next(label for label in reversed(term) if axes.sizes[label] > 1)
+    return innermost in (*axes.depth, *axes.column) and axes.sizes[innermost] * itemsize % VECTOR_BYTES == 0
+
+
+def grouped_tilings(
+    axes: Axes, grouping: Grouping, method: str, arithmetic: Arithmetic, itemsize: int, gpu: Gpu
+) -> list[GroupedTiles]:
+    """`itemsize` is that of the widest factor."""
+    length, depth, width, batch = map(axes.size, (axes.row, axes.depth, axes.column, axes.batch))
+    terms = (axes.spec.tensors[at] for at in (grouping.left, grouping.matrix, grouping.right))
+    # Large tiles outgrow the registers if each element has its own address, or each product several steps.
+    is_lean = all(_moves_in_vectors(axes, term, itemsize) for term in terms) and (
+        arithmetic.dtype.itemsize == 2 or arithmetic.mode == "tf32"
+    )
+    side = 128 if is_lean else 64 if arithmetic.on_tensor_cores else 32
+    # Before Hopper the factors pass through registers too, which leaves room for half as many.
+    is_direct = gpu.compute_capability >= 90
+    step = (128 if is_lean and is_direct else 64) // max(itemsize, arithmetic.dtype.itemsize, 2)
+    tilings = []
+    shapes = ((side, side), (side // 2, side), (side // 2, side // 2), (side, side // 2))
+    for tall, broad in shapes[is_lean and not is_direct :]:
+        columns = _fitted(width, broad, 16)
+        if method == MATRICES:
+            rows, deep = max(step, 16), _fitted(depth, tall, 16)
+            tiles = ceil_div(depth, deep) * ceil_div(width, columns) * batch
+            # Groups are cut only where one alone could not occupy the GPU.
+            wanted = length if tiles >= gpu.cores else max(length * tiles // (4 * gpu.cores), 4 * rows)
+            longest, result, loaded = ceil_div(wanted, rows) * rows, deep * columns, rows * (deep + columns)
+        else:
+            rows, deep = _fitted(length // grouping.groups // 2, tall, 16), _fitted(depth, step, 16)
+            longest, result, loaded = rows, rows * columns, deep * (rows + columns)
+        stages = 3 if 4 * loaded * itemsize <= gpu.shared_memory else 2
+        warps = 8 if result >= side * side // 2 and side > 32 else 4
+        tilings.append(GroupedTiles(method, rows, deep, columns, warps, stages, longest, gpu))
+    return list(dict.fromkeys(tilings))

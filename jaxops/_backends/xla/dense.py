@@ -1,0 +1,53 @@
+"""A contraction in jax.lax."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops._core.arrays import accumulator_dtype, align, cast
+from jaxops._core.operation import Problem
+from jaxops._ops.dense.spec import Contraction
+
+
+def apply_epilogue(spec: Contraction, total: Any, alpha: Any, beta: Any, addend: Any) -> jax.Array:
+    if alpha is not None:
+        total = alpha * total
+    if spec.addend is not None:
+        total = total + beta * cast(align(addend, spec.addend, spec.output), total.dtype)
+    return cast(total, spec.dtype)
+
+
+def _product_dtype(dtype: np.dtype, factors: set[np.dtype]) -> np.dtype:
+    """dot_general converts unlike factors to its result's dtype, so that must hold them."""
+    if len(factors) == 1 or not jnp.issubdtype(dtype, jnp.inexact):
+        return dtype
+    for factor in factors:
+        if jnp.issubdtype(factor, jnp.inexact):
+            needed, held = jnp.finfo(factor), jnp.finfo(dtype)
+            if needed.nmant > held.nmant or needed.maxexp > held.maxexp:
+                dtype = jnp.promote_types(accumulator_dtype(dtype), accumulator_dtype(factor))
+    return dtype
+
+
+def contract(problem: Problem, *operands: jax.Array) -> jax.Array:
+    spec: Contraction = problem.spec
+    lhs, rhs, *epilogue = spec.unpack(operands)
+    batch = [label for label in spec.output if label in spec.lhs and label in spec.rhs]
+    summed = sorted(set(spec.lhs) - set(spec.output))
+
+    def product_term(*terms: Any) -> tuple[str, ...]:
+        return (*batch, *(label for term in terms for label in term if label not in (*batch, *summed)))
+
+    terms = (spec.lhs, spec.rhs)
+    if product_term(*terms) != spec.output:  # the other order may need no transpose
+        lhs, rhs, terms = rhs, lhs, terms[::-1]
+    summed_axes, batch_axes = (
+        tuple([term.index(x) for x in group] for term in terms) for group in (summed, batch)
+    )
+    dtype = accumulator_dtype(spec.dtype) if spec.has_epilogue else spec.dtype
+    dtype = _product_dtype(dtype, {lhs.dtype, rhs.dtype})
+    total = lax.dot_general(lhs, rhs, (summed_axes, batch_axes), spec.precision, dtype)  # type: ignore[arg-type]
+    return apply_epilogue(spec, align(total, product_term(*terms), spec.output), *epilogue)

@@ -1,0 +1,108 @@
+"""A contraction with indices in jax.lax, a bounded number of entries at a time."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops._backends.triton.rows.backend import MOST_ENTRIES
+from jaxops._backends.xla.sparse_whole import CHUNK_ELEMENTS, at_once, temporary_elements
+from jaxops._core.arrays import Labelled, accumulator_dtype, cast, ceil_power_of_two
+from jaxops._core.labels import Label, fresh_label, volume
+from jaxops._core.operation import Problem
+from jaxops._ops.sparse.grouping import Grouping, grouping_of
+from jaxops._ops.sparse.ordering import Ordering, Pieces
+from jaxops._ops.sparse.spec import Index, Sparse
+
+CPU_CHUNK_ELEMENTS = 1 << 17  # to stay in a core's cache
+# Within one trip of a loop, other cores can gather the next chunks while one scatters.
+# Only long loops are unrolled, since each chunk in flight takes memory.
+CPU_UNROLL = 4
+LONGEST_PIECE = 512
+
+
+def _chunk_elements(problem: Problem) -> int:
+    return CPU_CHUNK_ELEMENTS if problem.platform == "cpu" else CHUNK_ELEMENTS
+
+
+def _in_slices(problem: Problem, operands: Sequence[Any], total: Any = None) -> jax.Array:
+    """Slice the longest label, and again if that is not enough. Add to `total` if there is one."""
+    spec: Sparse = problem.spec
+    sizes = spec.sizes(operands)
+    needed, allowed = temporary_elements(problem, sizes), _chunk_elements(problem)
+    label = max(spec.entries, key=sizes.__getitem__, default=None)
+    if needed <= allowed or label is None or sizes[label] == 1:
+        return at_once(problem, operands, total)
+    length = ceil_power_of_two(sizes[label] * allowed // needed + 1) // 2 or 1
+    adds = total is not None or label not in spec.output
+    if total is None:
+        total = jnp.zeros(spec.result(operands).shape, accumulator_dtype(spec.dtype) if adds else spec.dtype)
+
+    def with_slice(total: Any, start: Any, length: int) -> jax.Array:
+        def sliced(array: Any, term: Any) -> Any:
+            is_cut = label in term
+            return lax.dynamic_slice_in_dim(array, start, length, term.index(label)) if is_cut else array
+
+        parts = list(map(sliced, operands, spec.inputs))
+        part = _in_slices(problem, parts, sliced(total, spec.output) if adds else None)
+        if label not in spec.output:
+            return part
+        return lax.dynamic_update_slice_in_dim(
+            total, cast(part, total.dtype), start, spec.output.index(label)
+        )
+
+    steps, rest = divmod(sizes[label], length)
+    unroll = CPU_UNROLL if problem.platform == "cpu" and steps >= 8 * CPU_UNROLL else 1
+    total = lax.fori_loop(
+        0, steps, lambda at, total: with_slice(total, at * length, length), total, unroll=unroll
+    )
+    return with_slice(total, steps * length, rest) if rest else total
+
+
+def _in_groups(problem: Problem, grouping: Grouping, operands: Sequence[Any]) -> jax.Array:
+    """Order the rows by their matrix, and multiply a piece of one group's rows at a time."""
+    spec: Sparse = problem.spec
+    sizes, (factors, indices, orders) = spec.sizes(operands), spec.unpack(operands)
+    ordering = Ordering(spec, sizes, spec.tensors[grouping.matrix], grouping.rows)
+    keys, order = ordering.in_order(indices, orders)
+    # On average half of each group's last piece is padding.
+    longest = min(ceil_power_of_two(ordering.length // grouping.groups // 4 + 1), LONGEST_PIECE)
+    pieces = ordering.pieces(keys, longest)
+    batch, depth, column = (volume(x, sizes) for x in (grouping.batch, grouping.depth, grouping.column))
+    each = batch * (longest * (depth + column) + depth * column)
+    together = min(max(_chunk_elements(problem) // each, 1), len(pieces.group))
+    padded = pieces.in_steps(together)
+    is_busy = (padded.start < padded.stop).any(-1)
+    steps = jnp.max(jnp.where(is_busy, lax.iota(jnp.int32, len(is_busy)) + 1, 0))
+    piece, slot, mask = (fresh_label(stem, sizes) for stem in ("piece", "slot", "mask"))
+
+    def add_pieces(step: Any, total: jax.Array) -> jax.Array:
+        some = Pieces(*(part[step] for part in padded))
+        at, filled = ordering.of_pieces(some, longest, (piece, slot), indices, order)
+        at |= ordering.of_groups(Labelled(some.group, (piece,)))
+        used: dict[Label, Labelled] = {x: at[x] for x in at if any(x in term for term in spec.tensors)}
+        used[mask] = Labelled(jnp.where(filled, 0, -1), (piece, slot))
+        chosen = tuple(Index(label, value.term, sizes.get(label, 1)) for label, value in used.items())
+        chunk = dataclasses.replace(problem, spec=dataclasses.replace(spec, indices=chosen))
+        return at_once(chunk, [*factors, *(value.array for value in used.values())], total)
+
+    return lax.fori_loop(0, steps, add_pieces, jnp.zeros(problem.result.shape, accumulator_dtype(spec.dtype)))
+
+
+def contract(problem: Problem, *operands: jax.Array) -> jax.Array:
+    spec: Sparse = problem.spec
+    sizes = spec.sizes(operands)
+    if any(isinstance(size, int) and size == 0 for size in sizes.values()):
+        return jnp.zeros(*problem.result)
+    # A loop needs fixed sizes, and would make XLA's partitioner collect all entries on every device.
+    if problem.partitioned or not all(isinstance(size, int) for size in sizes.values()):
+        return cast(at_once(problem, operands), spec.dtype)
+    is_small = volume((*spec.entries, *spec.window), sizes) <= _chunk_elements(problem)
+    grouping = None if is_small else grouping_of(spec, sizes)
+    if grouping and volume(grouping.rows, sizes) <= MOST_ENTRIES:
+        return cast(_in_groups(problem, grouping, operands), spec.dtype)
+    is_modest = temporary_elements(problem, sizes) <= max(array.size for array in problem.operands) // 2
+    return cast((at_once if is_modest else _in_slices)(problem, operands), spec.dtype)

@@ -1,0 +1,143 @@
+"""Gather, multiply, sum and scatter all entries at once, as one would by hand."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops._backends.xla import rows as index_xla
+from jaxops._core.arrays import Labelled, accumulator_dtype, align, cast, sum_to, types_of
+from jaxops._core.labels import Label, Term, distinct, volume
+from jaxops._core.operation import Problem
+from jaxops._ops.index.spec import Gather, Scatter
+from jaxops._ops.sparse.spec import Sparse
+
+CHUNK_ELEMENTS = 1 << 23  # what an accelerator takes at once, to be worth a launch
+# A product with this many times more terms than its largest tensor has elements is worth a matmul.
+MATMUL_REUSE = 4
+# XLA's CPU backend stores a product before it sums it, but fuses a sum that is written out.
+WRITTEN_OUT_TERMS = 8
+
+
+def _is_matrix_work(spec: Sparse, sizes: dict[Label, Any]) -> bool:
+    if len(spec.factors) < 2 or not all(isinstance(size, int) for size in sizes.values()):
+        return False
+    largest = max(volume(spec.reach(term), sizes) for term in spec.tensors)
+    return volume((*spec.entries, *spec.window), sizes) >= MATMUL_REUSE * largest
+
+
+def _is_written_out(problem: Problem, sizes: dict[Label, Any]) -> bool:
+    spec: Sparse = problem.spec
+    terms = volume({*spec.entries, *spec.window} - set(spec.reach(spec.output)), sizes)
+    return (
+        problem.platform == "cpu"
+        and not problem.partitioned
+        and isinstance(terms, int)
+        and terms <= WRITTEN_OUT_TERMS
+    )
+
+
+def gathered_elements(spec: Sparse, sizes: dict[Label, int]) -> int:
+    indexed = (term for term in spec.factors if spec.given.keys() & term)
+    return max((volume(spec.reach(term), sizes) for term in indexed), default=0)
+
+
+def temporary_elements(problem: Problem, sizes: dict[Label, int]) -> int:
+    """The size of the largest array that `at_once` can be expected to hold."""
+    spec: Sparse = problem.spec
+    terms, written = volume((*spec.entries, *spec.window), sizes), volume(spec.reach(spec.output), sizes)
+    if _is_matrix_work(spec, sizes):
+        return max(volume(spec.reach(term), sizes) for term in spec.tensors)
+    if problem.platform != "cuda":
+        return max(gathered_elements(spec, sizes), written) if _is_written_out(problem, sizes) else terms
+    # On a GPU XLA fuses gathers and products into atomics or into a sum along rows, but not into both.
+    held = written if spec.scatters and (terms > written or problem.deterministic) else 0
+    return max(held, gathered_elements(spec, sizes) if spec.pools else 0)
+
+
+def _gathered(problem: Problem, term: Term, factor: Any, indices: Sequence[Any]) -> Labelled:
+    """Padding reads some row, which a mask then hides."""
+    spec: Sparse = problem.spec
+    if not (own := spec.indices_of(term, indices)):
+        return Labelled(factor, term)
+    addressing = dataclasses.replace(spec.addressing(term), in_bounds=True)
+    own = [jnp.clip(array, 0, factor.shape[addressing.picks.index(at)] - 1) for at, array in enumerate(own)]
+    gather = dataclasses.replace(problem, spec=Gather(addressing), operands=types_of([factor, *own]))
+    return Labelled(index_xla.gather(gather, factor, *own), addressing.read)
+
+
+def _masked(value: Labelled, mask: Labelled) -> Labelled:
+    term = (
+        distinct(value.term, mask.term)
+        if set(mask.term) <= set(value.term)
+        else distinct(mask.term, value.term)
+    )
+    array = align(*value, term)
+    return Labelled(jnp.where(align(*mask, term), array, jnp.zeros((), array.dtype)), term)
+
+
+def _by_matmul(spec: Sparse, rows: list[Labelled], live: Labelled, kept: Term, dtype: np.dtype) -> Labelled:
+    if is_summed := not set(live.term) <= set(kept):
+        # One factor takes the whole mask. The others lose what no live entry reads, since 0 * NaN is NaN.
+        first, *others = sorted(rows, key=lambda row: -len(set(row.term) & set(live.term)))
+        rows = [_masked(first, live)]
+        for row in others:
+            shared = tuple(label for label in live.term if label in row.term)
+            lacking = [axis for axis, label in enumerate(live.term) if label not in shared]
+            rows.append(_masked(row, Labelled(live.array.any(lacking), shared)))
+    labels = distinct(*(row.term for row in rows))
+    term = tuple(label for label in kept if label in labels)
+    arguments = [x for row in rows for x in (row.array, list(map(labels.index, row.term)))]
+    output = list(map(labels.index, term))
+    total = jnp.einsum(*arguments, output, precision=spec.precision, preferred_element_type=dtype)  # type: ignore[call-overload]
+    return Labelled(total, term) if is_summed else _masked(Labelled(total, term), live)
+
+
+def _by_products(
+    rows: list[Labelled], live: Labelled, kept: Term, dtype: np.dtype, written_out: bool
+) -> Labelled:
+    term = distinct(*sorted((row.term for row in rows), key=len, reverse=True), live.term)
+    kept = tuple(label for label in kept if label in term)
+    factors = [align(cast(row.array, dtype), row.term, term) for row in rows] or [
+        jnp.ones((1,) * len(term), dtype)
+    ]
+    product = _masked(Labelled(functools.reduce(jnp.multiply, factors), term), live)
+    for label in (label for label in term if label not in kept and written_out):
+        parts = jnp.unstack(product.array, axis=product.term.index(label))
+        product = Labelled(functools.reduce(jnp.add, parts), tuple(x for x in product.term if x != label))
+    return Labelled(sum_to(*product, kept), kept)
+
+
+def at_once(problem: Problem, operands: Sequence[Any], total: Any = None) -> jax.Array:
+    """The unrounded result for `operands`, which may be parts of the problem's, plus any `total`."""
+    spec: Sparse = problem.spec
+    sizes, (factors, indices, _) = spec.sizes(operands), spec.unpack(operands)
+    dtype, kept = accumulator_dtype(spec.dtype), spec.reach(spec.output)
+    # The scatter itself drops the padding of its own indices.
+    masking = [index for index in spec.indices if index.label not in spec.output]
+    entries = distinct(*(index.term for index in masking))
+    inside = (
+        align((array >= 0) & (array <= index.classes - 1), index.term, entries)
+        for index, array in zip(spec.indices, indices)
+        if index in masking
+    )
+    live = Labelled(functools.reduce(jnp.logical_and, inside, jnp.array(True)), entries)
+    rows = [_gathered(problem, term, factor, indices) for term, factor in zip(spec.factors, factors)]
+    wide = jnp.result_type(dtype, *factors) if jnp.issubdtype(dtype, jnp.inexact) else dtype
+    if _is_matrix_work(spec, sizes):
+        values = _by_matmul(spec, rows, live, kept, wide)
+    else:
+        values = _by_products(rows, live, kept, wide, _is_written_out(problem, sizes))
+    updates = cast(values.array, dtype)
+    if not spec.scatters:
+        updates = align(updates, values.term, spec.output)
+        return updates if total is None else lax.add(total, updates)
+    total = jnp.zeros(spec.result(operands).shape, dtype) if total is None else total
+    arrays = [total, updates, *spec.indices_of(spec.output, indices)]
+    scatter = Scatter(spec.addressing(spec.output), values.term, "add")
+    return index_xla.scatter(dataclasses.replace(problem, spec=scatter, operands=types_of(arrays)), *arrays)

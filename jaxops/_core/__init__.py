@@ -1,0 +1,1 @@
+"""What every operation and backend shares: labels, options, devices, dispatch and sharding."""

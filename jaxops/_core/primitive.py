@@ -1,0 +1,161 @@
+"""Make a JAX primitive of an operation: binding, abstract evaluation and lowering."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import mlir, xla
+from jax.sharding import NamedSharding
+
+from jaxops._backends.pallas.launch import MosaicLauncher
+from jaxops._backends.triton.launch import compiling_triton, launch_on_gpu
+from jaxops._core import sharding
+from jaxops._core.arrays import types_of
+from jaxops._core.devices import Target, gpu_target
+from jaxops._core.dispatch import Choice, choose
+from jaxops._core.operation import Operation, Problem, Spec
+from jaxops._core.options import Options
+from jaxops._core.recording import Sighting, is_recording, record
+from jaxops._core.versions import Primitive
+
+OPERATIONS: dict[Primitive, Operation] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    """A choice of backend, the problem that each device then solves, and how they share the work."""
+
+    choice: Choice
+    problem: Problem
+    partition: sharding.Partition | None
+
+
+def decide(
+    operation: Operation,
+    spec: Spec,
+    options: Options,
+    avals: Sequence[Any],
+    result: Any,
+    target: Target,
+    devices: int,
+    obstacle: str | None = None,
+) -> Decision:
+    """`devices` counts those that share the operation; inside shard_map each has its own, so it is 1."""
+    whole = local = Problem(spec, types_of(avals), options.deterministic, target.platform, devices > 1)
+    mesh, partition = result.sharding.mesh, None
+    if devices > math.prod(mesh.shape[axis] for axis in mesh.explicit_axes):
+        obstacle = (
+            obstacle or "on an automatic mesh only XLA's own operations are partitioned; use an explicit mesh"
+        )
+    elif devices > 1:
+        partition = sharding.partition(spec, avals, result)
+        local = dataclasses.replace(whole, operands=partition.shard_types(avals), partitioned=False)
+        obstacle = obstacle or partition.obstacle
+    choice = choose(operation, local, options, target, obstacle)
+    xla_per_shard = operation.xla_runs_per_shard and partition and not partition.obstacle
+    # The tuner needs the problem that a kernel would get.
+    if choice.backend != "xla" or xla_per_shard or (choice.gpu and is_recording()):
+        return Decision(choice, local, partition)
+    return Decision(choice, whole, None)
+
+
+def implementation(
+    operation: Operation, problem: Problem, choice: Choice, interpret: bool
+) -> Callable[..., jax.Array]:
+    """The chosen backend as a function of the operands."""
+    if choice.backend == "xla":
+        return functools.partial(operation.xla, problem)
+    assert choice.gpu is not None
+    launcher: Callable[..., Any] = functools.partial(launch_on_gpu, choice.gpu)
+    if choice.backend == "pallas":
+        launcher = MosaicLauncher(interpret)
+    elif interpret:
+        from jaxops._backends.triton.interpret import launch_on_host
+
+        launcher = launch_on_host
+    return functools.partial(operation.kernels[choice.backend].run, problem, choice.tiles, launcher)
+
+
+def _sharing_devices(context: Any) -> int:
+    if isinstance(context, mlir.SPMDAxisContext):
+        return math.prod(size for axis, size in context.mesh.shape.items() if axis not in context.manual_axes)
+    return context.num_devices
+
+
+def _lower(operation: Operation, ctx: Any, *operands: Any, spec: Spec, options: Options, **_: Any) -> Any:
+    module, (result,) = ctx.module_context, ctx.avals_out
+    mesh = result.sharding.mesh
+    platforms = tuple(ctx.platforms or module.platforms)
+    target = gpu_target(mesh) if platforms == ("cuda",) else Target(name := "/".join(platforms), name)
+    obstacle = "jax.export cannot hold a kernel call" if module.lowering_parameters.for_export else None
+    devices = _sharing_devices(module.axis_context)
+    decision = decide(operation, spec, options, ctx.avals_in, result, target, devices, obstacle)
+    choice = decision.choice
+
+    run = implementation(operation, decision.problem, choice, options.interpret)
+    if choice.gpu and is_recording():
+        run = record(Sighting(operation, decision.problem, options, choice.gpu, choice.backend), run)
+    if decision.partition:
+        run = decision.partition.per_shard(run, operation.across_shards, result.sharding)
+    elif mesh.explicit_axes:
+        run = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=result.sharding.spec)
+
+    def invariant(avals: Sequence[Any]) -> list[Any]:
+        # Within one device nothing varies, and kernel calls have no rule for types that do.
+        return [aval.update(manual_axis_type=jax.sharding.ManualAxisType()) for aval in avals]
+
+    with contextlib.ExitStack() as stack:
+        if mesh.explicit_axes:
+            stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
+        if choice.gpu and choice.backend == "triton" and not options.interpret:
+            stack.enter_context(compiling_triton(choice.gpu))
+        # The caller's promotion rules were applied to the operands; they do not bind the lowering.
+        stack.enter_context(jax.numpy_dtype_promotion("standard"))
+        stack.enter_context(jax.numpy_rank_promotion("allow"))
+        ctx = ctx.replace(avals_in=invariant(ctx.avals_in), avals_out=invariant(ctx.avals_out))
+        return mlir.lower_fun(run, multiple_results=False)(ctx, *operands)
+
+
+def _abstract_eval(
+    operation: Operation,
+    *avals: Any,
+    spec: Spec,
+    out_sharding: NamedSharding | None,
+    weak_type: bool,
+    **_: Any,
+) -> Any:
+    shape, dtype = spec.result(avals)
+    placed = out_sharding or sharding.infer_sharding(operation.name, spec.inputs, spec.output, avals)
+    varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
+    manual = jax.sharding.ManualAxisType(varying=varying)
+    return jax.core.ShapedArray(shape, dtype, weak_type, sharding=placed, manual_axis_type=manual)
+
+
+def define_primitive(operation: Operation) -> Primitive:
+    """The primitive `jaxops_<name>`, complete but for its derivative and batching rules."""
+    primitive = Primitive(f"jaxops_{operation.name}")
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+    primitive.def_abstract_eval(functools.partial(_abstract_eval, operation))
+    # Not cacheable: an interpreted kernel's host callback belongs to the module that it was lowered in.
+    mlir.register_lowering(primitive, functools.partial(_lower, operation), cacheable=False)
+    OPERATIONS[primitive] = operation
+    return primitive
+
+
+def bind(
+    primitive: Primitive,
+    operands: Sequence[Any],
+    spec: Spec,
+    options: Options,
+    out_sharding: NamedSharding | None = None,
+    weak_type: bool = False,
+) -> jax.Array:
+    name = OPERATIONS[primitive].name
+    operands = sharding.vary_together([sharding.fully_summed(name, operand) for operand in operands])
+    placed = out_sharding and sharding.only_splits(out_sharding)
+    result = primitive.bind(*operands, spec=spec, options=options, out_sharding=placed, weak_type=weak_type)
+    return result if placed is out_sharding else jax.reshard(result, out_sharding)

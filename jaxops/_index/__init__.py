@@ -1,1 +1,0 @@
-"""Gather and scatter, and every spelling of them."""

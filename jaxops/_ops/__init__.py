@@ -1,0 +1,1 @@
+"""The primitives: their specs, rules and stride layouts."""

@@ -1,0 +1,1 @@
+"""The gather and scatter primitives."""

@@ -1,0 +1,150 @@
+"""The JVP of `jaxops_scatter`: a scatter of tangents, each weighted by what its update contributed."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from jaxops._core.arrays import accumulator_dtype, align, cast
+from jaxops._core.primitive import bind
+from jaxops._core.sharding import cotangent_sharding
+from jaxops._ops.index.keys import is_inside
+from jaxops._ops.index.primitive import Places, scatter_p
+from jaxops._ops.index.spec import PAIR, Scatter
+
+
+@dataclasses.dataclass(frozen=True)
+class _Primal:
+    """A scatter's operands and result, with the updates laid out along what is read."""
+
+    spec: Scatter
+    places: Places
+    x: jax.Array
+    updates: jax.Array
+    result: jax.Array
+
+    @property
+    def wide(self) -> Any:
+        return accumulator_dtype(self.result.dtype)
+
+    def total(self, values: Any, dtype: Any = None) -> jax.Array:
+        addressing = self.spec.addressing
+        sizes = addressing.sizes(self.x, self.places.indices)
+        varying = [axis for axis, label in enumerate(addressing.read) if values.shape[axis] == sizes[label]]
+        term = tuple(addressing.read[axis] for axis in varying)
+        values = values.squeeze([axis for axis in range(values.ndim) if axis not in varying])
+        return self.places.total(jax.typeof(self.result), values, term, dtype or self.wide)
+
+    def x_takes_part(self) -> Any:
+        if self.spec.blank or self.spec.include_self:
+            return not self.spec.blank
+        return self.places.counts(jax.typeof(self.result)) == 0
+
+
+def _extreme_tangent(primal: _Primal, d_x: Any, d_updates: Any) -> jax.Array:
+    """The mean tangent of the values that tie for the result. A NaN result comes from the NaNs."""
+
+    def ties(value: Any, best: Any) -> Any:
+        return (value == best) | (value != value)
+
+    update_ties = ties(primal.updates, primal.places.read(primal.result))
+    x_ties = ties(primal.x, primal.result) & primal.x_takes_part()
+    count = primal.total(update_ties.astype(jnp.int32), jnp.int32) + x_ties.astype(jnp.int32)
+    parts = [] if d_x is None else [cast(jnp.where(x_ties, d_x, 0), primal.wide)]
+    if d_updates is not None:
+        parts.append(primal.total(jnp.where(update_ties, d_updates, 0)))
+    return sum(parts[1:], parts[0]) / jnp.maximum(count, 1).astype(primal.wide)
+
+
+# With P the product of the factors that are not zero, Z the number that are, and S the sum of those:
+#   a factor u != 0 has the partial derivative P / u if Z = 0, P / u * S if Z = 1, else 0;
+#   a factor u  = 0 has P if Z = 1, P * (S - u) if Z = 2, else 0.
+# S is 0 in value, but its derivative makes the second order right.
+def _product_tangent(primal: _Primal, d_x: Any, d_updates: Any) -> jax.Array:
+    places, addressing = primal.places, primal.spec.addressing
+    inside = is_inside(addressing, primal.x.shape, places.indices, addressing.read)
+    takes_part = primal.x_takes_part()
+    x = jnp.where(takes_part, cast(primal.x, primal.wide), 1)
+    sizes = addressing.sizes(x, places.indices)
+    updates = jnp.where(inside, cast(primal.updates, primal.wide), 1)
+    updates = jnp.broadcast_to(updates, [sizes[label] for label in addressing.read])
+
+    def nonzero(factor: Any) -> Any:
+        return jnp.where(factor == 0, 1, factor)
+
+    placed = cotangent_sharding(jax.typeof(primal.result))
+    summary = (
+        places.write(nonzero(x), nonzero(updates), addressing.read, "mul", placed),
+        primal.total((updates == 0).astype(jnp.int32), jnp.int32) + (x == 0).astype(jnp.int32),
+        primal.total(jnp.where(updates == 0, updates, 0)) + jnp.where(x == 0, x, 0),
+    )
+
+    def partial(factor: Any, product: Any, zeros: Any, zero_sum: Any) -> Any:
+        other_zeros = zeros - (factor == 0).astype(jnp.int32)
+        other_sum = zero_sum - jnp.where(factor == 0, factor, 0)
+        return (
+            product
+            / nonzero(factor)
+            * jnp.where(other_zeros == 0, 1, jnp.where(other_zeros == 1, other_sum, 0))
+        )
+
+    parts = [] if d_x is None else [jnp.where(takes_part, partial(x, *summary), 0) * cast(d_x, primal.wide)]
+    if d_updates is not None:
+        parts.append(
+            primal.total(partial(updates, *map(places.read, summary)) * cast(d_updates, primal.wide))
+        )
+    return sum(parts[1:], parts[0])
+
+
+def shifted_exp(values: Any, shift: Any, counts: Any) -> jax.Array:
+    """exp(values - shift) where `counts`, else 0, with no NaN in any derivative."""
+    return jnp.where(counts, jnp.exp(jnp.where(counts, values, 0) - jnp.where(counts, shift, 0)), 0)
+
+
+# The maximum counts as a constant: softmax and logsumexp do not depend on which shift is used.
+def _maximum_and_sum_tangent(primal: _Primal, _: Any, d_updates: Any) -> jax.Array:
+    axis, read_axis = primal.spec.output.index(PAIR), primal.spec.addressing.read.index(PAIR)
+    places, like = primal.places.without([PAIR], jax.typeof(primal.result))
+    addressing = places.addressing
+    shift = places.read(jax.lax.stop_gradient(jnp.unstack(primal.result, axis=axis)[0]))
+    counts = is_inside(addressing, like.shape, places.indices, addressing.read) & (shift != -jnp.inf)
+    weights = shifted_exp(cast(primal.updates.squeeze(read_axis), primal.wide), shift, counts)
+    d_sum = places.total(
+        like, weights * cast(d_updates.squeeze(read_axis), primal.wide), addressing.read, primal.wide
+    )
+    return jnp.stack([jnp.zeros_like(d_sum), d_sum], axis)
+
+
+_TANGENTS = {
+    "min": _extreme_tangent,
+    "max": _extreme_tangent,
+    "mul": _product_tangent,
+    "exp": _maximum_and_sum_tangent,
+}
+
+
+def _scatter_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Scatter, **params: Any) -> Any:
+    result = bind(scatter_p, primals, spec, **params)
+    x, updates, *indices = primals
+    d_x, d_updates = (None if type(tangent) is ad.Zero else tangent for tangent in tangents[:2])
+    if not jnp.issubdtype(result.dtype, jnp.inexact) or (d_updates is None and (d_x is None or spec.blank)):
+        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+    if spec.reduction in ("add", "update"):
+        linear = dataclasses.replace(
+            spec, blank=d_x is None, updates=() if d_updates is None else spec.updates
+        )
+        d_updates = jnp.zeros((), updates.dtype) if d_updates is None else d_updates
+        return result, bind(
+            scatter_p, (ad.instantiate_zeros(tangents[0]), d_updates, *indices), linear, **params
+        )
+    read = spec.addressing.read
+    places = Places(spec.addressing, indices, params["options"])
+    primal = _Primal(spec, places, x, align(updates, spec.updates, read), result)
+    d_updates = None if d_updates is None else align(d_updates, spec.updates, read)
+    return result, cast(_TANGENTS[spec.reduction](primal, d_x, d_updates), result.dtype)
+
+
+ad.primitive_jvps[scatter_p] = _scatter_jvp

@@ -1,1 +1,0 @@
-"""What every operation shares: options, devices, dispatch, sharding and kernel launches."""

@@ -1,0 +1,92 @@
+"""A short check of each operation under jit, vmap and grad, against NumPy."""
+
+import dataclasses
+import platform
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxops
+from jaxops._backends.triton.toolchain import PACKAGES, compiler_fault, installed_version, interpreter_fault
+from jaxops._tools.explain import target_of
+from jaxops._tools.measure import relative_error
+
+TOLERANCE = 1e-5
+
+
+@dataclasses.dataclass(frozen=True)
+class _Check:
+    """A function that is linear in its argument, so that NumPy can check its gradient too."""
+
+    name: str
+    shape: tuple[int, ...]
+    ours: Callable[[Any], Any]
+    reference: Callable[[np.ndarray], np.ndarray]
+
+
+def _checks(random: np.random.Generator) -> Iterator[_Check]:
+    w = random.standard_normal((12, 10), np.float32)
+    equation = "acd,cm->amd"
+    yield _Check(
+        "einsum", (3, 12, 16), lambda x: jaxops.einsum(equation, x, w), lambda x: np.einsum(equation, x, w)
+    )
+    yield _Check("matmul", (9, 12), lambda x: jaxops.matmul(x, w), lambda x: x @ w)
+    ids = np.array([0, 0, 2, 3, 3, 3])
+    rows = np.eye(4)[ids]
+    yield _Check("gather", (4, 5), lambda x: jaxops.gather(x, ids), lambda x: rows @ x)
+    zeros = np.zeros((4, 5), np.float32)
+    yield _Check("scatter", (6, 5), lambda x: jaxops.scatter(zeros, ids, x, 0, "add"), lambda x: rows.T @ x)
+    means = rows.T / np.maximum(rows.sum(0), 1)[:, None]
+    yield _Check("segment_mean", (6, 5), lambda x: jaxops.segment_mean(x, ids, 4, True), lambda x: means @ x)
+    hot = jaxops.one_hot(ids, 4)
+    yield _Check(
+        "one_hot", (4, 5), lambda x: jaxops.einsum("ed,es,sf->df", hot, hot, x), lambda x: rows.T @ rows @ x
+    )
+
+
+def _errors(check: _Check, random: np.random.Generator) -> dict[str, float]:
+    batch = random.standard_normal((2, *check.shape), np.float32)
+    expected = np.stack([check.reference(x.astype(np.float64)) for x in batch])
+    # Along x itself, the derivative of |f(x)|^2 / 2 is |f(x)|^2.
+    gradient = jax.jit(jax.grad(lambda x: (check.ours(x) ** 2).sum() / 2))(batch[0])
+    return {
+        "jit": relative_error(jax.jit(check.ours)(batch[0]), expected[0]),
+        "vmap": relative_error(jax.jit(jax.vmap(check.ours))(batch), expected),
+        "grad": relative_error(np.vdot(gradient, batch[0]), np.sum(expected[0] ** 2)),
+    }
+
+
+def _backends() -> dict[str, dict[str, Any]]:
+    """The options to check under, by heading. Says what "auto" does on this machine."""
+    target = target_of(None)
+    capable = target.gpu is not None and target.gpu.compute_capability >= 80
+    fault = compiler_fault(target.gpu) if capable else "kernels need an NVIDIA GPU, Ampere or later"
+    print(f"device:  {target.kind}")
+    print(f"backend: xla ({fault})" if fault else "backend: triton where it is expected to win, else xla")
+    backends: dict[str, dict[str, Any]] = {"xla": {"backend": "xla"}}
+    if not fault:
+        backends["triton"] = {"backend": "triton"}
+    elif not capable and not interpreter_fault():
+        backends["triton, interpreted"] = {"backend": "triton", "interpret": True}
+    return backends
+
+
+def self_check() -> bool:
+    versions = ", ".join(f"{package} {installed_version(package)}" for package in PACKAGES)
+    print(f"jaxops {jaxops.__version__} on Python {platform.python_version()}, {versions}")
+    passed = True
+    for heading, settings in _backends().items():
+        print(f"\n{heading}")
+        random = np.random.default_rng(0)
+        with jaxops.options(**settings), jax.default_matmul_precision("highest"):
+            for check in _checks(random):
+                errors = _errors(check, random)
+                passed &= all(error < TOLERANCE for error in errors.values())
+                marks = (
+                    f"{how} {'ok' if e < TOLERANCE else f'WRONG by {e:.0e}'}" for how, e in errors.items()
+                )
+                print(f"  {check.name:16}{'   '.join(marks)}", flush=True)
+    print("\nAll checks passed." if passed else "\nSome checks FAILED.")
+    return passed
