@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxops._backends.triton.launch import TRITON_LOCK, Launch, fill_unused
 from jaxops._core.arrays import ArrayType
+from jaxops._core.backend import load_backend
 from jaxops._core.devices import SECTOR_BYTES, named_target
 from jaxops._tools.explain import Site, sites, trace
 
@@ -42,7 +43,7 @@ def _launches(site: Site) -> list[tuple[Launch, list[ArrayType]]]:
         captured.append((launch, [ArrayType(array.shape, array.dtype) for array in fill_unused(inputs)]))
         return [jnp.zeros(*output) for output in launch.outputs]
 
-    run = site.operation.kernels[choice.backend].run
+    run = load_backend(choice.backend).kernels[site.operation.name].run
     types = (jax.ShapeDtypeStruct(*operand) for operand in problem.operands)
     jax.eval_shape(lambda *operands: run(problem, choice.tiles, capture, *operands), *types)
     return captured

@@ -15,11 +15,11 @@ import pytest
 
 import jaxops
 from benchmarks.cross_compile import gpu_mesh
+from jaxops._backends.xla import LOWERINGS
 from jaxops._core import tuning_cache
+from jaxops._core.backend import load_backend
 from jaxops._core.devices import GPUS, Target
-from jaxops._core.primitive import OPERATIONS
 from jaxops._core.tuning_cache import Tuned, TuningCache
-from jaxops._ops.index import primitive
 from jaxops._tools.autotune import api, timing
 from jaxops._tools.autotune.timing import _why_untimeable
 from jaxops._tools.explain import target_of
@@ -95,10 +95,10 @@ def test_xla_stays_without_a_clear_win_alone_and_in_the_function(clock, times):
     ],
 )
 def test_a_wrong_or_broken_candidate_is_reported_and_never_chosen(clock, monkeypatch, capsys, spoil, fault):
-    kernels = OPERATIONS[primitive.gather_p].kernels
-    run = kernels["pallas"].run
+    kernels = load_backend("pallas").kernels
+    run = kernels["gather"].run
     monkeypatch.setitem(
-        kernels, "pallas", dataclasses.replace(kernels["pallas"], run=lambda *a: spoil(run(*a)))
+        kernels, "gather", dataclasses.replace(kernels["gather"], run=lambda *a: spoil(run(*a)))
     )
     assert jaxops.autotune(jaxops.gather, TABLE, INDICES).operations[0].winner.backend == "triton"
     assert "rejected pallas" in (printed := capsys.readouterr().out) and fault in printed
@@ -106,18 +106,16 @@ def test_a_wrong_or_broken_candidate_is_reported_and_never_chosen(clock, monkeyp
 
 def test_skewed_indices_raise_no_false_alarm(clock, monkeypatch):
     """A right kernel that rounds its factors to TF32, where one row gets nearly all the edges."""
-    (operation,) = (each for each in OPERATIONS.values() if each.name == "sparse_einsum")
+    kernels = load_backend("triton").kernels
 
     def rounding(problem, tiles, launcher, *operands):
         factors = (jax.lax.reduce_precision(x, 8, 10) for x in operands[:-1])
-        return operation.xla(problem, *factors, operands[-1])
+        return LOWERINGS["sparse_einsum"](problem, *factors, operands[-1])
 
     def layer(weights, messages, indices):
         return jaxops.einsum("e,ef,ed->df", weights, messages, jaxops.one_hot(indices, 256))
 
-    monkeypatch.setitem(
-        operation.kernels, "triton", dataclasses.replace(operation.kernels["triton"], run=rounding)
-    )
+    monkeypatch.setitem(kernels, "sparse_einsum", dataclasses.replace(kernels["sparse_einsum"], run=rounding))
     indices = np.arange(10_000, dtype="int32").clip(max=255)
     report = jaxops.autotune(layer, np.ones(10_000, "float32"), np.ones((10_000, 128), "float32"), indices)
     assert report.operations[0].winner.backend == "triton", str(report)

@@ -91,7 +91,7 @@ def test_a_broken_toolchain_warns_once_and_uses_xla(monkeypatch):
         raise TypeError("a version mismatch")
 
     monkeypatch.setattr("jax_triton.triton_call", mismatched)
-    monkeypatch.setattr(dispatch, "compiler_fault", toolchain.compiler_fault.__wrapped__)
+    monkeypatch.setattr(toolchain, "compiler_fault", toolchain.compiler_fault.__wrapped__)
     dispatch._warn_once.cache_clear()
     with pytest.warns(RuntimeWarning, match="a version mismatch.*pip install") as caught:
         for _ in range(2):

@@ -16,6 +16,7 @@ from benchmarks.gpu_check.kernel_cases import KERNEL_CASES
 from benchmarks.gpu_check.processes import Job, run_jobs
 from benchmarks.gpu_check.stages import ON_GPU, Stage, stages
 from benchmarks.results import ROOT
+from jaxops._core.backend import backends_for
 from jaxops._core.primitive import OPERATIONS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the GPU check is for Linux")
@@ -143,7 +144,7 @@ def test_every_kernel_has_a_case_past_two_to_the_31(pallas):
         way = on_backend(case, kernel.backend, deterministic=kernel.deterministic)
         steps = jaxops.explain(way.run, *case.prepared_types(way), device="H100").operations
         covered |= {(step.name, step.backend) for step in steps}
-    assert covered >= {(each.name, backend) for each in OPERATIONS.values() for backend in each.kernels}
+    assert covered >= {(each.name, backend) for each in OPERATIONS.values() for backend in backends_for(each)}
 
 
 def test_a_kernel_check_passes_on_equal_bits_and_fails_on_others(monkeypatch):

@@ -11,8 +11,6 @@ from jax import lax
 
 from jaxops._core.labels import Term
 
-KERNEL_FLOATS = tuple(map(jnp.dtype, ("float16", "bfloat16", "float32", "float64")))
-
 
 class ArrayType(NamedTuple):
     shape: tuple[int, ...]

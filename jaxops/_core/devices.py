@@ -1,20 +1,35 @@
 """The device that a computation is compiled for, and what it can do."""
 
 import dataclasses
+import functools
+import pathlib
+import platform
 import re
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 
 SECTOR_BYTES = 32  # the unit in which a GPU moves global memory
 LINE_BYTES = 128
-MAX_PROGRAMS = 2**31 - 1  # of a one-dimensional grid
 LAUNCH_SECONDS = 3e-6
+MEMORY_LATENCY = 0.6e-6
+CACHE_SPEEDUP = 1.7  # L2 bandwidth over that of device memory
+
+
+@dataclasses.dataclass(frozen=True)
+class Cpu:
+    """This machine's processor. `kind` is its model, which keys the tuning cache."""
+
+    noun: ClassVar[str] = "a CPU"
+
+    kind: str
 
 
 @dataclasses.dataclass(frozen=True)
 class Gpu:
     """An NVIDIA GPU's limits and datasheet rates, in bytes and in operations a second."""
+
+    noun: ClassVar[str] = "an NVIDIA GPU"
 
     kind: str
     compute_capability: int
@@ -25,6 +40,8 @@ class Gpu:
     single_flops: float
     double_flops: float
 
+
+Device = Cpu | Gpu
 
 GPUS = {
     "T4": Gpu("Tesla T4", 75, 40, 65536, 0.32e12, 65e12, 8.1e12, 0.25e12),
@@ -39,13 +56,29 @@ GPUS = {
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """Where an operation will run. `gpu` is None on everything but a recognised NVIDIA GPU."""
+    """Where an operation will run. `device` is None on everything but a CPU or a recognised NVIDIA GPU."""
 
     kind: str
     platform: str
-    gpu: Gpu | None = None
+    device: Device | None = None
     # Only named to `explain`: what is installed on this machine has no bearing on it.
     hypothetical: bool = False
+
+    @property
+    def gpu(self) -> Gpu | None:
+        return self.device if isinstance(self.device, Gpu) else None
+
+
+@functools.cache
+def host_cpu() -> Cpu:
+    listing = pathlib.Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.+)", listing.read_text() if listing.exists() else "")
+    return Cpu(model[1] if model else platform.machine())
+
+
+def platform_target(kind: str, name: str, hypothetical: bool = False) -> Target:
+    """For a platform other than CUDA."""
+    return Target(kind, name, host_cpu() if name == "cpu" else None, hypothetical)
 
 
 def _listed(kind: str) -> Gpu | None:
@@ -65,15 +98,14 @@ def _attached(device: Any) -> Gpu:
 
 
 def device_target(device: Any) -> Target:
-    is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
-    return Target(
-        device.device_kind, "cuda" if is_cuda else device.platform, _attached(device) if is_cuda else None
-    )
+    if device.platform == "gpu" and "cuda" in device.client.platform_version.lower():
+        return Target(device.device_kind, "cuda", _attached(device))
+    return platform_target(device.device_kind, device.platform)
 
 
 def named_target(name: str) -> Target:
     if name.lower() in ("cpu", "tpu"):
-        return Target(name.lower(), name.lower(), hypothetical=True)
+        return platform_target(name.lower(), name.lower(), hypothetical=True)
     if gpu := _listed(name):
         return Target(gpu.kind, "cuda", gpu, hypothetical=True)
     raise ValueError(f"device must be a jax.Device or one of cpu, tpu, {', '.join(GPUS)}, not {name!r}")

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import warnings
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import jax
 
-from jaxops._backends.triton.toolchain import compiler_fault, interpreter_fault
-from jaxops._core.devices import GPUS, Gpu, Target
-from jaxops._core.operation import Kernel, Operation, Problem
+from jaxops._core.backend import FALLBACK, Backend, backends_for
+from jaxops._core.devices import GPUS, Device, Gpu, Target
+from jaxops._core.operation import Operation, Problem
 from jaxops._core.options import Options
 from jaxops._core.tuning_cache import Tuned, key_of, tuning_cache
 
@@ -19,23 +20,32 @@ class Choice:
     backend: str
     reason: str
     tiles: Any = None
-    gpu: Gpu | None = None  # set wherever kernels were in the running
+    device: Device | None = None  # set wherever kernels were in the running
 
 
-def device_obstacle(target: Target) -> str | None:
-    if target.gpu is None:
-        return f"kernels need an NVIDIA GPU, and the target is {target.kind}"
-    if target.gpu.compute_capability < 80:
-        return (
-            f"kernels need compute capability 8.0, and {target.kind} has {target.gpu.compute_capability / 10}"
-        )
-    return None
+def device_for(backends: Collection[Backend], target: Target, interpret: bool = False) -> Device | str:
+    """The device for which some of `backends` would make kernels, or why there is none."""
+    device = target.device
+    if interpret and target.gpu is None and any(backend.runs_on is Gpu for backend in backends):
+        device = GPUS["H100"]
+    refusals = [backend.device_refusal(device) for backend in backends if isinstance(device, backend.runs_on)]
+    if device is None or not refusals:
+        wanted = " or ".join(dict.fromkeys(backend.runs_on.noun for backend in backends))
+        return f"kernels need {wanted}, and the target is {target.kind}"
+    return device if None in refusals else str(refusals[0])
 
 
-def _toolchain_fault(backend: str, options: Options, target: Target) -> str | None:
-    if backend != "triton" or target.hypothetical:
-        return None
-    return interpreter_fault() if options.interpret else compiler_fault(target.gpu)
+def tilings_by_backend(operation: Operation, problem: Problem, device: Device) -> dict[str, Iterable | str]:
+    """For each backend of this kind of device, its tilings or its reason for none."""
+    return {
+        name: backend.device_refusal(device) or backend.kernels[operation.name].tilings(problem, device)
+        for name, backend in backends_for(operation).items()
+        if isinstance(device, backend.runs_on)
+    }
+
+
+def _toolchain_fault(backend: Backend, device: Device, options: Options, target: Target) -> str | None:
+    return None if target.hypothetical else backend.toolchain_fault(device, options.interpret)
 
 
 @functools.cache
@@ -43,69 +53,73 @@ def _warn_once(message: str) -> None:
     warnings.warn(f"jaxops is using XLA in place of its kernels: {message}", RuntimeWarning, stacklevel=2)
 
 
-def _tiles(kernel: Kernel, problem: Problem, gpu: Gpu, printed: str | None) -> Any:
+def _tiles(tilings: Iterable, printed: str | None) -> Any:
     """The tiles that print as `printed`, or else the most promising. Stored text never becomes tiles."""
-    tilings = kernel.tilings(problem, gpu)
+    tilings = list(tilings)
     return next((tiles for tiles in tilings if printed and str(tiles) == printed), tilings[0])
 
 
-def _tuned(operation: Operation, problem: Problem, gpu: Gpu) -> Tuned | None:
-    return tuning_cache().entries.get(key_of(operation.name, problem, gpu))
+def _tuned(operation: Operation, problem: Problem, device: Device) -> Tuned | None:
+    return tuning_cache().entries.get(key_of(operation.name, problem, device))
 
 
-def _choose_automatically(operation: Operation, problem: Problem, options: Options, target: Target) -> Choice:
-    assert target.gpu is not None
-    reasons, tuned = [], _tuned(operation, problem, target.gpu)
-    if tuned and tuned.winner == "xla":
-        return Choice("xla", f"autotune chose it ({tuned})", gpu=target.gpu)
-    for backend, kernel in operation.kernels.items():
-        if refusal := kernel.declines(problem, target.gpu):
-            wins, reason = False, refusal
+def _choose_automatically(
+    operation: Operation, problem: Problem, options: Options, target: Target, device: Device
+) -> Choice:
+    reasons, tuned, backends = [], _tuned(operation, problem, device), backends_for(operation)
+    if tuned and tuned.winner == FALLBACK:
+        return Choice(FALLBACK, f"autotune chose it ({tuned})", device=device)
+    for name, tilings in tilings_by_backend(operation, problem, device).items():
+        if isinstance(tilings, str):
+            wins, reason = False, tilings
         elif tuned:
-            wins, reason = tuned.winner == backend, f"autotune chose {tuned.winner} ({tuned})"
+            wins, reason = tuned.winner == name, f"autotune chose {tuned.winner} ({tuned})"
         else:
-            wins, reason = kernel.verdict(problem, target.gpu)
-        if wins and (fault := _toolchain_fault(backend, options, target)):
+            wins, reason = backends[name].kernels[operation.name].verdict(problem, device)
+        if wins and (fault := _toolchain_fault(backends[name], device, options, target)):
             _warn_once(fault)
             reason = fault
         elif wins:
-            tiles = _tiles(kernel, problem, target.gpu, tuned.tiles.get(backend) if tuned else None)
-            return Choice(backend, reason, tiles, target.gpu)
-        reasons.append(f"not {backend}: {reason}")
-    return Choice("xla", "; ".join(reasons), gpu=target.gpu)
+            return Choice(name, reason, _tiles(tilings, tuned.tiles.get(name) if tuned else None), device)
+        reasons.append(f"not {name}: {reason}")
+    return Choice(FALLBACK, "; ".join(reasons), device=device)
+
+
+def _choose_as_named(
+    operation: Operation, problem: Problem, options: Options, target: Target, obstacle: str | None
+) -> Choice | str:
+    name = options.backend
+    if not (backend := backends_for(operation).get(name)):
+        return "it has no kernel for this operation"
+    if isinstance(device := obstacle or device_for([backend], target, options.interpret), str):
+        can_interpret = backend.runs_on is Gpu and not (target.gpu or options.interpret or obstacle)
+        return device + "; interpret=True runs kernels on the CPU" * can_interpret
+    fault = _toolchain_fault(backend, device, options, target)
+    if isinstance(tilings := fault or backend.kernels[operation.name].tilings(problem, device), str):
+        return tilings
+    tuned = _tuned(operation, problem, device)
+    tiles = _tiles(tilings, options.tiles or (tuned.tiles.get(name) if tuned else None))
+    return Choice(name, f'options(backend="{name}") asks for it', tiles, device)
 
 
 def choose(
     operation: Operation, problem: Problem, options: Options, target: Target, obstacle: str | None = None
 ) -> Choice:
     """The backend for `problem`. `obstacle` is a reason, known to the caller, why no kernel can run."""
-    backend = options.backend
-    if backend == "xla":
-        return Choice("xla", 'options(backend="xla") asks for it')
+    if options.backend == FALLBACK:
+        return Choice(FALLBACK, f'options(backend="{FALLBACK}") asks for it')
     if any(isinstance(size, int) and size == 0 for size in problem.sizes.values()):
-        return Choice("xla", "an array is empty")
-    if options.interpret and target.gpu is None:
-        target = dataclasses.replace(target, gpu=GPUS["H100"])
+        return Choice(FALLBACK, "an array is empty")
     if any(jax.export.is_symbolic_dim(size) for size in problem.sizes.values()):
         obstacle = obstacle or "kernels need fixed shapes, and these are symbolic"
-    obstacle = obstacle or device_obstacle(target)
-    if backend == "auto":
-        return (
-            Choice("xla", obstacle)
-            if obstacle
-            else _choose_automatically(operation, problem, options, target)
+    if options.backend == "auto":
+        device = obstacle or device_for(backends_for(operation).values(), target, options.interpret)
+        if isinstance(device, str):
+            return Choice(FALLBACK, device)
+        return _choose_automatically(operation, problem, options, target, device)
+    if isinstance(choice := _choose_as_named(operation, problem, options, target, obstacle), str):
+        raise ValueError(
+            f'backend="{options.backend}" cannot run {operation.name} {problem}: {choice}. '
+            'backend="auto" always works.'
         )
-
-    if backend not in operation.kernels:
-        obstacle = "it has no kernel for this operation"
-    if not (obstacle := obstacle or _toolchain_fault(backend, options, target)):
-        assert target.gpu is not None
-        kernel = operation.kernels[backend]
-        if not (obstacle := kernel.declines(problem, target.gpu)):
-            tuned = _tuned(operation, problem, target.gpu)
-            tiles = _tiles(
-                kernel, problem, target.gpu, options.tiles or (tuned.tiles.get(backend) if tuned else None)
-            )
-            return Choice(backend, f'options(backend="{backend}") asks for it', tiles, target.gpu)
-    advice = 'backend="auto" always works' + ", and interpret=True runs kernels on the CPU" * (not target.gpu)
-    raise ValueError(f'backend="{backend}" cannot run {operation.name} {problem}: {obstacle}. {advice}.')
+    return choice

@@ -1,15 +1,14 @@
-"""What a family of operations hands to the runtime: a spec, an XLA lowering and kernels."""
+"""What a family of operations hands to the core: its name and its spec."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, Protocol, TypeVar
 
 import jax
 import numpy as np
 from jax import lax
 
-from jaxops._core.arrays import ArrayType
-from jaxops._core.devices import Gpu
+from jaxops._core.arrays import ArrayType, types_of
 from jaxops._core.labels import Label, Term, label_sizes
 
 
@@ -29,16 +28,24 @@ class Spec(Protocol):
     def result(self, operands: Sequence[Any]) -> ArrayType: ...
 
 
+SpecT = TypeVar("SpecT", bound=Spec, covariant=True)
+OtherT = TypeVar("OtherT", bound=Spec)
+
+
 @dataclasses.dataclass(frozen=True)
-class Problem:
+class Problem(Generic[SpecT]):
     """A spec with its final shapes: all that a backend may base its plan on."""
 
-    spec: Any
+    spec: SpecT
     operands: tuple[ArrayType, ...]
     deterministic: bool = False
     platform: str = "cuda"
     # XLA's partitioner will spread it over devices.
     partitioned: bool = False
+
+    def part(self, spec: OtherT, operands: Iterable[Any]) -> "Problem[OtherT]":
+        """Another problem that is solved on the way to this one, under the same conditions."""
+        return Problem(spec, types_of(operands), self.deterministic, self.platform, self.partitioned)
 
     @property
     def result(self) -> ArrayType:
@@ -56,26 +63,6 @@ class Problem:
         return f"{self.spec} on {', '.join(map(str, self.operands))}"
 
 
-class Verdict(NamedTuple):
-    """Whether "auto" should prefer a kernel to XLA, and why."""
-
-    wins: bool
-    reason: str
-
-
-@dataclasses.dataclass(frozen=True)
-class Kernel:
-    """One backend's implementation of an operation."""
-
-    # The reason why it cannot serve a problem, or None. The rest are called only on None.
-    declines: Callable[[Problem, Gpu], str | None]
-    verdict: Callable[[Problem, Gpu], Verdict]
-    # The ways to tile a problem, most promising first.
-    tilings: Callable[[Problem, Gpu], Sequence[Any]]
-    # Takes the problem, the tiles, the backend's launcher and the operands.
-    run: Callable[..., jax.Array]
-
-
 def _sum_across(spec: Any, axes: tuple[str, ...], run: Callable[..., jax.Array], *shards: Any) -> jax.Array:
     return lax.psum(run(*shards), axes)
 
@@ -83,9 +70,6 @@ def _sum_across(spec: Any, axes: tuple[str, ...], run: Callable[..., jax.Array],
 @dataclasses.dataclass(frozen=True)
 class Operation:
     name: str
-    # Takes the problem and the operands.
-    xla: Callable[..., jax.Array]
-    kernels: Mapping[str, Kernel]
     # On an explicit mesh, whether the XLA lowering runs on each shard, as kernels do.
     xla_runs_per_shard: bool = False
     # Runs it on each shard and combines the results, where these mesh axes split labels that it reduces.

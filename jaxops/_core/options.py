@@ -8,7 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-BACKENDS = ("auto", "xla", "triton", "pallas")
+from jaxops._core.backend import FALLBACK, KERNEL_BACKENDS
+
+BACKENDS = ("auto", FALLBACK, *KERNEL_BACKENDS)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -32,7 +32,7 @@ def resolve_precision(precision: Any) -> Precision:
 
 
 class Arithmetic(NamedTuple):
-    """How a kernel multiplies: the dtype of the factors, and Triton's `input_precision`."""
+    """How a kernel multiplies: the dtype of the factors, and for float32 "ieee", "tf32" or "tf32x3"."""
 
     dtype: np.dtype
     mode: str = "ieee"

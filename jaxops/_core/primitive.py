@@ -11,11 +11,10 @@ import jax
 from jax.interpreters import mlir, xla
 from jax.sharding import NamedSharding
 
-from jaxops._backends.pallas.launch import MosaicLauncher
-from jaxops._backends.triton.launch import compiling_triton, launch_on_gpu
 from jaxops._core import sharding
 from jaxops._core.arrays import types_of
-from jaxops._core.devices import Target, gpu_target
+from jaxops._core.backend import FALLBACK, fallback_lowering, load_backend
+from jaxops._core.devices import Target, gpu_target, platform_target
 from jaxops._core.dispatch import Choice, choose
 from jaxops._core.operation import Operation, Problem, Spec
 from jaxops._core.options import Options
@@ -58,7 +57,7 @@ def decide(
     choice = choose(operation, local, options, target, obstacle)
     xla_per_shard = operation.xla_runs_per_shard and partition and not partition.obstacle
     # The tuner needs the problem that a kernel would get.
-    if choice.backend != "xla" or xla_per_shard or (choice.gpu and is_recording()):
+    if choice.backend != FALLBACK or xla_per_shard or (choice.device and is_recording()):
         return Decision(choice, local, partition)
     return Decision(choice, whole, None)
 
@@ -67,17 +66,11 @@ def implementation(
     operation: Operation, problem: Problem, choice: Choice, interpret: bool
 ) -> Callable[..., jax.Array]:
     """The chosen backend as a function of the operands."""
-    if choice.backend == "xla":
-        return functools.partial(operation.xla, problem)
-    assert choice.gpu is not None
-    launcher: Callable[..., Any] = functools.partial(launch_on_gpu, choice.gpu)
-    if choice.backend == "pallas":
-        launcher = MosaicLauncher(interpret)
-    elif interpret:
-        from jaxops._backends.triton.interpret import launch_on_host
-
-        launcher = launch_on_host
-    return functools.partial(operation.kernels[choice.backend].run, problem, choice.tiles, launcher)
+    if choice.backend == FALLBACK:
+        return functools.partial(fallback_lowering(operation), problem)
+    backend = load_backend(choice.backend)
+    launcher = backend.launcher(choice.device, interpret)
+    return functools.partial(backend.kernels[operation.name].run, problem, choice.tiles, launcher)
 
 
 def _sharing_devices(context: Any) -> int:
@@ -90,15 +83,17 @@ def _lower(operation: Operation, ctx: Any, *operands: Any, spec: Spec, options: 
     module, (result,) = ctx.module_context, ctx.avals_out
     mesh = result.sharding.mesh
     platforms = tuple(ctx.platforms or module.platforms)
-    target = gpu_target(mesh) if platforms == ("cuda",) else Target(name := "/".join(platforms), name)
+    target = (
+        gpu_target(mesh) if platforms == ("cuda",) else platform_target(name := "/".join(platforms), name)
+    )
     obstacle = "jax.export cannot hold a kernel call" if module.lowering_parameters.for_export else None
     devices = _sharing_devices(module.axis_context)
     decision = decide(operation, spec, options, ctx.avals_in, result, target, devices, obstacle)
     choice = decision.choice
 
     run = implementation(operation, decision.problem, choice, options.interpret)
-    if choice.gpu and is_recording():
-        run = record(Sighting(operation, decision.problem, options, choice.gpu, choice.backend), run)
+    if choice.device and is_recording():
+        run = record(Sighting(operation, decision.problem, options, choice.device, choice.backend), run)
     if decision.partition:
         run = decision.partition.per_shard(run, operation.across_shards, result.sharding)
     elif mesh.explicit_axes:
@@ -111,8 +106,8 @@ def _lower(operation: Operation, ctx: Any, *operands: Any, spec: Spec, options: 
     with contextlib.ExitStack() as stack:
         if mesh.explicit_axes:
             stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
-        if choice.gpu and choice.backend == "triton" and not options.interpret:
-            stack.enter_context(compiling_triton(choice.gpu))
+        if choice.backend != FALLBACK:
+            stack.enter_context(load_backend(choice.backend).lowering(choice.device, options.interpret))
         # The caller's promotion rules were applied to the operands; they do not bind the lowering.
         stack.enter_context(jax.numpy_dtype_promotion("standard"))
         stack.enter_context(jax.numpy_rank_promotion("allow"))

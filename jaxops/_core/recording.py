@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._core.devices import Gpu
+from jaxops._core.devices import Device
 from jaxops._core.operation import Operation, Problem
 from jaxops._core.options import Options
 from jaxops._core.tuning_cache import key_of
@@ -23,7 +23,7 @@ class Sighting:
     operation: Operation
     problem: Problem
     options: Options
-    gpu: Gpu
+    device: Device
     backend: str
     values: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
 
@@ -76,5 +76,5 @@ def record(sighting: Sighting, run: Callable[..., jax.Array]) -> Callable[..., j
     """`run`, made to report its operands."""
     sightings = _sightings.get()
     assert sightings is not None
-    key = key_of(sighting.operation.name, sighting.problem, sighting.gpu)
+    key = key_of(sighting.operation.name, sighting.problem, sighting.device)
     return sightings.setdefault(key, sighting).watching(run)

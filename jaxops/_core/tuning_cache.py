@@ -12,7 +12,7 @@ from typing import Any
 
 import filelock
 
-from jaxops._core.devices import Gpu
+from jaxops._core.devices import Device
 from jaxops._core.operation import Problem
 
 FORMAT = 1
@@ -47,11 +47,11 @@ def _plain(value: Any) -> Any:
     )
 
 
-def key_of(operation: str, problem: Problem, gpu: Gpu) -> str:
+def key_of(operation: str, problem: Problem, device: Device) -> str:
     """The digest covers what the readable part leaves out, such as precision and `deterministic`."""
     details = json.dumps(_plain((problem.spec, problem.deterministic))).encode()
     digest = hashlib.sha256(details).hexdigest()[:16]
-    return f"{gpu.kind} | kernels {KERNEL_VERSION} | {operation} {problem} | {digest}"
+    return f"{device.kind} | kernels {KERNEL_VERSION} | {operation} {problem} | {digest}"
 
 
 class TuningCache:

@@ -1,12 +1,21 @@
-"""JAX's `Primitive` class, reached without importing `jax.extend`, which loads Pallas."""
+"""What depends on the versions installed."""
 
+import importlib.metadata
 from typing import TYPE_CHECKING
 
 import jax
 
+# Importing `jax.extend` would load Pallas.
 if TYPE_CHECKING:
     from jax.extend.core import Primitive
 else:
     Primitive = type(jax.lax.add_p)
 
-__all__ = ["Primitive"]
+__all__ = ["Primitive", "installed_version"]
+
+
+def installed_version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"

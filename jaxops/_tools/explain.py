@@ -110,7 +110,7 @@ def target_of(device: Any) -> devices.Target:
     return (
         devices.gpu_target(mesh)
         if is_gpu
-        else devices.Target(mesh.abstract_device.device_kind, mesh.abstract_device.platform)
+        else devices.platform_target(mesh.abstract_device.device_kind, mesh.abstract_device.platform)
     )
 
 

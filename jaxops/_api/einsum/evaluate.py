@@ -16,7 +16,6 @@ from jaxops._api.einsum.sparse_step import Selector, Stepper, hots_of, selector_
 from jaxops._api.einsum.unary import keep_only, spread_to
 from jaxops._api.operands.one_hot import OneHot
 from jaxops._core.arrays import (
-    KERNEL_FLOATS,
     Labelled,
     accumulator_dtype,
     broadcasts_to,
@@ -147,8 +146,8 @@ def _contract_all(
             arrays = [Labelled(x.indices, x.hot.entries) if isinstance(x, Selector) else x for x in inputs]
             placed = passing_sharding(arrays, step.output, placed)
         waiting = {at: selector for at, selector in waiting.items() if at not in step.inputs}
-        # Of the two Triton kernels, only that with indices multiplies integers.
-        if present or (hots and request.options.backend == "triton" and dtype not in KERNEL_FLOATS):
+        # Steps that are no work for matrix units stay with the primitive that the one-hots need anyway.
+        if present or (hots and (dtype.itemsize == 1 or not jnp.issubdtype(dtype, jnp.inexact))):
             is_count = len(present) == len(inputs) and not is_last
             result = stepper.contract(
                 inputs, step.output, accumulator_dtype(dtype) if is_count else dtype, placed

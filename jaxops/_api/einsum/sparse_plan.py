@@ -13,7 +13,7 @@ from jax import lax
 from jaxops._api.einsum.loops import Hot, Loops
 from jaxops._core.labels import Label, Term, distinct, volume
 from jaxops._ops.sparse.grouping import grouping_of
-from jaxops._ops.sparse.spec import MOST_OPERANDS, Sparse
+from jaxops._ops.sparse.spec import Sparse
 
 # The plan is made before the device is known, so these lie between a CPU's and a GPU's.
 STEP = 4096
@@ -24,6 +24,8 @@ SORTED = 64
 TEMPORARY = 3  # beyond its write and its read, for the memory that it holds until the gradient
 # With more values than this left, the cheapest nearby step is taken with no look ahead.
 SEARCHED = 6
+# Of arrays, and of one-hots. Each is a stream of memory that the step's loop must follow at once.
+WIDEST_STEP = 4
 
 # A value of the plan: the operands that went into it.
 Value = frozenset[int]
@@ -41,7 +43,7 @@ def _partitions(values: Sequence[Value]) -> Iterator[list[tuple[Value, ...]]]:
 
 
 def _sparse_cost(spec: Sparse, sizes: Mapping[Label, int]) -> float:
-    if max(len(spec.factors), len(spec.indices)) > MOST_OPERANDS:
+    if max(len(spec.factors), len(spec.indices)) > WIDEST_STEP:
         return math.inf
     sizes = {**sizes, **{index.label: sizes.get(index.label, 1) for index in spec.indices}}
     terms = volume((*spec.entries, *spec.window), sizes)

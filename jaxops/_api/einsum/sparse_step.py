@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxops._api.einsum.loops import Hot, Loops
 from jaxops._api.einsum.plan import sparse_cost
+from jaxops._api.einsum.sparse_plan import WIDEST_STEP
 from jaxops._api.operands.one_hot import OneHot
 from jaxops._core.arrays import Labelled, align, cast, drop_broadcast_axes
 from jaxops._core.labels import Label, Term, distinct, fresh_label
@@ -20,7 +21,7 @@ from jaxops._core.primitive import bind
 from jaxops._core.sharding import infer_sharding, is_sharded, restricted_sharding
 from jaxops._ops.index.primitive import Places
 from jaxops._ops.sparse.primitive import sparse_p
-from jaxops._ops.sparse.spec import MOST_OPERANDS, Sparse
+from jaxops._ops.sparse.spec import Sparse
 
 
 class Selector(NamedTuple):
@@ -153,10 +154,10 @@ class Stepper:
             placed = restricted_sharding(sharding, value.term, term) if sharding.mesh.explicit_axes else None
             return Labelled(self.contract(values, term, np.dtype("bool"), placed), term)
 
-        # Those beyond a kernel's number go ahead one by one; first any whose classes need not be kept.
+        # Those beyond a step's width go ahead one by one; first any whose classes need not be kept.
         rest = sorted(family, key=lambda selector: selector.hot.label in shared)
         earlier: list[Labelled] = []
-        while len(rest) > MOST_OPERANDS:
+        while len(rest) > WIDEST_STEP:
             step: list[Labelled | Selector] = [rest.pop(0), *earlier]
             needed = distinct(shared, *(selector.term for selector in rest))
             earlier = [any_live(step, tuple(x for x in distinct(*(y.term for y in step)) if x in needed))]

@@ -12,10 +12,9 @@ import numpy as np
 from jaxops._api.indexing import selections
 from jaxops._api.indexing.access import Request, check_selection, reduce_into
 from jaxops._api.indices import as_indices
-from jaxops._backends.xla.rows import finite_below
 from jaxops._core.arrays import Labelled, accumulator_dtype, as_operand, cast
 from jaxops._core.options import Options
-from jaxops._ops.index.keys import clamped, identity, is_inside
+from jaxops._ops.index.keys import clamped, finite_below, identity, is_inside
 from jaxops._ops.index.primitive import Places
 from jaxops._ops.index.spec import PAIR, Addressing
 

@@ -12,11 +12,11 @@ from jaxops._backends.pallas.launch import (
     UNMEASURED,
     MosaicLaunch,
     MosaicLauncher,
-    hopper_refusal,
 )
 from jaxops._core.arrays import ArrayType, align, cast
+from jaxops._core.backend import Kernel, tilings_unless
 from jaxops._core.devices import Gpu
-from jaxops._core.operation import Kernel, Problem
+from jaxops._core.operation import Problem
 from jaxops._ops.dense.layout import ADDEND, LHS, OUT, RHS, arithmetic_of, layout_of
 from jaxops._ops.dense.spec import Contraction
 
@@ -26,9 +26,7 @@ MOST_BYTES = SWIZZLES[-1] * 2**31
 LONGEST_AXIS = 2**31 - LONGEST_BOX
 
 
-def _declines(problem: Problem, gpu: Gpu) -> str | None:
-    if refusal := hopper_refusal(gpu):
-        return refusal
+def _declines(problem: Problem[Contraction], gpu: Gpu) -> str | None:
     if other := [dtype for dtype in problem.dtypes if dtype not in COPIED_FLOATS]:
         return f"the kernel serves float16, bfloat16 and float32, not {other[0]}"
     if isinstance(arithmetic := arithmetic_of(problem), str):
@@ -45,7 +43,7 @@ def _declines(problem: Problem, gpu: Gpu) -> str | None:
     return frame if isinstance(frame := frame_of(layout), str) else None
 
 
-def _tilings(problem: Problem, gpu: Gpu) -> list[Tiles]:
+def _tilings(problem: Problem[Contraction], gpu: Gpu) -> list[Tiles]:
     frame = frame_of(layout_of(problem))
     assert isinstance(frame, Frame)
     return ranked_tiles(frame, gpu)
@@ -67,10 +65,12 @@ def _tiled_addend(tiles: Tiles, addend: Any) -> jax.Array:
     return jnp.broadcast_to(addend if is_aligned else cast(addend, jnp.float32), shape)
 
 
-def _run(problem: Problem, tiles: Tiles, launcher: MosaicLauncher, *operands: jax.Array) -> jax.Array:
+def _run(
+    problem: Problem[Contraction], tiles: Tiles, launcher: MosaicLauncher, *operands: jax.Array
+) -> jax.Array:
     from jaxops._backends.pallas.dense_kernels import Plan, jaxops_contract_hopper, scratch
 
-    spec: Contraction = problem.spec
+    spec = problem.spec
     frame = tiles.frame
     lhs, rhs, alpha, beta, addend = spec.unpack(operands)
     lhs, rhs = (rhs, lhs) if frame.swapped else (lhs, rhs)
@@ -85,4 +85,4 @@ def _run(problem: Problem, tiles: Tiles, launcher: MosaicLauncher, *operands: ja
     return launcher(launch, [*inputs, scales, addend]).reshape(problem.result.shape)
 
 
-KERNEL = Kernel(_declines, lambda problem, gpu: UNMEASURED, _tilings, _run)
+KERNEL = Kernel(tilings_unless(_declines, _tilings), lambda problem, gpu: UNMEASURED, _run)

@@ -5,9 +5,8 @@ import itertools
 import math
 from typing import NamedTuple
 
-from jaxops._backends.triton.dense.cost import CACHE_SPEEDUP, MEMORY_LATENCY
 from jaxops._core.arrays import ceil_div
-from jaxops._core.devices import Gpu
+from jaxops._core.devices import CACHE_SPEEDUP, MEMORY_LATENCY, Gpu
 from jaxops._ops.dense.layout import LHS, OUT, RHS, TENSORS, Axis, Layout
 
 SWIZZLES = (128, 64, 32)  # bytes of a row of shared memory, as the tensor cores can read it

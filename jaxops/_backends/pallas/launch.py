@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core.arrays import ArrayType
+from jaxops._core.backend import Verdict
 from jaxops._core.devices import Gpu
-from jaxops._core.operation import Verdict
 
 COPIED_FLOATS = tuple(map(jnp.dtype, ("float16", "bfloat16", "float32")))
 LONGEST_BOX = 256  # the most elements that one copy spans along an axis

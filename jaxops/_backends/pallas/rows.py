@@ -15,13 +15,13 @@ from jaxops._backends.pallas.launch import (
     UNMEASURED,
     MosaicLaunch,
     MosaicLauncher,
-    hopper_refusal,
 )
 from jaxops._backends.xla import rows as xla
 from jaxops._core.arrays import ArrayType, accumulator_dtype, align, cast, types_of
+from jaxops._core.backend import Kernel, tilings_unless
 from jaxops._core.devices import LINE_BYTES, Gpu
 from jaxops._core.labels import Term, volume
-from jaxops._core.operation import Kernel, Problem
+from jaxops._core.operation import Problem
 from jaxops._ops.index.keys import PADDING, is_last
 from jaxops._ops.index.spec import Addressing, Gather, Scatter
 
@@ -55,22 +55,20 @@ def _row(addressing: Addressing) -> Term:
     return tuple(label for label, _ in shared)[::-1]
 
 
-def _sizes(problem: Problem) -> dict[str, int]:
+def _sizes(problem: Problem[Gather | Scatter]) -> dict[str, int]:
     addressing = problem.spec.addressing
     return addressing.sizes(problem.operands[0], problem.operands[-len(addressing.indices) :])
 
 
-def _width(problem: Problem) -> int:
+def _width(problem: Problem[Gather | Scatter]) -> int:
     return volume(_row(problem.spec.addressing), _sizes(problem))
 
 
-def _moved_dtype(problem: Problem) -> np.dtype:
+def _moved_dtype(problem: Problem[Gather | Scatter]) -> np.dtype:
     return problem.operands[isinstance(problem.spec, Scatter)].dtype
 
 
-def _declines(problem: Problem, gpu: Gpu) -> str | None:
-    if refusal := hopper_refusal(gpu):
-        return refusal
+def _declines(problem: Problem[Gather | Scatter], gpu: Gpu) -> str | None:
     for dtype in (problem.result.dtype, _moved_dtype(problem)):
         if dtype not in (*COPIED_FLOATS, jnp.int32):
             return f"the kernels serve float16, bfloat16, float32 and int32, not {dtype}"
@@ -84,8 +82,8 @@ def _declines(problem: Problem, gpu: Gpu) -> str | None:
     return None
 
 
-def _scatter_declines(problem: Problem, gpu: Gpu) -> str | None:
-    spec: Scatter = problem.spec
+def _scatter_declines(problem: Problem[Scatter], gpu: Gpu) -> str | None:
+    spec = problem.spec
     if spec.reduction not in ("update", "add"):
         return f'the kernel can "update" and "add", but not "{spec.reduction}"'
     if spec.reduction == "add" and not (spec.include_self or spec.blank):
@@ -95,7 +93,7 @@ def _scatter_declines(problem: Problem, gpu: Gpu) -> str | None:
     return _declines(problem, gpu)
 
 
-def _tilings(problem: Problem, gpu: Gpu) -> list[Tiles]:
+def _tilings(problem: Problem[Gather | Scatter], gpu: Gpu) -> list[Tiles]:
     width, itemsize = _width(problem), min(problem.result.dtype.itemsize, _moved_dtype(problem).itemsize)
     lengths = range(LINE_BYTES // itemsize, LONGEST_COPY_BYTES // itemsize + 1, LINE_BYTES // itemsize)
     piece = max(length for length in lengths if width % length == 0)
@@ -104,7 +102,7 @@ def _tilings(problem: Problem, gpu: Gpu) -> list[Tiles]:
     return [Tiles(piece, count) for count in dict.fromkeys(counts)]
 
 
-def _row_numbers(problem: Problem, indices: Sequence[Any]) -> jax.Array:
+def _row_numbers(problem: Problem[Gather | Scatter], indices: Sequence[Any]) -> jax.Array:
     """For each row that is read or written, in order, its number among the rows of x, or PADDING."""
     narrow = problem.spec.addressing.without(_row(problem.spec.addressing))
     shape = problem.operands[0].shape[: len(narrow.x)]
@@ -123,7 +121,9 @@ def _piece_numbers(rows: jax.Array, width: int, tiles: Tiles) -> jax.Array:
     )
 
 
-def _gather(problem: Problem, tiles: Tiles, launcher: MosaicLauncher, x: Any, *indices: Any) -> jax.Array:
+def _gather(
+    problem: Problem[Gather], tiles: Tiles, launcher: MosaicLauncher, x: Any, *indices: Any
+) -> jax.Array:
     from jaxops._backends.pallas.rows_kernels import Plan, gather_scratch, jaxops_gather_hopper
 
     shape, result = tiles.shape, problem.result
@@ -136,11 +136,11 @@ def _gather(problem: Problem, tiles: Tiles, launcher: MosaicLauncher, x: Any, *i
 
 
 def _scatter(
-    problem: Problem, tiles: Tiles, launcher: MosaicLauncher, x: Any, updates: Any, *indices: Any
+    problem: Problem[Scatter], tiles: Tiles, launcher: MosaicLauncher, x: Any, updates: Any, *indices: Any
 ) -> jax.Array:
     from jaxops._backends.pallas.rows_kernels import Plan, jaxops_scatter_hopper, scatter_scratch
 
-    spec: Scatter = problem.spec
+    spec = problem.spec
     read, sizes, width = spec.addressing.read, _sizes(problem), _width(problem)
     rows, adds = _row_numbers(problem, indices), spec.reduction == "add"
     if not (adds or spec.addressing.is_unique):
@@ -169,5 +169,5 @@ def _scatter(
     return cast(x.reshape(problem.result.shape), problem.result.dtype)
 
 
-GATHER = Kernel(_declines, lambda problem, gpu: UNMEASURED, _tilings, _gather)
-SCATTER = Kernel(_scatter_declines, lambda problem, gpu: UNMEASURED, _tilings, _scatter)
+GATHER = Kernel(tilings_unless(_declines, _tilings), lambda problem, gpu: UNMEASURED, _gather)
+SCATTER = Kernel(tilings_unless(_scatter_declines, _tilings), lambda problem, gpu: UNMEASURED, _scatter)

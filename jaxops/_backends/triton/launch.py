@@ -8,9 +8,14 @@ from typing import Any
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 
 from jaxops._core.arrays import ArrayType
 from jaxops._core.devices import Gpu
+
+KERNEL_FLOATS = tuple(map(jnp.dtype, ("float16", "bfloat16", "float32", "float64")))
+
+MAX_PROGRAMS = 2**31 - 1  # of a one-dimensional grid
 
 # The interpreter patches triton.language for the whole process, so nothing may compile meanwhile.
 TRITON_LOCK = threading.RLock()

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import functools
-import importlib.metadata
 import importlib.util
 
 import jax
@@ -12,16 +11,7 @@ from jax.interpreters import mlir
 from jaxops._backends.triton.launch import Launch, compiling_triton, launch_on_gpu
 from jaxops._core.arrays import ArrayType
 from jaxops._core.devices import Gpu
-from jaxops._core.versions import Primitive
-
-PACKAGES = ("jax", "jaxlib", "jax-triton", "triton", "numpy")
-
-
-def installed_version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
+from jaxops._core.versions import Primitive, installed_version
 
 
 def _compile_a_copy(gpu: Gpu) -> None:

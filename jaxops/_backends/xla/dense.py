@@ -7,17 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._core.arrays import accumulator_dtype, align, cast
+from jaxops._core.arrays import accumulator_dtype, align
 from jaxops._core.operation import Problem
+from jaxops._ops.dense.epilogue import apply_epilogue
 from jaxops._ops.dense.spec import Contraction
-
-
-def apply_epilogue(spec: Contraction, total: Any, alpha: Any, beta: Any, addend: Any) -> jax.Array:
-    if alpha is not None:
-        total = alpha * total
-    if spec.addend is not None:
-        total = total + beta * cast(align(addend, spec.addend, spec.output), total.dtype)
-    return cast(total, spec.dtype)
 
 
 def _product_dtype(dtype: np.dtype, factors: set[np.dtype]) -> np.dtype:
@@ -32,8 +25,8 @@ def _product_dtype(dtype: np.dtype, factors: set[np.dtype]) -> np.dtype:
     return dtype
 
 
-def contract(problem: Problem, *operands: jax.Array) -> jax.Array:
-    spec: Contraction = problem.spec
+def contract(problem: Problem[Contraction], *operands: jax.Array) -> jax.Array:
+    spec = problem.spec
     lhs, rhs, *epilogue = spec.unpack(operands)
     batch = [label for label in spec.output if label in spec.lhs and label in spec.rhs]
     summed = sorted(set(spec.lhs) - set(spec.output))

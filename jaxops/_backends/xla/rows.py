@@ -13,7 +13,7 @@ from jaxops._backends.xla.ordered_scatter import ordered_scatter
 from jaxops._core.arrays import accumulator_dtype, align, cast
 from jaxops._core.labels import Label, Term
 from jaxops._core.operation import Problem
-from jaxops._ops.index.keys import KeySpace, clamped, identity, is_last, last_entries
+from jaxops._ops.index.keys import KeySpace, clamped, finite_below, identity, is_last, last_entries
 from jaxops._ops.index.spec import PAIR, Addressing, Gather, Scatter, Slice
 
 _SCATTERS: dict[str, Any] = {
@@ -103,8 +103,8 @@ class _Places:
         return _SCATTERS[reduction](x, self.starts, updates, numbers, **self.flags)
 
 
-def gather(problem: Problem, x: jax.Array, *indices: jax.Array) -> jax.Array:
-    spec: Gather = problem.spec
+def gather(problem: Problem[Gather], x: jax.Array, *indices: jax.Array) -> jax.Array:
+    spec = problem.spec
     fill = spec.fill_value(x.dtype)
     if 0 in (*x.shape, *problem.result.shape):
         return jnp.full(problem.result.shape, fill)
@@ -112,7 +112,7 @@ def gather(problem: Problem, x: jax.Array, *indices: jax.Array) -> jax.Array:
     return align(places.read(x, fill.item()), places.term, spec.output)
 
 
-def _keeps_order(problem: Problem) -> bool:
+def _keeps_order(problem: Problem[Scatter]) -> bool:
     """XLA applies updates one after another on the CPU and the TPU, and all at once on a GPU."""
     return problem.spec.addressing.is_unique or set(problem.platform.split("/")) <= {"cpu", "tpu"}
 
@@ -155,7 +155,7 @@ def _read_winners(spec: Scatter, space: KeySpace, x: Any, updates: Any, indices:
 
 
 def _accumulate(
-    problem: Problem, x: Any, updates: Any, own: Term, reduction: str, places: _Places
+    problem: Problem[Scatter], x: Any, updates: Any, own: Term, reduction: str, places: _Places
 ) -> jax.Array:
     """Add or multiply into x, whose dtype is wide enough."""
     if not problem.deterministic or _keeps_order(problem) or not jnp.issubdtype(x.dtype, jnp.inexact):
@@ -180,13 +180,8 @@ def _position_of_extreme(spec: Scatter, x: Any, updates: Any, places: _Places) -
     return places.write(x, jnp.where(hit, positions, jnp.iinfo(x.dtype).max), term, "min")
 
 
-def finite_below(highest: jax.Array) -> jax.Array:
-    """The shift of the exponentials. Softmax uses the same, so that XLA computes them once."""
-    return jnp.where(highest == -jnp.inf, 0, highest)
-
-
-def _maximum_and_sum(problem: Problem, x: Any, updates: Any, indices: Sequence[Any]) -> jax.Array:
-    spec: Scatter = problem.spec
+def _maximum_and_sum(problem: Problem[Scatter], x: Any, updates: Any, indices: Sequence[Any]) -> jax.Array:
+    spec = problem.spec
     axis = spec.output.index(PAIR)
     highest, total = jnp.unstack(x, axis=axis)
     places = _Places.of(spec.addressing.without([PAIR]), highest, indices, not problem.deterministic)
@@ -198,8 +193,8 @@ def _maximum_and_sum(problem: Problem, x: Any, updates: Any, indices: Sequence[A
     return jnp.stack([highest, jnp.where(highest == jnp.inf, 1, total)], axis)
 
 
-def scatter(problem: Problem, x: jax.Array, updates: jax.Array, *indices: jax.Array) -> jax.Array:
-    spec: Scatter = problem.spec
+def scatter(problem: Problem[Scatter], x: jax.Array, updates: jax.Array, *indices: jax.Array) -> jax.Array:
+    spec = problem.spec
     addressing, reduction = spec.addressing, spec.reduction
     if 0 in addressing.sizes(x, indices).values():
         return x

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._backends.triton.rows.backend import MOST_ENTRIES
 from jaxops._backends.xla.sparse_whole import CHUNK_ELEMENTS, at_once, temporary_elements
 from jaxops._core.arrays import Labelled, accumulator_dtype, cast, ceil_power_of_two
 from jaxops._core.labels import Label, fresh_label, volume
 from jaxops._core.operation import Problem
+from jaxops._ops.index.keys import MOST_ENTRIES
 from jaxops._ops.sparse.grouping import Grouping, grouping_of
 from jaxops._ops.sparse.ordering import Ordering, Pieces
 from jaxops._ops.sparse.spec import Index, Sparse
@@ -24,13 +24,13 @@ CPU_UNROLL = 4
 LONGEST_PIECE = 512
 
 
-def _chunk_elements(problem: Problem) -> int:
+def _chunk_elements(problem: Problem[Sparse]) -> int:
     return CPU_CHUNK_ELEMENTS if problem.platform == "cpu" else CHUNK_ELEMENTS
 
 
-def _in_slices(problem: Problem, operands: Sequence[Any], total: Any = None) -> jax.Array:
+def _in_slices(problem: Problem[Sparse], operands: Sequence[Any], total: Any = None) -> jax.Array:
     """Slice the longest label, and again if that is not enough. Add to `total` if there is one."""
-    spec: Sparse = problem.spec
+    spec = problem.spec
     sizes = spec.sizes(operands)
     needed, allowed = temporary_elements(problem, sizes), _chunk_elements(problem)
     label = max(spec.entries, key=sizes.__getitem__, default=None)
@@ -62,9 +62,9 @@ def _in_slices(problem: Problem, operands: Sequence[Any], total: Any = None) -> 
     return with_slice(total, steps * length, rest) if rest else total
 
 
-def _in_groups(problem: Problem, grouping: Grouping, operands: Sequence[Any]) -> jax.Array:
+def _in_groups(problem: Problem[Sparse], grouping: Grouping, operands: Sequence[Any]) -> jax.Array:
     """Order the rows by their matrix, and multiply a piece of one group's rows at a time."""
-    spec: Sparse = problem.spec
+    spec = problem.spec
     sizes, (factors, indices, orders) = spec.sizes(operands), spec.unpack(operands)
     ordering = Ordering(spec, sizes, spec.tensors[grouping.matrix], grouping.rows)
     keys, order = ordering.in_order(indices, orders)
@@ -92,8 +92,8 @@ def _in_groups(problem: Problem, grouping: Grouping, operands: Sequence[Any]) ->
     return lax.fori_loop(0, steps, add_pieces, jnp.zeros(problem.result.shape, accumulator_dtype(spec.dtype)))
 
 
-def contract(problem: Problem, *operands: jax.Array) -> jax.Array:
-    spec: Sparse = problem.spec
+def contract(problem: Problem[Sparse], *operands: jax.Array) -> jax.Array:
+    spec = problem.spec
     sizes = spec.sizes(operands)
     if any(isinstance(size, int) and size == 0 for size in sizes.values()):
         return jnp.zeros(*problem.result)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxops._backends.xla import rows as index_xla
-from jaxops._core.arrays import Labelled, accumulator_dtype, align, cast, sum_to, types_of
+from jaxops._core.arrays import Labelled, accumulator_dtype, align, cast, sum_to
 from jaxops._core.labels import Label, Term, distinct, volume
 from jaxops._core.operation import Problem
 from jaxops._ops.index.spec import Gather, Scatter
@@ -31,8 +31,8 @@ def _is_matrix_work(spec: Sparse, sizes: dict[Label, Any]) -> bool:
     return volume((*spec.entries, *spec.window), sizes) >= MATMUL_REUSE * largest
 
 
-def _is_written_out(problem: Problem, sizes: dict[Label, Any]) -> bool:
-    spec: Sparse = problem.spec
+def _is_written_out(problem: Problem[Sparse], sizes: dict[Label, Any]) -> bool:
+    spec = problem.spec
     terms = volume({*spec.entries, *spec.window} - set(spec.reach(spec.output)), sizes)
     return (
         problem.platform == "cpu"
@@ -47,9 +47,9 @@ def gathered_elements(spec: Sparse, sizes: dict[Label, int]) -> int:
     return max((volume(spec.reach(term), sizes) for term in indexed), default=0)
 
 
-def temporary_elements(problem: Problem, sizes: dict[Label, int]) -> int:
+def temporary_elements(problem: Problem[Sparse], sizes: dict[Label, int]) -> int:
     """The size of the largest array that `at_once` can be expected to hold."""
-    spec: Sparse = problem.spec
+    spec = problem.spec
     terms, written = volume((*spec.entries, *spec.window), sizes), volume(spec.reach(spec.output), sizes)
     if _is_matrix_work(spec, sizes):
         return max(volume(spec.reach(term), sizes) for term in spec.tensors)
@@ -60,14 +60,14 @@ def temporary_elements(problem: Problem, sizes: dict[Label, int]) -> int:
     return max(held, gathered_elements(spec, sizes) if spec.pools else 0)
 
 
-def _gathered(problem: Problem, term: Term, factor: Any, indices: Sequence[Any]) -> Labelled:
+def _gathered(problem: Problem[Sparse], term: Term, factor: Any, indices: Sequence[Any]) -> Labelled:
     """Padding reads some row, which a mask then hides."""
-    spec: Sparse = problem.spec
+    spec = problem.spec
     if not (own := spec.indices_of(term, indices)):
         return Labelled(factor, term)
     addressing = dataclasses.replace(spec.addressing(term), in_bounds=True)
     own = [jnp.clip(array, 0, factor.shape[addressing.picks.index(at)] - 1) for at, array in enumerate(own)]
-    gather = dataclasses.replace(problem, spec=Gather(addressing), operands=types_of([factor, *own]))
+    gather = problem.part(Gather(addressing), [factor, *own])
     return Labelled(index_xla.gather(gather, factor, *own), addressing.read)
 
 
@@ -113,9 +113,9 @@ def _by_products(
     return Labelled(sum_to(*product, kept), kept)
 
 
-def at_once(problem: Problem, operands: Sequence[Any], total: Any = None) -> jax.Array:
+def at_once(problem: Problem[Sparse], operands: Sequence[Any], total: Any = None) -> jax.Array:
     """The unrounded result for `operands`, which may be parts of the problem's, plus any `total`."""
-    spec: Sparse = problem.spec
+    spec = problem.spec
     sizes, (factors, indices, _) = spec.sizes(operands), spec.unpack(operands)
     dtype, kept = accumulator_dtype(spec.dtype), spec.reach(spec.output)
     # The scatter itself drops the padding of its own indices.
@@ -140,4 +140,4 @@ def at_once(problem: Problem, operands: Sequence[Any], total: Any = None) -> jax
     total = jnp.zeros(spec.result(operands).shape, dtype) if total is None else total
     arrays = [total, updates, *spec.indices_of(spec.output, indices)]
     scatter = Scatter(spec.addressing(spec.output), values.term, "add")
-    return index_xla.scatter(dataclasses.replace(problem, spec=scatter, operands=types_of(arrays)), *arrays)
+    return index_xla.scatter(problem.part(scatter, arrays), *arrays)

@@ -79,7 +79,7 @@ class Layout:
         return dataclasses.replace(self, axes=axes, itemsizes=swap(self.itemsizes))
 
 
-def arithmetic_of(problem: Problem) -> Arithmetic | str:
+def arithmetic_of(problem: Problem[Contraction]) -> Arithmetic | str:
     return kernel_arithmetic(problem.spec.precision, problem.dtypes[:2], problem.spec.dtype)
 
 
@@ -94,8 +94,8 @@ def _merged(axes: list[Axis]) -> tuple[Axis, ...]:
     return tuple(merged)
 
 
-def layout_of(problem: Problem) -> Layout:
-    spec: Contraction = problem.spec
+def layout_of(problem: Problem[Contraction]) -> Layout:
+    spec = problem.spec
     sizes = problem.sizes
     terms = (spec.lhs, spec.rhs, spec.output, spec.addend or ())
     strides = [dict(zip(term, row_major_strides([sizes[label] for label in term]))) for term in terms]

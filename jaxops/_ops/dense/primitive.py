@@ -9,14 +9,12 @@ from typing import Any
 import jax
 from jax.interpreters import ad, batching
 
-from jaxops._backends.pallas import dense as pallas_backend
-from jaxops._backends.triton.dense import backend as triton_backend
-from jaxops._backends.xla import dense as xla
 from jaxops._core.arrays import accumulator_dtype, align, cast, sum_to, with_weak_type
 from jaxops._core.labels import fresh_label, with_label
 from jaxops._core.operation import Operation
 from jaxops._core.primitive import bind, define_primitive
 from jaxops._core.sharding import MeshAxes, batched_sharding, cotangent_sharding, on_first_shard
+from jaxops._ops.dense.epilogue import apply_epilogue
 from jaxops._ops.dense.spec import Contraction
 
 
@@ -26,8 +24,7 @@ def _contract_across(spec: Contraction, axes: MeshAxes, run: Callable[..., Any],
     return jax.lax.psum(run(*shards), axes)
 
 
-_KERNELS = {"triton": triton_backend.KERNEL, "pallas": pallas_backend.KERNEL}
-einsum_p = define_primitive(Operation("einsum", xla.contract, _KERNELS, across_shards=_contract_across))
+einsum_p = define_primitive(Operation("einsum", across_shards=_contract_across))
 
 
 def contract(spec: Contraction, lhs: Any, rhs: Any, alpha: Any = None, **params: Any) -> jax.Array:
@@ -124,7 +121,7 @@ def _contract_batch(
         def unfused(*operands: Any) -> jax.Array:
             lhs, rhs, *epilogue = spec.unpack(operands)
             total = _unrounded(spec, lhs, rhs, out_sharding=out_sharding, **params)
-            return xla.apply_epilogue(spec, total, *epilogue)
+            return apply_epilogue(spec, total, *epilogue)
 
         return jax.vmap(unfused, tuple(axes))(*operands), 0
     label = fresh_label("vmap", *spec.inputs)

@@ -16,6 +16,7 @@ from jaxops._core.labels import Label, Term
 from jaxops._ops.index.spec import Addressing, Slice
 
 PADDING = -1
+MOST_ENTRIES = 2**31 - 2**16  # counted in int32, with room for the last tile
 
 
 def is_inside(addressing: Addressing, shape: Sequence[Any], indices: Sequence[Any], term: Term) -> jax.Array:
@@ -49,6 +50,11 @@ def identity(reduction: str, dtype: Any) -> np.ndarray:
     else:  # some 8-bit floats have no infinity
         lowest, highest = jnp.finfo(dtype).min, jnp.finfo(dtype).max
     return np.array(highest if reduction.endswith("min") else lowest, dtype)
+
+
+def finite_below(highest: jax.Array) -> jax.Array:
+    """The shift of the exponentials. Softmax uses the same, so that XLA computes them once."""
+    return jnp.where(highest == -jnp.inf, 0, highest)
 
 
 @dataclasses.dataclass(frozen=True)

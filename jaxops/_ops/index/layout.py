@@ -8,7 +8,7 @@ from jaxops._core.digits import Digits, digits_of
 from jaxops._core.labels import Term, row_major_strides
 from jaxops._core.operation import Problem
 from jaxops._ops.index.keys import KeySpace
-from jaxops._ops.index.spec import PAIR, Addressing, Gather, Slice
+from jaxops._ops.index.spec import PAIR, Addressing, Gather, Scatter, Slice
 
 
 class Rows(NamedTuple):
@@ -42,13 +42,12 @@ def dense_rows(count: int, width: int) -> Rows:
     return Rows(count, digits_of([(count, width)]), digits_of([(width, 1)]), 0, count * width >= 2**31)
 
 
-def layout_of(problem: Problem) -> Layout:
+def layout_of(problem: Problem[Gather | Scatter]) -> Layout:
     spec, x = problem.spec, problem.operands[0]
-    is_gather = isinstance(spec, Gather)
     addressing: Addressing = spec.addressing
-    sizes = addressing.sizes(x, problem.operands[1 if is_gather else 2 :])
+    sizes = addressing.sizes(x, problem.operands[1 if isinstance(spec, Gather) else 2 :])
     space = KeySpace(addressing, sizes)
-    in_runs = not is_gather and (addressing.is_sorted or spec.reduction.startswith("arg"))
+    in_runs = isinstance(spec, Scatter) and (addressing.is_sorted or spec.reduction.startswith("arg"))
     order = space.entries if in_runs else addressing.entries
     window = [label for label in addressing.window if label != PAIR]
 
@@ -63,7 +62,9 @@ def layout_of(problem: Problem) -> Layout:
         x.size >= 2**31,
     )
 
-    term, values = (spec.output, problem.result) if is_gather else (spec.updates, problem.operands[1])
+    term, values = (
+        (spec.output, problem.result) if isinstance(spec, Gather) else (spec.updates, problem.operands[1])
+    )
     own = dict(zip(term, row_major_strides(values.shape)))
     row, column = (
         digits_of((sizes[label], own.get(label, 0)) for label in labels) for labels in (order, window)

@@ -10,9 +10,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad, batching
 
-from jaxops._backends.pallas import rows as pallas_backend
-from jaxops._backends.triton.rows import backend as triton_backend
-from jaxops._backends.xla import rows as xla
 from jaxops._core.arrays import Labelled, align, cast, sum_to
 from jaxops._core.labels import Term, fresh_label, with_label
 from jaxops._core.operation import Operation
@@ -22,14 +19,10 @@ from jaxops._core.sharding import batched_sharding, cotangent_sharding, in_agree
 from jaxops._ops.index.shards import scatter_across
 from jaxops._ops.index.spec import Addressing, Gather, Scatter
 
-gather_p = define_primitive(
-    Operation("gather", xla.gather, {"triton": triton_backend.GATHER, "pallas": pallas_backend.GATHER})
-)
+gather_p = define_primitive(Operation("gather"))
 scatter_p = define_primitive(
     Operation(
         "scatter",
-        xla.scatter,
-        {"triton": triton_backend.SCATTER, "pallas": pallas_backend.SCATTER},
         xla_runs_per_shard=True,  # XLA's partitioner would gather the shards into an unsharded x
         across_shards=scatter_across,
     )

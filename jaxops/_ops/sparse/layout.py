@@ -62,7 +62,7 @@ class Axes:
 class ProductLayout:
     """Rows of the output's width, each a sum of products, to be stored or combined by their place."""
 
-    problem: Problem
+    problem: Problem[Sparse]
 
     @functools.cached_property
     def sizes(self) -> dict[Label, int]:
@@ -70,7 +70,7 @@ class ProductLayout:
 
     @functools.cached_property
     def ordering(self) -> Ordering:
-        spec: Sparse = self.problem.spec
+        spec = self.problem.spec
         reach = spec.reach(spec.output)
         rows = tuple(label for label in spec.entries if label in reach)
         summed = volume(spec.entries, self.sizes) // volume(rows, self.sizes)
@@ -79,12 +79,12 @@ class ProductLayout:
 
     @functools.cached_property
     def largest_factor(self) -> Term:
-        spec: Sparse = self.problem.spec
+        spec = self.problem.spec
         return max(spec.factors, key=lambda term: volume(spec.reach(term), self.sizes), default=())
 
     @functools.cached_property
     def axes(self) -> Axes:
-        spec: Sparse = self.problem.spec
+        spec = self.problem.spec
         rows = self.ordering.entries
         columns = tuple(label for label in spec.output if label in spec.window)
         labels = distinct(spec.reach(self.largest_factor), spec.entries, spec.window)

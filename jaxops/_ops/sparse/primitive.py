@@ -10,8 +10,6 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
-from jaxops._backends.triton.sparse import backend as triton_backend
-from jaxops._backends.xla import sparse as xla
 from jaxops._core.arrays import cast, with_weak_type
 from jaxops._core.labels import fresh_label, with_label
 from jaxops._core.operation import Operation
@@ -19,9 +17,7 @@ from jaxops._core.primitive import bind, define_primitive
 from jaxops._core.sharding import batched_sharding, cotangent_sharding
 from jaxops._ops.sparse.spec import Sparse
 
-sparse_p = define_primitive(
-    Operation("sparse_einsum", xla.contract, {"triton": triton_backend.KERNEL}, xla_runs_per_shard=True)
-)
+sparse_p = define_primitive(Operation("sparse_einsum", xla_runs_per_shard=True))
 
 
 def _replaced(values: Sequence[Any], at: int, value: Any) -> tuple[Any, ...]:

@@ -12,9 +12,6 @@ from jaxops._core.labels import Label, Term, distinct, label_sizes, show, show_e
 from jaxops._core.precision import Precision
 from jaxops._ops.index.spec import Addressing
 
-# Of factors, and of indices: a kernel has a parameter for each.
-MOST_OPERANDS = 4
-
 
 class Index(NamedTuple):
     """An array labelled `term` that gives the position along `label`, whose size is `classes`."""

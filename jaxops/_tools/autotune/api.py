@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._core.backend import KERNEL_BACKENDS, load_backend
 from jaxops._core.devices import default_device
-from jaxops._core.dispatch import device_obstacle
+from jaxops._core.dispatch import device_for
 from jaxops._core.recording import recording
 from jaxops._core.tuning_cache import tuning_cache
 from jaxops._tools.autotune.check import random_array
@@ -90,11 +91,10 @@ def autotune(fn: Callable[..., Any], *args: Any) -> Tuning:
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args)):
         raise TypeError("autotune runs fn, so call it outside jit, vmap and grad, and put those inside fn")
     target = target_of(default_device())  # an abstract mesh may name a GPU that is not here
-    if target.platform != "cuda" or target.gpu is None:
-        tuning = Tuning(f"There is nothing to tune: jaxops uses XLA on {target.kind}.")
-    elif obstacle := device_obstacle(target):
-        tuning = Tuning(f"There is nothing to tune: {obstacle}.")
+    if isinstance(device := device_for(list(map(load_backend, KERNEL_BACKENDS)), target), str):
+        reason = device if target.gpu else f"jaxops uses XLA on {target.kind}"
+        tuning = Tuning(f"There is nothing to tune: {reason}.")
     else:
-        tuning = _tune(*with_static_arguments(fn, args), target.kind)
+        tuning = _tune(*with_static_arguments(fn, args), device.kind)
     print(tuning)
     return tuning

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jaxops._core.dispatch import tilings_by_backend
 from jaxops._core.primitive import OPERATIONS, bind
 from jaxops._core.recording import Sighting
 from jaxops._core.tuning_cache import Tuned, tuning_cache
@@ -27,10 +28,10 @@ def microseconds(calls: dict[Any, Callable[[], Any]]) -> dict[Any, float]:
 def candidates_of(sighting: Sighting) -> Iterator[Candidate]:
     """XLA first. A kernel offers only tiles that keep the problem's precision and determinism."""
     yield Candidate("xla")
-    for backend, kernel in sighting.operation.kernels.items():
-        if not kernel.declines(sighting.problem, sighting.gpu):
-            tilings = dict.fromkeys(map(str, kernel.tilings(sighting.problem, sighting.gpu)))
-            yield from (Candidate(backend, tiles) for tiles in list(tilings)[:TILINGS_TRIED])
+    for backend, tilings in tilings_by_backend(sighting.operation, sighting.problem, sighting.device).items():
+        if not isinstance(tilings, str):
+            printed = list(dict.fromkeys(map(str, tilings)))
+            yield from (Candidate(backend, tiles) for tiles in printed[:TILINGS_TRIED])
 
 
 def _compiled(sighting: Sighting, candidate: Candidate, operands: Sequence[Any]) -> Callable[[], Any]:

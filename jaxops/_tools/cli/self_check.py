@@ -9,10 +9,12 @@ import jax
 import numpy as np
 
 import jaxops
-from jaxops._backends.triton.toolchain import PACKAGES, compiler_fault, installed_version, interpreter_fault
+from jaxops._backends.triton.toolchain import compiler_fault, interpreter_fault
+from jaxops._core.versions import installed_version
 from jaxops._tools.explain import target_of
 from jaxops._tools.measure import relative_error
 
+PACKAGES = ("jax", "jaxlib", "jax-triton", "triton", "numpy")
 TOLERANCE = 1e-5
 
 

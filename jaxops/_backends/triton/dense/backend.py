@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jaxops._backends.triton.dense import cost
 from jaxops._backends.triton.dense.tiles import Tiles
 from jaxops._backends.triton.dense.tiling import ranked_tiles
-from jaxops._backends.triton.launch import Launch, Launcher, triton_dtype
-from jaxops._backends.xla.dense import apply_epilogue
-from jaxops._core.arrays import KERNEL_FLOATS, ArrayType, accumulator_dtype, ceil_div
-from jaxops._core.devices import MAX_PROGRAMS, Gpu
-from jaxops._core.operation import Kernel, Problem, Verdict
+from jaxops._backends.triton.launch import KERNEL_FLOATS, MAX_PROGRAMS, Launch, Launcher, triton_dtype
+from jaxops._core.arrays import ArrayType, accumulator_dtype, ceil_div
+from jaxops._core.backend import Kernel, Verdict, tilings_unless
+from jaxops._core.devices import Gpu
+from jaxops._core.operation import Problem
+from jaxops._ops.dense.epilogue import apply_epilogue
 from jaxops._ops.dense.layout import LHS, arithmetic_of, layout_of
 from jaxops._ops.dense.spec import Contraction
 
@@ -39,7 +40,7 @@ class Sum(NamedTuple):
     has_addend: bool
 
 
-def _declines(problem: Problem, gpu: Gpu) -> str | None:
+def _declines(problem: Problem[Contraction], gpu: Gpu) -> str | None:
     if other := [dtype for dtype in problem.dtypes if dtype not in KERNEL_FLOATS]:
         return f"the kernel serves float16, bfloat16, float32 and float64, not {other[0]}"
     if isinstance(refusal := arithmetic_of(problem), str):
@@ -49,11 +50,11 @@ def _declines(problem: Problem, gpu: Gpu) -> str | None:
     return None
 
 
-def _tilings(problem: Problem, gpu: Gpu) -> tuple[Tiles, ...]:
+def _tilings(problem: Problem[Contraction], gpu: Gpu) -> tuple[Tiles, ...]:
     return ranked_tiles(layout_of(problem), gpu)
 
 
-def _verdict(problem: Problem, gpu: Gpu) -> Verdict:
+def _verdict(problem: Problem[Contraction], gpu: Gpu) -> Verdict:
     layout = layout_of(problem)
     if sum(layout.nbytes) < SMALLEST_BYTES:
         return Verdict(False, f"under {SMALLEST_BYTES >> 20} MiB, launches cost more than transposes")
@@ -71,11 +72,11 @@ def _verdict(problem: Problem, gpu: Gpu) -> Verdict:
     return Verdict(ours * MARGIN < theirs, reason)
 
 
-def _run(problem: Problem, tiles: Tiles, launcher: Launcher, *operands: jax.Array) -> jax.Array:
+def _run(problem: Problem[Contraction], tiles: Tiles, launcher: Launcher, *operands: jax.Array) -> jax.Array:
     from jaxops._backends.triton.dense.kernels import jaxops_contract
     from jaxops._backends.triton.dense.views import views
 
-    spec: Contraction = problem.spec
+    spec = problem.spec
     lhs, rhs, *epilogue = spec.unpack(operands)
     layout, result, whole = tiles.layout, problem.result, tiles.splits == 1
     total = accumulator_dtype(layout.arithmetic.dtype)
@@ -102,4 +103,4 @@ def _run(problem: Problem, tiles: Tiles, launcher: Launcher, *operands: jax.Arra
     return out if whole else apply_epilogue(spec, jnp.sum(out, 0), *epilogue)
 
 
-KERNEL = Kernel(_declines, _verdict, _tilings, _run)
+KERNEL = Kernel(tilings_unless(_declines, _tilings), _verdict, _run)

@@ -5,12 +5,10 @@ import math
 
 from jaxops._backends.triton.dense.tiles import Tiles
 from jaxops._core.arrays import ceil_div
-from jaxops._core.devices import LAUNCH_SECONDS, LINE_BYTES, SECTOR_BYTES, Gpu
+from jaxops._core.devices import CACHE_SPEEDUP, LAUNCH_SECONDS, LINE_BYTES, MEMORY_LATENCY, SECTOR_BYTES, Gpu
 from jaxops._ops.dense.layout import GROUPS, LHS, OUT, RHS, TENSORS, Layout
 
-MEMORY_LATENCY = 0.6e-6
 STEP_SECONDS = 40e-9  # the address arithmetic and barriers of one trip round the loop
-CACHE_SPEEDUP = 1.7  # L2 bandwidth over that of device memory
 # The share of a tensor core's peak that a Triton kernel is assumed to reach; XLA is credited with all.
 KERNEL_EFFICIENCY = 0.6
 

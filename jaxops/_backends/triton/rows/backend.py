@@ -2,22 +2,23 @@
 
 import jax.numpy as jnp
 
-from jaxops._backends.triton.rows import launches as triton_launches
+from jaxops._backends.triton.rows import launches
 from jaxops._backends.triton.rows.launches import ATOMICS, RUNS, SORTED_RUNS, STORES, total_dtype
 from jaxops._backends.triton.rows.tiling import Tiles, copy_tilings, run_tilings
+from jaxops._core.backend import Kernel, Verdict, tilings_unless
 from jaxops._core.devices import Gpu
-from jaxops._core.operation import Kernel, Problem, Verdict
+from jaxops._core.operation import Problem
+from jaxops._ops.index.keys import MOST_ENTRIES
 from jaxops._ops.index.layout import layout_of
-from jaxops._ops.index.spec import Scatter
+from jaxops._ops.index.spec import Gather, Scatter
 
-MOST_ENTRIES = 2**31 - 2**16  # counted in int32, with room for the last tile
 # Under this, the two or three launches of a reduction cost more than XLA's atomics do.
 SMALLEST_BYTES = 4 << 20
 # From this width on, sorting the indices costs less than a second pass over the rows.
 WIDE_ROW_BYTES = 256
 
 
-def _declines(problem: Problem, gpu: Gpu) -> str | None:
+def _declines(problem: Problem[Gather | Scatter], gpu: Gpu) -> str | None:
     if any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in problem.dtypes):
         return "the kernels serve real dtypes only"
     layout = layout_of(problem)
@@ -28,15 +29,15 @@ def _declines(problem: Problem, gpu: Gpu) -> str | None:
     )
 
 
-def _rounds(problem: Problem) -> bool:
+def _rounds(problem: Problem[Scatter]) -> bool:
     """Whether the order of a scatter's updates can change its result."""
     return problem.spec.reduction in ("add", "mul", "exp") and jnp.issubdtype(
         problem.result.dtype, jnp.floating
     )
 
 
-def _methods(problem: Problem) -> list[str]:
-    spec: Scatter = problem.spec
+def _methods(problem: Problem[Scatter]) -> list[str]:
+    spec = problem.spec
     plain = spec.reduction in ("add", "mul", "min", "max")
     if spec.reduction == "update" or (spec.addressing.is_unique and plain):
         return [STORES]
@@ -47,7 +48,7 @@ def _methods(problem: Problem) -> list[str]:
     return [ATOMICS, SORTED_RUNS]
 
 
-def _scatter_tilings(problem: Problem, gpu: Gpu) -> list[Tiles]:
+def scatter_tilings(problem: Problem[Scatter], gpu: Gpu) -> list[Tiles]:
     layout, methods = layout_of(problem), _methods(problem)
     if methods == [STORES]:
         return copy_tilings(layout, STORES)
@@ -56,7 +57,7 @@ def _scatter_tilings(problem: Problem, gpu: Gpu) -> list[Tiles]:
     return [tiles for method in methods for tiles in run_tilings(layout, method, words, gpu)]
 
 
-def _scatter_verdict(problem: Problem, gpu: Gpu) -> Verdict:
+def _scatter_verdict(problem: Problem[Scatter], gpu: Gpu) -> Verdict:
     layout, method = layout_of(problem), _methods(problem)[0]
     row_bytes = layout.width * layout.itemsize
     if method == STORES:
@@ -74,10 +75,13 @@ def _scatter_verdict(problem: Problem, gpu: Gpu) -> Verdict:
     return Verdict(False, "XLA's atomics do as well, and fuse with their neighbours")
 
 
+def _gather_tilings(problem: Problem[Gather], gpu: Gpu) -> list[Tiles]:
+    return copy_tilings(layout_of(problem), "loads")
+
+
 GATHER = Kernel(
-    _declines,
+    tilings_unless(_declines, _gather_tilings),
     lambda problem, gpu: Verdict(False, "XLA fuses a gather with its neighbours"),
-    lambda problem, gpu: copy_tilings(layout_of(problem), "loads"),
-    triton_launches.gather,
+    launches.gather,
 )
-SCATTER = Kernel(_declines, _scatter_verdict, _scatter_tilings, triton_launches.scatter)
+SCATTER = Kernel(tilings_unless(_declines, scatter_tilings), _scatter_verdict, launches.scatter)

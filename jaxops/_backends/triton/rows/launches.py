@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._backends.triton.launch import Launch, Launcher, triton_dtype
+from jaxops._backends.triton.launch import KERNEL_FLOATS, Launch, Launcher, triton_dtype
 from jaxops._backends.triton.rows.tiling import Tiles, copy_tilings
-from jaxops._core.arrays import KERNEL_FLOATS, ArrayType, accumulator_dtype, cast, ceil_div
+from jaxops._core.arrays import ArrayType, accumulator_dtype, cast, ceil_div
 from jaxops._core.operation import Problem
 from jaxops._ops.index.keys import PADDING, identity, is_last, sort_keys
 from jaxops._ops.index.layout import Layout, Rows, dense_rows, layout_of
-from jaxops._ops.index.spec import Scatter
+from jaxops._ops.index.spec import Gather, Scatter
 
 STORES, ATOMICS, RUNS, SORTED_RUNS = "plain stores", "atomics", "reduce runs", "sort the indices, reduce runs"
 # Entries are sorted this many at a time before atomics, so that a hot target gets few of them.
@@ -173,11 +173,16 @@ def _ordered_bits(x: jax.Array, reduction: str) -> jax.Array:
 
 
 def scatter(
-    problem: Problem, tiles: Tiles, launcher: Launcher, x: jax.Array, updates: jax.Array, *indices: jax.Array
+    problem: Problem[Scatter],
+    tiles: Tiles,
+    launcher: Launcher,
+    x: jax.Array,
+    updates: jax.Array,
+    *indices: jax.Array,
 ) -> jax.Array:
     from jaxops._backends.triton.rows.kernels import jaxops_scatter_atomic, jaxops_scatter_sorted
 
-    spec: Scatter = problem.spec
+    spec = problem.spec
     layout = layout_of(problem)
     scattering = Scattering(spec, layout, tiles, launcher)
     keys = layout.space.keys(indices, layout.order)
@@ -195,7 +200,7 @@ def scatter(
 
 
 def gather(
-    problem: Problem, tiles: Tiles, launcher: Launcher, x: jax.Array, *indices: jax.Array
+    problem: Problem[Gather], tiles: Tiles, launcher: Launcher, x: jax.Array, *indices: jax.Array
 ) -> jax.Array:
     from jaxops._backends.triton.rows.kernels import jaxops_gather
 

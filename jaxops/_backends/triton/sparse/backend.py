@@ -5,25 +5,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops._backends.triton.launch import Launcher
-from jaxops._backends.triton.rows.backend import MOST_ENTRIES, SMALLEST_BYTES
+from jaxops._backends.triton.launch import KERNEL_FLOATS, Launcher
+from jaxops._backends.triton.rows.backend import SMALLEST_BYTES
 from jaxops._backends.triton.rows.launches import ATOMICS, RUNS, SORTED_RUNS, STORES, total_dtype
 from jaxops._backends.triton.sparse import tiling
 from jaxops._backends.triton.sparse.grouped_launches import GroupedLayout, run_grouped
-from jaxops._backends.triton.sparse.launches import as_scatter, run_products
+from jaxops._backends.triton.sparse.launches import MOST_OPERANDS, as_scatter, run_products
 from jaxops._backends.xla.sparse_whole import CHUNK_ELEMENTS, gathered_elements
-from jaxops._core.arrays import KERNEL_FLOATS
+from jaxops._core.backend import Kernel, Verdict, tilings_unless
 from jaxops._core.devices import Gpu
 from jaxops._core.labels import volume
-from jaxops._core.operation import Kernel, Problem, Verdict
+from jaxops._core.operation import Problem
 from jaxops._core.precision import Arithmetic
+from jaxops._ops.index.keys import MOST_ENTRIES
 from jaxops._ops.sparse.grouping import grouping_of
 from jaxops._ops.sparse.layout import ProductLayout
-from jaxops._ops.sparse.spec import MOST_OPERANDS, Sparse
+from jaxops._ops.sparse.spec import Sparse
 
 
-def _grouped_layout(problem: Problem) -> GroupedLayout | None:
-    spec: Sparse = problem.spec
+def _grouped_layout(problem: Problem[Sparse]) -> GroupedLayout | None:
+    spec = problem.spec
     grouping = grouping_of(spec, spec.sizes(problem.operands))
     dtypes = (*problem.dtypes[: len(spec.factors)], spec.dtype)
     if grouping is None or any(dtype not in KERNEL_FLOATS for dtype in dtypes):
@@ -33,8 +34,8 @@ def _grouped_layout(problem: Problem) -> GroupedLayout | None:
     return layout if fits and isinstance(layout.arithmetic, Arithmetic) else None
 
 
-def _declines(problem: Problem, gpu: Gpu) -> str | None:
-    spec: Sparse = problem.spec
+def _declines(problem: Problem[Sparse], gpu: Gpu) -> str | None:
+    spec = problem.spec
     if any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in problem.dtypes):
         return "the kernels serve real dtypes only"
     if max(len(spec.factors), len(spec.indices)) > MOST_OPERANDS:
@@ -47,12 +48,12 @@ def _declines(problem: Problem, gpu: Gpu) -> str | None:
     return None if is_addressable else "choosing among 2^31 or more places needs jax_enable_x64"
 
 
-def _must_repeat(problem: Problem) -> bool:
+def _must_repeat(problem: Problem[Sparse]) -> bool:
     return problem.deterministic and jnp.issubdtype(problem.spec.dtype, jnp.floating)
 
 
 def _grouped_method(layout: GroupedLayout) -> str:
-    spec: Sparse = layout.problem.spec
+    spec = layout.problem.spec
     if layout.grouping.matrix == layout.output:
         return tiling.MATRICES
     if all(x in spec.output or layout.axes.sizes[x] == 1 for x in (*layout.axes.row, *layout.axes.batch)):
@@ -60,7 +61,7 @@ def _grouped_method(layout: GroupedLayout) -> str:
     return tiling.ROWS_BY_SORTING if _must_repeat(layout.problem) else tiling.ROWS_BY_ATOMICS
 
 
-def _tilings(problem: Problem, gpu: Gpu) -> list[Any]:
+def _tilings(problem: Problem[Sparse], gpu: Gpu) -> list[Any]:
     if grouped := _grouped_layout(problem):
         arithmetic = grouped.arithmetic
         assert isinstance(arithmetic, Arithmetic)
@@ -76,8 +77,8 @@ def _tilings(problem: Problem, gpu: Gpu) -> list[Any]:
     return [tiles for method in methods for tiles in tiling.run_tilings(layout, places, method, words, gpu)]
 
 
-def _verdict(problem: Problem, gpu: Gpu) -> Verdict:
-    spec: Sparse = problem.spec
+def _verdict(problem: Problem[Sparse], gpu: Gpu) -> Verdict:
+    spec = problem.spec
     sizes = spec.sizes(problem.operands)
     if _grouped_layout(problem) and volume((*spec.entries, *spec.window), sizes) <= CHUNK_ELEMENTS:
         return Verdict(False, "so few products cost less than sorting the rows by their matrix")
@@ -99,10 +100,10 @@ def _verdict(problem: Problem, gpu: Gpu) -> Verdict:
     )
 
 
-def _run(problem: Problem, tiles: Any, launcher: Launcher, *operands: jax.Array) -> jax.Array:
+def _run(problem: Problem[Sparse], tiles: Any, launcher: Launcher, *operands: jax.Array) -> jax.Array:
     if grouped := _grouped_layout(problem):
         return run_grouped(grouped, tiles, launcher, *operands)
     return run_products(problem, tiles, launcher, *operands)
 
 
-KERNEL = Kernel(_declines, _verdict, _tilings, _run)
+KERNEL = Kernel(tilings_unless(_declines, _tilings), _verdict, _run)

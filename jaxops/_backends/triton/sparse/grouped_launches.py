@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxops._backends.triton.launch import Launch, Launcher, triton_dtype
-from jaxops._backends.triton.rows.backend import SCATTER
+from jaxops._backends.triton.rows.backend import SCATTER, scatter_tilings
 from jaxops._backends.triton.sparse.launches import padded
 from jaxops._backends.triton.sparse.tiling import MATRICES, ROWS_BY_ATOMICS, ROWS_BY_SORTING, GroupedTiles
 from jaxops._core.arrays import ArrayType, Labelled, accumulator_dtype, cast, ceil_div, sum_to, types_of
@@ -52,7 +52,7 @@ class Tile(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class GroupedLayout:
-    problem: Problem
+    problem: Problem[Sparse]
     grouping: Grouping
 
     @functools.cached_property
@@ -91,7 +91,7 @@ class _Launches:
         self, layout: GroupedLayout, tiles: GroupedTiles, launcher: Launcher, operands: Sequence[Any]
     ) -> None:
         self.layout, self.tiles, self.launcher = layout, tiles, launcher
-        self.spec: Sparse = layout.problem.spec
+        self.spec = layout.problem.spec
         self.factors, self.indices, orders = self.spec.unpack(operands)
         keys, self.order = layout.ordering.in_order(self.indices, orders)
         self.pieces = layout.ordering.pieces(keys, tiles.longest)
@@ -170,7 +170,7 @@ class _Launches:
         scatter = Scatter(dataclasses.replace(addressing, is_sorted=is_sorted), rows.term, "add")
         operands = [total, rows.array, *places.values(), lax.iota(jnp.int32, len(rows.array))]
         problem = Problem(scatter, types_of(operands), deterministic=True)
-        return SCATTER.run(problem, SCATTER.tilings(problem, self.tiles.gpu)[0], self.launcher, *operands)
+        return SCATTER.run(problem, scatter_tilings(problem, self.tiles.gpu)[0], self.launcher, *operands)
 
     def rows(self) -> jax.Array:
         shape = self.layout.problem.result.shape

@@ -1,6 +1,5 @@
 """Launch the kernels that gather, multiply and sum."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -24,7 +23,10 @@ from jaxops._core.operation import Problem
 from jaxops._ops.index.layout import Layout, layout_of
 from jaxops._ops.index.spec import Scatter
 from jaxops._ops.sparse.layout import Access, ProductLayout
-from jaxops._ops.sparse.spec import MOST_OPERANDS, Sparse
+from jaxops._ops.sparse.spec import Sparse
+
+# Of factors, and of indices: a kernel has a parameter for each.
+MOST_OPERANDS = 4
 
 
 class Products(NamedTuple):
@@ -53,13 +55,15 @@ def as_scatter(layout: ProductLayout) -> tuple[Scatter, Layout]:
         return ArrayType(tuple(layout.sizes[label] for label in term), widest)
 
     types = tuple(map(labelled, scatter.inputs))
-    return scatter, layout_of(dataclasses.replace(problem, spec=scatter, operands=types))
+    return scatter, layout_of(problem.part(scatter, types))
 
 
-def run_products(problem: Problem, tiles: ProductTiles, launcher: Launcher, *operands: Any) -> jax.Array:
+def run_products(
+    problem: Problem[Sparse], tiles: ProductTiles, launcher: Launcher, *operands: Any
+) -> jax.Array:
     from jaxops._backends.triton.sparse import kernels
 
-    spec: Sparse = problem.spec
+    spec = problem.spec
     layout, cut = ProductLayout(problem), tiles.cut
     axes, (factors, indices, orders) = layout.axes, spec.unpack(operands)
     length, width, depth = map(axes.size, (axes.row, axes.column, axes.depth))
