@@ -1,24 +1,15 @@
-"""Imports point one way."""
+"""Imports point one way, and a backend is one folder and one name."""
 
 import ast
 import graphlib
 import pathlib
 
 import jaxops
+from jaxops._core.backend import FALLBACK, KERNEL_BACKENDS
 
 PACKAGE = pathlib.Path(jaxops.__file__).parent
-# A layer may import those after it. Names on one line may not import each other.
-LAYERS = [
-    {"__main__"},
-    {"_cli"},
-    {"__init__"},
-    {"_autotune", "_checkpoint"},
-    {"_explain"},
-    {"_einsum"},
-    {"_sparse"},
-    {"_contract", "_index"},
-    {"_runtime"},
-]
+# A layer may import those after it. The command line is a user of the public names.
+LAYERS = ["__main__", "_tools.cli", "__init__", "_tools", "_api", "_ops", "_core"]
 MODULES = {
     ".".join(["jaxops", *path.relative_to(PACKAGE).with_suffix("").parts]): path
     for path in PACKAGE.rglob("*.py")
@@ -43,13 +34,40 @@ def own_imports(module):
             )
 
 
+def layer_of(module):
+    parts = module.split(".")[1:]
+    return ".".join(parts[:2]) if parts[0] == "_backends" or parts[:2] == ["_tools", "cli"] else parts[0]
+
+
+def may_import(user, used):
+    if user.startswith("_backends"):
+        return used in ("_ops", "_core", f"_backends.{FALLBACK}")
+    if used.startswith("_backends"):
+        return user == "_tools.cli"  # it reports on the toolchains
+    return LAYERS.index(user) < LAYERS.index(used)
+
+
 def test_layers_import_only_those_below():
-    depth = {name: number for number, names in enumerate(LAYERS) for name in names}
-    pairs = {
-        (module.split(".")[1], other.split(".")[1]) for module in MODULES for other in own_imports(module)
+    pairs = {(layer_of(module), layer_of(other)) for module in MODULES for other in own_imports(module)}
+    assert {("_api", "_ops"), ("_backends.triton", "_core")} <= pairs
+    assert [(user, used) for user, used in pairs if user != used and not may_import(user, used)] == []
+
+
+def test_each_backend_is_a_folder():
+    folders = {path.parent.name for path in PACKAGE.glob("_backends/*/__init__.py")}
+    assert folders == {FALLBACK, *KERNEL_BACKENDS}
+
+
+def test_below_the_tools_only_the_list_of_backends_names_one():
+    naming = {
+        module
+        for module, path in MODULES.items()
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if layer_of(module) in ("_api", "_ops", "_core")
+        and isinstance(node, ast.Constant)
+        and node.value in (FALLBACK, *KERNEL_BACKENDS)
     }
-    assert ("_sparse", "_index") in pairs
-    assert [(user, used) for user, used in pairs if user != used and depth[user] >= depth[used]] == []
+    assert naming == {"jaxops._core.backend"}
 
 
 def test_no_module_is_in_a_cycle():
@@ -59,5 +77,7 @@ def test_no_module_is_in_a_cycle():
 
 def test_private_and_deprecated_parts_of_jax_stay_out():
     names = [(module, name) for module in MODULES for name in imports(module)]
-    assert {module.split(".")[1] for module, name in names if name.startswith("jax._src")} <= {"_runtime"}
+    assert {module for module, name in names if name.startswith("jax._src")} <= {
+        "jaxops._backends.pallas.launch"
+    }
     assert not [name for _, name in names if "pallas.triton" in name]
