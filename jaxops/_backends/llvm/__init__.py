@@ -1,0 +1,1 @@
+"""CPU kernels, generated with llvmlite."""

@@ -1,0 +1,123 @@
+"""A contraction as strided axes. This is all that a compiled program says of its kernel."""
+
+import dataclasses
+import functools
+import json
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+LHS, RHS, OUT, ADDEND = range(4)
+# Which tensors vary with each group of axes: the batch, rows, columns and the sum.
+HOLDERS = {"B": (LHS, RHS, OUT), "M": (LHS, OUT), "N": (RHS, OUT), "K": (LHS, RHS)}
+
+
+class Axis(NamedTuple):
+    size: int
+    strides: tuple[int, ...]  # in lhs, rhs, the result and the addend; 0 where it is absent
+
+    @property
+    def group(self) -> str:
+        lhs, rhs, out, _ = self.strides
+        return "K" if not out else "B" if lhs and rhs else "N" if rhs else "M"
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """result = alpha * sum(lhs * rhs) + beta * addend. A dtype of None stands for no rhs, or no addend."""
+
+    axes: tuple[Axis, ...]
+    dtypes: tuple[str | None, ...]
+    scaled: bool = False
+
+    def dtype(self, tensor: int) -> np.dtype:
+        return jnp.dtype(self.dtypes[tensor])
+
+    @property
+    def operands(self) -> tuple[int, ...]:
+        return (LHS, RHS) if self.dtypes[RHS] else (LHS,)
+
+    @functools.cached_property
+    def arithmetic(self) -> np.dtype:
+        """The dtype of the products and the sums, which holds every tensor's."""
+        dtypes = [jnp.dtype(name) for name in self.dtypes if name]
+        is_double = any(dtype.name in ("float64", "complex128") for dtype in dtypes)
+        if any(dtype.kind == "c" for dtype in dtypes):
+            return np.dtype("complex128" if is_double else "complex64")
+        return np.dtype("float64" if is_double else "float32")
+
+    @property
+    def scale_dtype(self) -> np.dtype:
+        """That of alpha and beta."""
+        return self.dtype(OUT) if self.itemsizes[OUT] >= 4 else np.dtype("float32")
+
+    @functools.cached_property
+    def groups(self) -> dict[str, tuple[int, ...]]:
+        return {
+            name: tuple(at for at, axis in enumerate(self.axes) if axis.group == name) for name in HOLDERS
+        }
+
+    @functools.cached_property
+    def axes_of(self) -> list[list[tuple[int, int]]]:
+        """The position and the stride of each tensor's axes, innermost first."""
+        strides = ([(at, axis.strides[tensor]) for at, axis in enumerate(self.axes)] for tensor in range(4))
+        return [sorted((pair for pair in pairs if pair[1]), key=lambda pair: pair[1]) for pairs in strides]
+
+    @functools.cached_property
+    def itemsizes(self) -> list[int]:
+        return [jnp.dtype(name).itemsize if name else 0 for name in self.dtypes]
+
+    @functools.cached_property
+    def nbytes(self) -> list[int]:
+        counts = (math.prod(self.axes[at].size for at, _ in axes) for axes in self.axes_of)
+        return [count * itemsize for count, itemsize in zip(counts, self.itemsizes)]
+
+    @functools.cached_property
+    def extents(self) -> dict[str, int]:
+        return {name: math.prod(self.axes[at].size for at in group) for name, group in self.groups.items()}
+
+    @property
+    def products(self) -> int:
+        return math.prod(self.extents.values())
+
+    @functools.cached_property
+    def outer_order(self) -> list[int]:
+        """The result's axes: those that the largest tensor lacks, then the rest from its innermost out."""
+        largest = max((OUT, LHS, RHS), key=self.nbytes.__getitem__)
+        kept = [at for at, _ in self.axes_of[OUT]]
+        return sorted(kept, key=lambda at: self.axes[at].strides[largest])
+
+    def swapped(self) -> "Work":
+        """The same work with lhs and rhs exchanged."""
+        axes = (Axis(size, (rhs, lhs, *others)) for size, (lhs, rhs, *others) in self.axes)
+        return Work(tuple(axes), (self.dtypes[RHS], self.dtypes[LHS], *self.dtypes[OUT:]), self.scaled)
+
+    def to_json(self) -> str:
+        return json.dumps([self.axes, self.dtypes, self.scaled], separators=(",", ":"))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Work":
+        axes, dtypes, scaled = json.loads(text)
+        return cls(tuple(Axis(size, tuple(strides)) for size, strides in axes), tuple(dtypes), scaled)
+
+
+def strided_axes(terms: Sequence[Sequence[Hashable]], sizes: Mapping[Hashable, int]) -> tuple[Axis, ...]:
+    """The axes of row-major lhs, rhs, result and addend, joined where they follow each other in all four.
+
+    A label that repeats in a term walks its diagonal.
+    """
+    strides = {label: [0] * 4 for term in terms for label in term if sizes[label] > 1}
+    for tensor, term in enumerate(terms):
+        stride = 1
+        for label in reversed(term):
+            if label in strides:
+                strides[label][tensor] += stride
+            stride *= sizes[label]
+    axes = {tuple(found): sizes[label] for label, found in strides.items()}
+    for inner in sorted(axes):
+        while inner in axes and (outer := tuple(stride * axes[inner] for stride in inner)) in axes:
+            axes[inner] *= axes.pop(outer)
+    return tuple(Axis(axes[found], found) for found in sorted(axes))

@@ -1,0 +1,109 @@
+"""Call a generated kernel from a compiled program.
+
+There is one FFI target. A call carries a description of its work, and no address or machine code, so a program
+that was cached or serialised runs in another process and on another kind of CPU: the handler asks Python to
+compile any description that it has not met.
+"""
+
+import ctypes
+import functools
+import hashlib
+import importlib
+import pathlib
+import re
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxops._backends.llvm import structs
+from jaxops._backends.llvm.compiler import compile_module, host
+from jaxops._backends.llvm.cpus import Processor
+from jaxops._backends.llvm.handler import handler_module
+from jaxops._backends.llvm.program import Program
+
+# The number changes when an old description would be misread.
+TARGET = "jaxops_llvm_1"
+# A description is one of these names, a space, and what that module's `program(text, processor)` reads.
+GENERATORS = {"dense": "jaxops._backends.llvm.dense.backend"}
+
+_lock = threading.Lock()
+_published: set[int] = set()
+
+
+def _immortal(thing: Any) -> Any:
+    """Native code holds its address, and may use it while Python exits."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+    return thing
+
+
+def _key(description: str) -> int:
+    return int.from_bytes(hashlib.sha256(description.encode()).digest()[:8], "little", signed=True)
+
+
+def compiled(program: Program, processor: Processor) -> Any:
+    """The program's machine code, as a record for the handler."""
+    record = structs.Record(result_bytes=program.result_bytes, shared_bytes=program.shared_bytes)
+    addresses = compile_module(program.module, [stage.function for stage in program.stages], processor)
+    for name, address, stage in zip(("main", "closing"), addresses, program.stages):
+        setattr(record, name, structs.Stage(address, *stage[1:]))
+    return record
+
+
+def _publish(description: str, make_record: Callable[[], Any]) -> None:
+    with _lock:
+        if (key := _key(description)) not in _published:
+            record = _immortal(make_record())
+            record.key = key
+            register()(ctypes.addressof(record))
+            _published.add(key)
+
+
+def _prepare(description: str) -> None:
+    name, text = description.split(" ", 1)
+    generator = importlib.import_module(GENERATORS[name])
+    _publish(description, lambda: compiled(generator.program(text, host()), host()))
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
+def _resolve(start: int, length: int) -> int:
+    description = ctypes.string_at(start, length).decode()
+    try:
+        _prepare(description)
+    except Exception as error:  # XLA raises it, in the thread that waits for the result
+        message = _immortal(
+            ctypes.create_string_buffer(f"jaxops cannot compile {description}: {error!r}".encode())
+        )
+        _publish(description, lambda: structs.Record(fault=ctypes.addressof(message)))
+    return 0
+
+
+def _api_version() -> tuple[int, int]:
+    header = (pathlib.Path(jax.ffi.include_dir()) / "xla/ffi/api/c_api.h").read_text()
+    major, minor = map(int, re.findall(r"^#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header, re.MULTILINE))
+    if (major, minor) not in structs.API_VERSIONS:
+        raise RuntimeError(
+            f"this jaxlib has version {major}.{minor} of XLA's FFI, which jaxops does not know"
+        )
+    return major, minor
+
+
+@functools.cache
+def register() -> Callable[[int], int]:
+    """Give XLA the handler. Returns the native function that publishes a record to it."""
+    resolver = ctypes.cast(_immortal(_resolve), ctypes.c_void_p).value
+    assert resolver is not None
+    handle, publish = compile_module(
+        handler_module(_api_version(), resolver), ["handle", "publish"], host(), 0
+    )
+    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(handle)), platform="cpu")
+    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(publish)
+
+
+def launch(description: str, result: jax.ShapeDtypeStruct, *operands: jax.Array) -> jax.Array:
+    _prepare(description)
+    return jax.ffi.ffi_call(TARGET, result)(
+        *operands, description=description, key=np.int64(_key(description))
+    )

@@ -1,0 +1,22 @@
+"""A kernel as a generator hands it over: IR, and how to share it among threads."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from llvmlite import ir
+
+
+class Stage(NamedTuple):
+    """`function(buffers, scratch, first, last)` does those of `tasks`, which may run in any order or at once."""
+
+    function: str
+    tasks: int
+    threads: int  # more would not pay
+    scratch_bytes: int  # for each thread, after the header
+
+
+class Program(NamedTuple):
+    module: ir.Module
+    stages: Sequence[Stage]  # one, or a second that starts when the first has ended
+    result_bytes: int
+    shared_bytes: int  # of memory that the first stage leaves for the second
