@@ -14,6 +14,7 @@ import filelock
 
 from jaxops._core.devices import Device
 from jaxops._core.operation import Problem
+from jaxops._core.reductions import Reduction
 
 FORMAT = 1
 # Raise it when a kernel, its tiles or a spec changes enough to outdate measurements.
@@ -40,7 +41,7 @@ class Tuned:
 
 def _plain(value: Any) -> Any:
     """Text that no library's repr has a part in."""
-    if dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(value) and not isinstance(value, Reduction):
         return [_plain(getattr(value, field.name)) for field in dataclasses.fields(value)]
     return (
         list(map(_plain, value)) if isinstance(value, tuple) else getattr(value, "name", None) or str(value)

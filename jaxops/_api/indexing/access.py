@@ -25,6 +25,7 @@ from jaxops._core.arrays import (
 )
 from jaxops._core.labels import Term
 from jaxops._core.options import Options, check_flag, current_options
+from jaxops._core.reductions import ADD, MAX, MEAN, MIN, MUL, UPDATE, Reduction
 from jaxops._core.sharding import (
     as_named_sharding,
     in_agreement,
@@ -38,7 +39,8 @@ from jaxops._ops.index.keys import is_inside
 from jaxops._ops.index.primitive import Places
 from jaxops._ops.index.spec import Addressing, Slice
 
-REDUCTIONS = ("update", "add", "mul", "mean", "min", "max")
+REDUCTIONS = {reduction.name: reduction for reduction in (UPDATE, ADD, MUL, MEAN, MIN, MAX)}
+_OF_BOOLS = {ADD: MAX, MUL: MIN, MEAN: MIN}  # as in NumPy, a sum is "or" and a product "and"
 
 
 class Settings(TypedDict, total=False):
@@ -256,49 +258,49 @@ def mean_into(places: Places, x: Any, updates: Labelled, include_self: bool) -> 
     count = jnp.maximum(landed + int(include_self), 1)
     if jnp.issubdtype(x.dtype, jnp.inexact):
         total = places.total(like, *updates, wide)
-        mean = (total + cast(x, wide) if include_self else total) / count.astype(wide)
+        mean = MEAN.finish(total + cast(x, wide) if include_self else total, count.astype(wide))
         return jnp.where(landed > 0, cast(mean, x.dtype), x)
     return jnp.where(landed > 0, _integer_mean(places, x, updates, count, include_self), x)
 
 
 def reduce_into(
-    places: Places, x: Any, updates: Labelled, reduction: str, placed: Any, **flags: bool
+    places: Places, x: Any, updates: Labelled, reduction: Reduction, placed: Any, **flags: bool
 ) -> jax.Array:
-    if x.dtype == jnp.bool_ and reduction != "update":  # as in NumPy, a sum is "or" and a product "and"
-        logical = {"add": "max", "mul": "min", "mean": "min"}.get(reduction, reduction)
+    if x.dtype == jnp.bool_ and reduction is not UPDATE:
+        logical = _OF_BOOLS.get(reduction, reduction)
         as_bytes = Labelled(cast(updates.array, jnp.uint8), updates.term)
         return reduce_into(places, cast(x, jnp.uint8), as_bytes, logical, placed, **flags) != 0
     operands = [x, updates.array, *places.indices]
-    if reduction != "add" and (placed or is_sharded(operands)):
+    if reduction is not ADD and (placed or is_sharded(operands)):
         # Means and derivatives combine the operands elementwise, with the result and with reads of it.
         terms = (places.addressing.x, updates.term, *places.addressing.indices)
         result = placed or infer_sharding("scatter", terms, terms[0], list(map(jax.typeof, operands)))
         x = jax.reshard(x, only_splits(result))
         places, updates = places.agreeing(updates, result)
-    if reduction == "mean":
+    if reduction is MEAN:
         mean = mean_into(places, x, updates, flags["include_self"])
         return jax.reshard(mean, placed) if placed else mean
     return places.write(x, updates.array, updates.term, reduction, placed, **flags)
 
 
-def _updates_for(caller: str, updates: Any, dtype: np.dtype, reduction: str) -> jax.Array:
+def _updates_for(caller: str, updates: Any, dtype: np.dtype, reduction: Reduction) -> jax.Array:
     """In x's dtype, except that floats are rounded to 16 bits only after they are accumulated."""
     kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
     given, held = ([jnp.issubdtype(d, kind) for kind in kinds].index(True) for d in (updates.dtype, dtype))
     if given > max(held, 1):
         raise TypeError(f"{caller}: updates of {updates.dtype} do not fit x of {dtype}; cast one of them")
-    accumulates = reduction in ("add", "mul", "mean") and updates.dtype != dtype
+    accumulates = reduction.rounds and updates.dtype != dtype
     return cast(updates, accumulator_dtype(dtype) if accumulates else dtype)
 
 
-def _python_integer_for(caller: str, update: int, dtype: np.dtype, reduction: str) -> Any:
+def _python_integer_for(caller: str, update: int, dtype: np.dtype, reduction: Reduction) -> Any:
     """jit would take it for an int32, which may hold less than x does, or more."""
     if jnp.issubdtype(dtype, jnp.inexact):
         return float(update)
     if dtype == jnp.bool_:
         return bool(update)
     limits = jnp.iinfo(dtype)
-    if reduction in ("add", "mul"):  # these wrap around anyway
+    if reduction in (ADD, MUL):  # these wrap around anyway
         update = (update - limits.min) % (1 << limits.bits) + limits.min
     if not limits.min <= update <= limits.max:
         raise ValueError(f"{caller}: the update {update} does not fit x's dtype, {dtype}")
@@ -307,7 +309,7 @@ def _python_integer_for(caller: str, update: int, dtype: np.dtype, reduction: st
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
 def _write(
-    request: Request, reduction: str, include_self: bool, x: Any, indices: Sequence[Any], updates: Any
+    request: Request, reduction: Reduction, include_self: bool, x: Any, indices: Sequence[Any], updates: Any
 ) -> jax.Array:
     x, updates, shown = jnp.asarray(x), jnp.asarray(updates), request.shown
     places, sizes = request.places(x, indices)
@@ -325,15 +327,15 @@ def _write(
 
 
 def write(
-    selection: Selection, x: Any, updates: Any, reduction: str, include_self: bool = True, **settings: Any
+    selection: Selection, x: Any, updates: Any, name: str, include_self: bool = True, **settings: Any
 ) -> jax.Array:
     caller, x = selection.caller, as_operand(x, "x")
     _check_keywords(caller, settings, WriteSettings)
-    if reduction not in REDUCTIONS:
+    if not (reduction := isinstance(name, str) and REDUCTIONS.get(name)):
         raise ValueError(
-            f"{caller}: reduction must be one of {', '.join(map(repr, REDUCTIONS))}, not {reduction!r}"
+            f"{caller}: reduction must be one of {', '.join(map(repr, REDUCTIONS))}, not {name!r}"
         )
-    if reduction in ("min", "max") and jnp.iscomplexobj(x):
+    if reduction.compares and jnp.iscomplexobj(x):
         raise TypeError(f'{caller}: complex numbers have no order, so no "{reduction}"')
     request, indices = check_selection(selection, x, **settings)
     updates = as_operand(updates, f"{caller}: updates")

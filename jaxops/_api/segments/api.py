@@ -5,7 +5,8 @@ from typing import Any, Protocol
 import jax
 from jax.typing import ArrayLike
 
-from jaxops._api.segments.reduce import reduce_segments
+from jaxops._api.segments.reduce import SOFTMAX, reduce_segments
+from jaxops._core.reductions import ADD, ARGMAX, ARGMIN, EXP, MAX, MEAN, MIN, MUL, Reduction
 
 
 class SegmentReduction(Protocol):
@@ -33,7 +34,7 @@ _SHARED_DOC = """
 """
 
 
-def _segment_function(name: str, reduction: str, summary: str, example: str) -> SegmentReduction:
+def _segment_function(name: str, reduction: Reduction, summary: str, example: str) -> SegmentReduction:
     def function(
         data: ArrayLike,
         segment_ids: Any,
@@ -59,8 +60,7 @@ def _segment_function(name: str, reduction: str, summary: str, example: str) -> 
             out_sharding=out_sharding,
         )
 
-    exact = reduction in ("min", "max", "argmin", "argmax")
-    bits = "always" if exact else "for floats on a GPU only if `deterministic`"
+    bits = "for floats on a GPU only if `deterministic`" if reduction.rounds else "always"
     call = f"print(jaxops.{name}(jnp.array([2.0, 2.0, 5.0]), [0, 0, 2]))"
     function.__name__ = function.__qualname__ = name
     closing = f"Every run gives the same bits: {bits}.\n\n    >>> {call}\n    {example}"
@@ -69,47 +69,47 @@ def _segment_function(name: str, reduction: str, summary: str, example: str) -> 
 
 
 segment_sum = _segment_function(
-    "segment_sum", "add", "Each segment's sum, or 0. 16-bit floats accumulate in float32.", "[4. 0. 5.]"
+    "segment_sum", ADD, "Each segment's sum, or 0. 16-bit floats accumulate in float32.", "[4. 0. 5.]"
 )
 segment_prod = _segment_function(
-    "segment_prod", "mul", "Each segment's product, or 1. Its derivatives are right at zeros.", "[4. 1. 5.]"
+    "segment_prod", MUL, "Each segment's product, or 1. Its derivatives are right at zeros.", "[4. 1. 5.]"
 )
 segment_min = _segment_function(
     "segment_min",
-    "min",
+    MIN,
     "Each segment's minimum, or the dtype's highest value. NaN propagates.",
     "[ 2. inf  5.]",
 )
 segment_max = _segment_function(
     "segment_max",
-    "max",
+    MAX,
     "Each segment's maximum, or the dtype's lowest value. NaN propagates.",
     "[  2. -inf   5.]",
 )
 segment_mean = _segment_function(
-    "segment_mean", "mean", "Each segment's mean, or 0. Integers floor.", "[2. 0. 5.]"
+    "segment_mean", MEAN, "Each segment's mean, or 0. Integers floor.", "[2. 0. 5.]"
 )
 segment_logsumexp = _segment_function(
     "segment_logsumexp",
-    "logsumexp",
+    EXP,
     "Each segment's log(sum(exp(data))), or -inf.",
     "[2.6931472      -inf 5.       ]",
 )
 segment_softmax = _segment_function(
     "segment_softmax",
-    "softmax",
+    SOFTMAX,
     "Softmax within each segment, shaped like `data`. It is 0 on padding and in a segment that is all -inf.",
     "[0.5 0.5 1. ]",
 )
 segment_argmin = _segment_function(
     "segment_argmin",
-    "argmin",
+    ARGMIN,
     "The first row with each segment's minimum or a NaN, or `len(data)`.",
     "[0 3 2]",
 )
 segment_argmax = _segment_function(
     "segment_argmax",
-    "argmax",
+    ARGMAX,
     "The first row with each segment's maximum or a NaN, or `len(data)`.",
     "[0 3 2]",
 )

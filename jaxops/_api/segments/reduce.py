@@ -14,9 +14,13 @@ from jaxops._api.indexing.access import Request, check_selection, reduce_into
 from jaxops._api.indices import as_indices
 from jaxops._core.arrays import Labelled, accumulator_dtype, as_operand, cast
 from jaxops._core.options import Options
-from jaxops._ops.index.keys import clamped, finite_below, identity, is_inside
+from jaxops._core.reductions import ADD, EXP, MEAN, Reduction
+from jaxops._ops.index.keys import clamped, finite_below, is_inside
 from jaxops._ops.index.primitive import Places
 from jaxops._ops.index.spec import PAIR, Addressing
+
+# Each entry reads back the state of its segment.
+SOFTMAX = dataclasses.replace(EXP, name="softmax")
 
 
 def _maximum_and_sum(places: Places, shape: tuple[Any, ...], data: Labelled) -> Sequence[jax.Array]:
@@ -25,7 +29,7 @@ def _maximum_and_sum(places: Places, shape: tuple[Any, ...], data: Labelled) -> 
         [jnp.full(shape, value, accumulator_dtype(data.array.dtype)) for value in (-jnp.inf, 0)]
     )
     paired = dataclasses.replace(places, addressing=places.addressing.mapped(PAIR, 0, [None]))
-    highest, total = jnp.unstack(paired.write(start, *data, "exp", blank=True))
+    highest, total = jnp.unstack(paired.write(start, *data, EXP, blank=True))
     return jax.lax.stop_gradient(highest), jnp.where(highest == -jnp.inf, 1, total)
 
 
@@ -51,31 +55,32 @@ def _softmax_jvp(
     places = Places(addressing, primals[1], options)
     # Where y is 0, not even a NaN passes, in either direction.
     d_data = jnp.where(y == 0, 0, cast(tangents[0], y.dtype))
-    mean = places.write(jnp.zeros(shape, y.dtype), y * d_data, addressing.read, "add", blank=True)
+    mean = places.write(jnp.zeros(shape, y.dtype), y * d_data, addressing.read, ADD, blank=True)
     return y, jnp.where(y == 0, 0, y * (d_data - places.read(mean)))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
-def _reduce(request: Request, reduction: str, segments: Any, data: Any, indices: Sequence[Any]) -> jax.Array:
+def _reduce(
+    request: Request, reduction: Reduction, segments: Any, data: Any, indices: Sequence[Any]
+) -> jax.Array:
     data = jnp.asarray(data)
-    if reduction in ("logsumexp", "softmax") and not jnp.issubdtype(data.dtype, jnp.floating):
+    if reduction in (EXP, SOFTMAX) and not jnp.issubdtype(data.dtype, jnp.floating):
         data = cast(data, jax.dtypes.canonicalize_dtype(float))
     shape = (segments, *data.shape[1:])
     places, _ = request.places(jax.ShapeDtypeStruct(shape, data.dtype), indices)
     term = places.addressing.read
-    if reduction in ("logsumexp", "softmax"):  # each row meets what its id reads
+    if reduction in (EXP, SOFTMAX):  # each row meets what its id reads
         places, (data, _) = places.agreeing(Labelled(data, term), alike=True)
-    if reduction == "logsumexp":
-        highest, total = _maximum_and_sum(places, shape, Labelled(data, term))
-        result = cast(highest + jnp.log(total), data.dtype)
-    elif reduction == "softmax":
+    if reduction is EXP:
+        result = cast(EXP.finish(*_maximum_and_sum(places, shape, Labelled(data, term))), data.dtype)
+    elif reduction is SOFTMAX:
         result = cast(_softmax(places.addressing, places.options, shape, data, places.indices), data.dtype)
-    elif reduction.startswith("arg"):
+    elif reduction.gives_position:
         values = cast(data, jnp.uint8) if data.dtype == jnp.bool_ else jax.lax.stop_gradient(data)
         result = places.write(jnp.full(shape, data.shape[0], jnp.int32), values, term, reduction, blank=True)
     else:
-        start = jnp.full(shape, identity("add" if reduction == "mean" else reduction, data.dtype))
-        flags = {"include_self": False} if reduction == "mean" else {"blank": True}
+        start = jnp.full(shape, reduction.identity(data.dtype))
+        flags = {"include_self": False} if reduction is MEAN else {"blank": True}
         return reduce_into(places, start, Labelled(data, term), reduction, request.out_sharding, **flags)
     return jax.reshard(result, request.out_sharding) if request.out_sharding else result
 
@@ -95,7 +100,7 @@ def _segment_count(caller: str, ids: Any, num_segments: Any) -> Any:
 
 
 def reduce_segments(
-    caller: str, reduction: str, data: Any, ids: Any, num_segments: Any, **settings: Any
+    caller: str, reduction: Reduction, data: Any, ids: Any, num_segments: Any, **settings: Any
 ) -> jax.Array:
     data, ids = as_operand(data, f"{caller}: data"), as_indices(ids, f"{caller}: segment_ids")
     if ids.ndim == 1 and np.shape(data)[:1] in ((), (1,)):  # as in jax.ops, where segment_sum(1, ids) counts
@@ -105,7 +110,7 @@ def reduce_segments(
             f"{caller}: segment_ids must hold one id for each row of data, "
             f"but their shapes are {ids.shape} and {np.shape(data)}"
         )
-    if jnp.iscomplexobj(data) and reduction not in ("add", "mul", "mean"):
+    if jnp.iscomplexobj(data) and reduction.compares:
         raise TypeError(f"{caller} needs real data, not {data.dtype}")
     segments = _segment_count(caller, ids, num_segments)
     result = jax.ShapeDtypeStruct((segments, *data.shape[1:]), data.dtype)

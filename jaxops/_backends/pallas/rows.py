@@ -22,6 +22,7 @@ from jaxops._core.backend import Kernel, tilings_unless
 from jaxops._core.devices import LINE_BYTES, Gpu
 from jaxops._core.labels import Term, volume
 from jaxops._core.operation import Problem
+from jaxops._core.reductions import ADD, UPDATE
 from jaxops._ops.index.keys import PADDING, is_last
 from jaxops._ops.index.spec import Addressing, Gather, Scatter
 
@@ -29,6 +30,7 @@ from jaxops._ops.index.spec import Addressing, Gather, Scatter
 NARROWEST_BYTES = 256
 LONGEST_COPY_BYTES = 4096
 MOST_ROWS = 32  # to a program, whose loop over them is unrolled
+_STORES = {UPDATE: None, ADD: "add"}  # what the copy engine does to the value that is there
 
 
 class Tiles(NamedTuple):
@@ -84,11 +86,11 @@ def _declines(problem: Problem[Gather | Scatter], gpu: Gpu) -> str | None:
 
 def _scatter_declines(problem: Problem[Scatter], gpu: Gpu) -> str | None:
     spec = problem.spec
-    if spec.reduction not in ("update", "add"):
+    if spec.reduction not in _STORES:
         return f'the kernel can "update" and "add", but not "{spec.reduction}"'
-    if spec.reduction == "add" and not (spec.include_self or spec.blank):
+    if spec.reduction is ADD and not (spec.include_self or spec.blank):
         return "the reducing store always includes the old value"
-    if spec.reduction == "add" and problem.deterministic and not spec.addressing.is_unique:
+    if spec.reduction is ADD and problem.deterministic and not spec.addressing.is_unique:
         return "reducing stores land in no fixed order, and deterministic=True needs one"
     return _declines(problem, gpu)
 
@@ -142,7 +144,7 @@ def _scatter(
 
     spec = problem.spec
     read, sizes, width = spec.addressing.read, _sizes(problem), _width(problem)
-    rows, adds = _row_numbers(problem, indices), spec.reduction == "add"
+    rows, adds = _row_numbers(problem, indices), spec.reduction is ADD
     if not (adds or spec.addressing.is_unique):
         rows = jnp.where(is_last(rows, x.size // width, is_sorted=False), rows, PADDING)
     numbers = _piece_numbers(rows, width, tiles)
@@ -165,7 +167,7 @@ def _scatter(
         landed = send(apart, jnp.zeros((numbers.size, *tiles.shape), x.dtype), None)
         x = x.at[numbers.ravel()].add(landed, mode="drop", wrap_negative_indices=False)
     else:
-        x = send(numbers, x, "add" if adds else None)
+        x = send(numbers, x, _STORES[spec.reduction])
     return cast(x.reshape(problem.result.shape), problem.result.dtype)
 
 

@@ -7,9 +7,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._core.arrays import cast
+from jaxops._core.reductions import ADD, MAX, MIN, MUL, UPDATE, Reduction
 
 CHUNK_ELEMENTS = 1 << 22
-_OPERATIONS: dict[str, Any] = {"add": (lax.add, lax.scatter_add), "mul": (lax.mul, lax.scatter_mul)}
+SCATTERS: dict[Reduction, Any] = {
+    UPDATE: lax.scatter,
+    ADD: lax.scatter_add,
+    MUL: lax.scatter_mul,
+    MIN: lax.scatter_min,
+    MAX: lax.scatter_max,
+}
 
 
 def _scan_by_doubling(combine: Any, parts: tuple[jax.Array, jax.Array]) -> Any:
@@ -23,14 +30,19 @@ def _scan_by_doubling(combine: Any, parts: tuple[jax.Array, jax.Array]) -> Any:
 
 
 def ordered_scatter(
-    x: jax.Array, starts: jax.Array, rows: jax.Array, numbers: lax.ScatterDimensionNumbers, reduction: str
+    x: jax.Array,
+    starts: jax.Array,
+    rows: jax.Array,
+    numbers: lax.ScatterDimensionNumbers,
+    reduction: Reduction,
 ) -> jax.Array:
     """Add or multiply each of `rows` into x at its row of `starts`, dropping those that fall outside.
 
     The starts are sorted once. Chunk after chunk, a scan combines each run of equal starts, and only
     the end of a run is written, so no two writes meet.
     """
-    combine, scatter = _OPERATIONS[reduction]
+    combine, scatter = reduction.combine, SCATTERS[reduction]
+    assert combine is not None
     count, columns = starts.shape
     is_fixed = isinstance(rows.size, int)
     chunk = min(count, max(CHUNK_ELEMENTS * count // rows.size, 1)) if is_fixed else count

@@ -9,20 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._backends.xla.ordered_scatter import ordered_scatter
+from jaxops._backends.xla.ordered_scatter import SCATTERS, ordered_scatter
 from jaxops._core.arrays import accumulator_dtype, align, cast
 from jaxops._core.labels import Label, Term
 from jaxops._core.operation import Problem
-from jaxops._ops.index.keys import KeySpace, clamped, finite_below, identity, is_last, last_entries
+from jaxops._core.reductions import ADD, EXP, MAX, MIN, UPDATE, Reduction
+from jaxops._ops.index.keys import KeySpace, clamped, finite_below, is_last, last_entries
 from jaxops._ops.index.spec import PAIR, Addressing, Gather, Scatter, Slice
-
-_SCATTERS: dict[str, Any] = {
-    "update": lax.scatter,
-    "add": lax.scatter_add,
-    "mul": lax.scatter_mul,
-    "min": lax.scatter_min,
-    "max": lax.scatter_max,
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,10 +90,10 @@ class _Places:
         numbers = self.numbers(lax.GatherDimensionNumbers, self.term)
         return lax.gather(x, self.starts, numbers, window, fill_value=fill, **self.flags)
 
-    def write(self, x: Any, updates: Any, own: Term, reduction: str) -> jax.Array:
+    def write(self, x: Any, updates: Any, own: Term, reduction: Reduction) -> jax.Array:
         numbers = self.numbers(lax.ScatterDimensionNumbers, self.term)
         updates = self.spread(cast(jnp.asarray(updates), x.dtype), own, self.term)
-        return _SCATTERS[reduction](x, self.starts, updates, numbers, **self.flags)
+        return SCATTERS[reduction](x, self.starts, updates, numbers, **self.flags)
 
 
 def gather(problem: Problem[Gather], x: jax.Array, *indices: jax.Array) -> jax.Array:
@@ -155,7 +148,7 @@ def _read_winners(spec: Scatter, space: KeySpace, x: Any, updates: Any, indices:
 
 
 def _accumulate(
-    problem: Problem[Scatter], x: Any, updates: Any, own: Term, reduction: str, places: _Places
+    problem: Problem[Scatter], x: Any, updates: Any, own: Term, reduction: Reduction, places: _Places
 ) -> jax.Array:
     """Add or multiply into x, whose dtype is wide enough."""
     if not problem.deterministic or _keeps_order(problem) or not jnp.issubdtype(x.dtype, jnp.inexact):
@@ -168,16 +161,17 @@ def _accumulate(
 
 
 def _position_of_extreme(spec: Scatter, x: Any, updates: Any, places: _Places) -> jax.Array:
-    reduction, term = spec.reduction.removeprefix("arg"), places.term
+    reduction, term = spec.reduction.leader, places.term
+    assert reduction is not None
     best = places.write(
-        jnp.full(x.shape, identity(reduction, updates.dtype)), updates, spec.updates, reduction
+        jnp.full(x.shape, reduction.identity(updates.dtype)), updates, spec.updates, reduction
     )
     values = align(updates, spec.updates, term)
     hit = (values == places.read(best, 0)) | (values != values)
     within = tuple(label for label in spec.addressing.entries if label not in spec.addressing.batch)
     shape = [places.sizes[label] for label in within]
     positions = align(lax.iota(x.dtype, math.prod(shape)).reshape(shape), within, term)
-    return places.write(x, jnp.where(hit, positions, jnp.iinfo(x.dtype).max), term, "min")
+    return places.write(x, jnp.where(hit, positions, jnp.iinfo(x.dtype).max), term, MIN)
 
 
 def _maximum_and_sum(problem: Problem[Scatter], x: Any, updates: Any, indices: Sequence[Any]) -> jax.Array:
@@ -185,11 +179,11 @@ def _maximum_and_sum(problem: Problem[Scatter], x: Any, updates: Any, indices: S
     axis = spec.output.index(PAIR)
     highest, total = jnp.unstack(x, axis=axis)
     places = _Places.of(spec.addressing.without([PAIR]), highest, indices, not problem.deterministic)
-    highest = places.write(highest, updates, spec.updates, "max")
+    highest = places.write(highest, updates, spec.updates, MAX)
     values = align(cast(updates, x.dtype), spec.updates, places.term)
     addressing, inside = clamped(places.addressing, highest.shape, indices)
     weights = jnp.exp(values - _Places.of(addressing, highest, inside).read(finite_below(highest), 0))
-    total = _accumulate(problem, total, weights, places.term, "add", places)
+    total = _accumulate(problem, total, weights, places.term, ADD, places)
     return jnp.stack([highest, jnp.where(highest == jnp.inf, 1, total)], axis)
 
 
@@ -198,21 +192,21 @@ def scatter(problem: Problem[Scatter], x: jax.Array, updates: jax.Array, *indice
     addressing, reduction = spec.addressing, spec.reduction
     if 0 in addressing.sizes(x, indices).values():
         return x
-    if reduction == "exp":
+    if reduction is EXP:
         return _maximum_and_sum(problem, x, updates, indices)
     space = KeySpace(addressing, addressing.sizes(x, indices))
-    if reduction == "update" and _mostly_overwrites(spec, space):
+    if reduction is UPDATE and _mostly_overwrites(spec, space):
         return _read_winners(spec, space, x, updates, indices)
     operands: Sequence[Any] = indices
-    if reduction == "update" and spec.updates and addressing.entries and not _keeps_order(problem):
+    if reduction is UPDATE and spec.updates and addressing.entries and not _keeps_order(problem):
         addressing, operands = _only_winners(addressing, x, indices)
     # The ordered scatter sorts all entries as one list.
     places = _Places.of(addressing, x, operands, not problem.deterministic or _keeps_order(problem))
-    if reduction.startswith("arg"):
+    if reduction.gives_position:
         return _position_of_extreme(spec, x, updates, places)
-    if not (spec.include_self or spec.blank or reduction == "update"):
-        x = places.write(x, identity(reduction, x.dtype), (), "update")
-    if reduction not in ("add", "mul"):
+    if not (spec.include_self or spec.blank or reduction is UPDATE):
+        x = places.write(x, reduction.identity(x.dtype), (), UPDATE)
+    if not reduction.rounds:
         return places.write(x, updates, spec.updates, reduction)
     rounds_once = addressing.is_unique and updates.dtype == x.dtype
     wide = x if rounds_once else cast(x, accumulator_dtype(x.dtype))

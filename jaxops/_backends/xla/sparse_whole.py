@@ -14,6 +14,7 @@ from jaxops._backends.xla import rows as index_xla
 from jaxops._core.arrays import Labelled, accumulator_dtype, align, cast, sum_to
 from jaxops._core.labels import Label, Term, distinct, volume
 from jaxops._core.operation import Problem
+from jaxops._core.reductions import ADD
 from jaxops._ops.index.spec import Gather, Scatter
 from jaxops._ops.sparse.spec import Sparse
 
@@ -139,5 +140,5 @@ def at_once(problem: Problem[Sparse], operands: Sequence[Any], total: Any = None
         return updates if total is None else lax.add(total, updates)
     total = jnp.zeros(spec.result(operands).shape, dtype) if total is None else total
     arrays = [total, updates, *spec.indices_of(spec.output, indices)]
-    scatter = Scatter(spec.addressing(spec.output), values.term, "add")
+    scatter = Scatter(spec.addressing(spec.output), values.term, ADD)
     return index_xla.scatter(problem.part(scatter, arrays), *arrays)

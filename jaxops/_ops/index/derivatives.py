@@ -10,6 +10,7 @@ from jax.interpreters import ad
 
 from jaxops._core.arrays import accumulator_dtype, align, cast
 from jaxops._core.primitive import bind
+from jaxops._core.reductions import EXP, MAX, MIN, MUL
 from jaxops._core.sharding import cotangent_sharding
 from jaxops._ops.index.keys import is_inside
 from jaxops._ops.index.primitive import Places, scatter_p
@@ -77,7 +78,7 @@ def _product_tangent(primal: _Primal, d_x: Any, d_updates: Any) -> jax.Array:
 
     placed = cotangent_sharding(jax.typeof(primal.result))
     summary = (
-        places.write(nonzero(x), nonzero(updates), addressing.read, "mul", placed),
+        places.write(nonzero(x), nonzero(updates), addressing.read, MUL, placed),
         primal.total((updates == 0).astype(jnp.int32), jnp.int32) + (x == 0).astype(jnp.int32),
         primal.total(jnp.where(updates == 0, updates, 0)) + jnp.where(x == 0, x, 0),
     )
@@ -119,10 +120,10 @@ def _maximum_and_sum_tangent(primal: _Primal, _: Any, d_updates: Any) -> jax.Arr
 
 
 _TANGENTS = {
-    "min": _extreme_tangent,
-    "max": _extreme_tangent,
-    "mul": _product_tangent,
-    "exp": _maximum_and_sum_tangent,
+    MIN: _extreme_tangent,
+    MAX: _extreme_tangent,
+    MUL: _product_tangent,
+    EXP: _maximum_and_sum_tangent,
 }
 
 
@@ -132,7 +133,7 @@ def _scatter_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Scatt
     d_x, d_updates = (None if type(tangent) is ad.Zero else tangent for tangent in tangents[:2])
     if not jnp.issubdtype(result.dtype, jnp.inexact) or (d_updates is None and (d_x is None or spec.blank)):
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
-    if spec.reduction in ("add", "update"):
+    if spec.reduction.is_linear:
         linear = dataclasses.replace(
             spec, blank=d_x is None, updates=() if d_updates is None else spec.updates
         )

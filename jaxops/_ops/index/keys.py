@@ -38,20 +38,6 @@ def clamped(
     return dataclasses.replace(addressing, in_bounds=True, is_sorted=False, is_unique=False), inside
 
 
-def identity(reduction: str, dtype: Any) -> np.ndarray:
-    if reduction in ("add", "mul", "update"):
-        return np.array(reduction == "mul", dtype)
-    if dtype == jnp.bool_:
-        lowest, highest = np.array([False, True])
-    elif jnp.issubdtype(dtype, jnp.integer):
-        lowest, highest = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
-    elif np.isinf(np.array(np.inf, dtype)):
-        lowest, highest = -np.inf, np.inf
-    else:  # some 8-bit floats have no infinity
-        lowest, highest = jnp.finfo(dtype).min, jnp.finfo(dtype).max
-    return np.array(highest if reduction.endswith("min") else lowest, dtype)
-
-
 def finite_below(highest: jax.Array) -> jax.Array:
     """The shift of the exponentials. Softmax uses the same, so that XLA computes them once."""
     return jnp.where(highest == -jnp.inf, 0, highest)

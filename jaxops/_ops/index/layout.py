@@ -47,7 +47,7 @@ def layout_of(problem: Problem[Gather | Scatter]) -> Layout:
     addressing: Addressing = spec.addressing
     sizes = addressing.sizes(x, problem.operands[1 if isinstance(spec, Gather) else 2 :])
     space = KeySpace(addressing, sizes)
-    in_runs = isinstance(spec, Scatter) and (addressing.is_sorted or spec.reduction.startswith("arg"))
+    in_runs = isinstance(spec, Scatter) and (addressing.is_sorted or spec.reduction.gives_position)
     order = space.entries if in_runs else addressing.entries
     window = [label for label in addressing.window if label != PAIR]
 

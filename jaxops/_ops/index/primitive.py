@@ -15,6 +15,7 @@ from jaxops._core.labels import Term, fresh_label, with_label
 from jaxops._core.operation import Operation
 from jaxops._core.options import Options
 from jaxops._core.primitive import bind, define_primitive
+from jaxops._core.reductions import ADD, MAX, UPDATE, Reduction
 from jaxops._core.sharding import batched_sharding, cotangent_sharding, in_agreement, restricted_sharding
 from jaxops._ops.index.shards import scatter_across
 from jaxops._ops.index.spec import Addressing, Gather, Scatter
@@ -42,7 +43,7 @@ class Places:
         return bind(gather_p, (x, *self.indices), spec, self.options, out_sharding, weak_type)
 
     def write(
-        self, x: Any, updates: Any, term: Term, reduction: str, out_sharding: Any = None, **flags: bool
+        self, x: Any, updates: Any, term: Term, reduction: Reduction, out_sharding: Any = None, **flags: bool
     ) -> jax.Array:
         spec, weak_type = Scatter(self.addressing, term, reduction, **flags), jax.typeof(x).weak_type
         return bind(scatter_p, (x, updates, *self.indices), spec, self.options, out_sharding, weak_type)
@@ -61,7 +62,7 @@ class Places:
         """The sum of the updates at each place of an array with the shape and sharding of the type `like`."""
         placed = cotangent_sharding(like)
         zeros = jnp.zeros(like.shape, dtype, out_sharding=placed)
-        return self.write(zeros, updates, term, "add", placed, blank=True)
+        return self.write(zeros, updates, term, ADD, placed, blank=True)
 
     def without(self, labels: Sequence[str], like: Any) -> tuple["Places", Any]:
         """The same places with some window labels left out, and the type of x without them."""
@@ -83,7 +84,7 @@ class Places:
         entries, sizes = narrow.addressing.read, narrow.addressing.sizes(like, self.indices)
         shape = [sizes[label] for label in entries]
         positions = lax.iota(jnp.int32, math.prod(shape)).reshape(shape)
-        last = narrow.write(jnp.full(like.shape, -1, jnp.int32), positions, entries, "max")
+        last = narrow.write(jnp.full(like.shape, -1, jnp.int32), positions, entries, MAX)
         return align(narrow.read(last) == positions, entries, self.addressing.read)
 
 
@@ -123,17 +124,15 @@ def _scatter_transpose(
     cotangent: Any, x: Any, updates: Any, *indices: Any, spec: Scatter, options: Options, **_: Any
 ) -> Any:
     cotangents: list[Any] = [None] * (2 + len(indices))
-    if spec.reduction not in ("add", "update"):
+    if not spec.reduction.is_linear:
         raise TypeError(f'scatter with reduction="{spec.reduction}" is not linear, so it has no transpose')
     if type(cotangent) is ad.Zero:
         return cotangents
     addressing = spec.addressing
     places = Places(addressing, indices, options)
     if ad.is_undefined_primal(x):
-        survives = spec.reduction == "add" and spec.include_self
-        kept = (
-            cotangent if survives else places.write(cotangent, jnp.zeros((), cotangent.dtype), (), "update")
-        )
+        survives = spec.reduction is ADD and spec.include_self
+        kept = cotangent if survives else places.write(cotangent, jnp.zeros((), cotangent.dtype), (), UPDATE)
         placed = cotangent_sharding(x.aval)
         cotangents[0] = jax.reshard(kept, placed) if placed else kept
     if ad.is_undefined_primal(updates):
@@ -144,7 +143,7 @@ def _scatter_transpose(
             if len(spec.updates) == len(addressing.read)
             else None,
         )
-        if spec.reduction == "update" and not addressing.is_unique:
+        if spec.reduction is UPDATE and not addressing.is_unique:
             each = jnp.where(places.winners(jax.typeof(cotangent)), each, 0)
         total = cast(sum_to(each, addressing.read, spec.updates), updates.aval.dtype)
         cotangents[1] = jax.reshard(total, placed) if placed else total

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxops._core.reductions import ADD, EXP, MAX, MIN, Reduction
 from jaxops._core.sharding import MeshAxes, on_first_shard
 from jaxops._ops.index.spec import PAIR, Scatter
 
 
-def _extreme(part: jax.Array, axes: MeshAxes, reduction: str) -> jax.Array:
-    extreme = (lax.pmin if reduction == "min" else lax.pmax)(part, axes)
+def _extreme(part: jax.Array, axes: MeshAxes, reduction: Reduction) -> jax.Array:
+    extreme = {MIN: lax.pmin, MAX: lax.pmax}[reduction](part, axes)
     if not jnp.issubdtype(part.dtype, jnp.floating):
         return extreme
     # Collectives promise nothing about NaN.
@@ -20,12 +21,12 @@ def _extreme(part: jax.Array, axes: MeshAxes, reduction: str) -> jax.Array:
 
 
 def scatter_across(spec: Scatter, axes: MeshAxes, run: Callable[..., jax.Array], x: Any, *rest: Any) -> Any:
-    if spec.reduction == "add":
+    if spec.reduction is ADD:
         return lax.psum(run(x if spec.blank else on_first_shard(x, axes), *rest), axes)
-    if spec.reduction != "exp":
+    if spec.reduction is not EXP:
         return _extreme(run(x, *rest), axes, spec.reduction)
     axis = spec.output.index(PAIR)
     own, total = jnp.unstack(run(x, *rest), axis=axis)
-    highest = _extreme(own, axes, "max")
+    highest = _extreme(own, axes, MAX)
     total = lax.psum(jnp.where(own == -jnp.inf, 0, total * jnp.exp(own - highest)), axes)
     return jnp.stack([highest, jnp.where(highest == jnp.inf, 1, total)], axis)

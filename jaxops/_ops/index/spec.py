@@ -8,8 +8,9 @@ import numpy as np
 
 from jaxops._core.arrays import ArrayType
 from jaxops._core.labels import Label, Term, distinct, label_sizes, show, with_label
+from jaxops._core.reductions import ADD, EXP, MAX, MIN, UPDATE, Reduction
 
-# The label of the leading axis on which the "exp" reduction leaves a maximum and a sum.
+# The label of the leading axis on which the reduction EXP leaves a maximum and a sum.
 PAIR = "pair"
 
 
@@ -140,14 +141,13 @@ class Scatter:
     """Combine updates into x. The operands are x, the updates and the indices.
 
     The updates broadcast along the labels of `addressing.read` that they lack. A `blank` x holds the
-    reduction's identity throughout and takes no part. Beside "update", "add", "mul", "min" and "max" there
-    are reductions for a blank x alone: "argmin" and "argmax" give the entry's position in its batch, and
-    "exp" gives the maximum m and the sum of exp(update - m), along the axis PAIR.
+    reduction's identity throughout and takes no part. Reductions whose state is a pair are for a blank x
+    alone: ARGMIN and ARGMAX give the entry's position in its batch, and EXP both parts, along the axis PAIR.
     """
 
     addressing: Addressing
     updates: Term
-    reduction: str
+    reduction: Reduction
     include_self: bool = True
     blank: bool = False
 
@@ -161,7 +161,7 @@ class Scatter:
 
     @property
     def unsplittable(self) -> frozenset[Label]:
-        combines = self.reduction in ("add", "min", "max", "exp") and (self.include_self or self.blank)
+        combines = self.reduction in (ADD, MIN, MAX, EXP) and (self.include_self or self.blank)
         return self.addressing.picked.union(
             [PAIR], () if combines else set(self.addressing.read) - set(self.output)
         )
@@ -169,7 +169,7 @@ class Scatter:
     @property
     def reads_x(self) -> bool:
         """Whether the old value counts where an update lands."""
-        return self.include_self and not self.blank and self.reduction != "update"
+        return self.include_self and not self.blank and self.reduction is not UPDATE
 
     def result(self, operands: Sequence[Any]) -> ArrayType:
         return ArrayType(operands[0].shape, operands[0].dtype)

@@ -11,6 +11,7 @@ import numpy as np
 from jaxops._core.operation import Problem
 from jaxops._core.precision import Arithmetic, kernel_arithmetic
 from jaxops._core.recording import Sighting
+from jaxops._core.reductions import ADD, UPDATE
 
 SUM_TOLERANCE = 1e-3  # what a long float32 sum's order can change
 
@@ -31,7 +32,7 @@ def operands_for(sighting: Sighting) -> list[jax.Array]:
     if hasattr(problem.spec, "precision"):
         in_eighths = bool(sighting.values) and tolerance_of(problem) > SUM_TOLERANCE
     else:
-        in_eighths = getattr(problem.spec, "reduction", None) == "add"
+        in_eighths = getattr(problem.spec, "reduction", None) is ADD
     return [
         jnp.asarray(sighting.values[at]) if at in sighting.values else random_array(*array, at, in_eighths)
         for at, array in enumerate(problem.operands)
@@ -50,7 +51,7 @@ def tolerance_of(problem: Problem) -> float:
             roundings.append(
                 float(jnp.finfo("float16" if arithmetic.mode == "tf32" else arithmetic.dtype).eps)
             )
-    elif getattr(spec, "reduction", "update") in ("update", "min", "max"):
+    elif not getattr(spec, "reduction", UPDATE).rounds:
         return 0
     return max(8 * max(roundings), 1e-9 if max(roundings) < 1e-15 else SUM_TOLERANCE)
 

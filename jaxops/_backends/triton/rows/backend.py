@@ -8,6 +8,7 @@ from jaxops._backends.triton.rows.tiling import Tiles, copy_tilings, run_tilings
 from jaxops._core.backend import Kernel, Verdict, tilings_unless
 from jaxops._core.devices import Gpu
 from jaxops._core.operation import Problem
+from jaxops._core.reductions import ADD, ARGMAX, ARGMIN, EXP, MAX, MIN, MUL, UPDATE
 from jaxops._ops.index.keys import MOST_ENTRIES
 from jaxops._ops.index.layout import layout_of
 from jaxops._ops.index.spec import Gather, Scatter
@@ -16,6 +17,8 @@ from jaxops._ops.index.spec import Gather, Scatter
 SMALLEST_BYTES = 4 << 20
 # From this width on, sorting the indices costs less than a second pass over the rows.
 WIDE_ROW_BYTES = 256
+# The reductions whose runs the kernels combine, by their name, and whether one atomic does it too.
+_HAS_ATOMIC = {ADD: True, MIN: True, MAX: True, MUL: False, EXP: False, ARGMIN: False, ARGMAX: False}
 
 
 def _declines(problem: Problem[Gather | Scatter], gpu: Gpu) -> str | None:
@@ -31,19 +34,16 @@ def _declines(problem: Problem[Gather | Scatter], gpu: Gpu) -> str | None:
 
 def _rounds(problem: Problem[Scatter]) -> bool:
     """Whether the order of a scatter's updates can change its result."""
-    return problem.spec.reduction in ("add", "mul", "exp") and jnp.issubdtype(
-        problem.result.dtype, jnp.floating
-    )
+    return problem.spec.reduction.rounds and jnp.issubdtype(problem.result.dtype, jnp.floating)
 
 
 def _methods(problem: Problem[Scatter]) -> list[str]:
     spec = problem.spec
-    plain = spec.reduction in ("add", "mul", "min", "max")
-    if spec.reduction == "update" or (spec.addressing.is_unique and plain):
+    if spec.reduction is UPDATE or (spec.addressing.is_unique and spec.reduction.combine):
         return [STORES]
     if spec.addressing.is_sorted:
         return [RUNS]
-    if not plain or spec.reduction == "mul" or (problem.deterministic and _rounds(problem)):
+    if not _HAS_ATOMIC[spec.reduction] or (problem.deterministic and _rounds(problem)):
         return [SORTED_RUNS]
     return [ATOMICS, SORTED_RUNS]
 
@@ -52,7 +52,7 @@ def scatter_tilings(problem: Problem[Scatter], gpu: Gpu) -> list[Tiles]:
     layout, methods = layout_of(problem), _methods(problem)
     if methods == [STORES]:
         return copy_tilings(layout, STORES)
-    paired = problem.spec.reduction in ("exp", "argmin", "argmax")
+    paired = problem.spec.reduction.leader is not None
     words = max(total_dtype(dtype).itemsize for dtype in problem.dtypes[:2]) // 4 * (2 if paired else 1)
     return [tiles for method in methods for tiles in run_tilings(layout, method, words, gpu)]
 

@@ -12,7 +12,8 @@ from jaxops._backends.triton.launch import KERNEL_FLOATS, Launch, Launcher, trit
 from jaxops._backends.triton.rows.tiling import Tiles, copy_tilings
 from jaxops._core.arrays import ArrayType, accumulator_dtype, cast, ceil_div
 from jaxops._core.operation import Problem
-from jaxops._ops.index.keys import PADDING, identity, is_last, sort_keys
+from jaxops._core.reductions import MAX, Reduction
+from jaxops._ops.index.keys import PADDING, is_last, sort_keys
 from jaxops._ops.index.layout import Layout, Rows, dense_rows, layout_of
 from jaxops._ops.index.spec import Gather, Scatter
 
@@ -105,7 +106,7 @@ class Scattering:
     def store(self, x: Any, updates: Any, keys: Any, rows: Rows, reads_x: bool) -> jax.Array:
         from jaxops._backends.triton.rows.kernels import jaxops_scatter_unique
 
-        step = Step(self.spec.reduction, reads_x)
+        step = Step(self.spec.reduction.name, reads_x)
         return self.launch(jaxops_scatter_unique, [updates, keys, x], rows, step, total_dtype(x.dtype))[0]
 
     def with_atomics(self, x: Any, source: Source, keys: Any) -> jax.Array:
@@ -113,28 +114,30 @@ class Scattering:
         if not (self.spec.include_self or self.spec.blank):
             clearing = dataclasses.replace(self, tiles=copy_tilings(self.layout, STORES)[0])
             everywhere = Rows(rows.length, (), (), 0, False)
-            x = clearing.store(x, jnp.asarray(identity(reduction, x.dtype)), keys, everywhere, reads_x=False)
+            x = clearing.store(x, jnp.asarray(reduction.identity(x.dtype)), keys, everywhere, reads_x=False)
         block = min(LOCAL_SORT, keys.size)
         blocks = jnp.pad(keys, (0, -keys.size % block), constant_values=jnp.iinfo(keys.dtype).max)
         keys, order = (array.ravel() for array in sort_keys(blocks.reshape(-1, block)))
-        as_integers = reduction != "add" and jnp.issubdtype(total, jnp.floating)
+        as_integers = reduction.compares and jnp.issubdtype(total, jnp.floating)
         wide = _ordered_bits(cast(x, total), reduction) if as_integers else cast(x, total)
         inputs = [*source.arrays, keys, order, wide]
-        (wide,) = self.launch(source.kernel, inputs, rows, Step(reduction, True), total, LOAD=source.load)
+        (wide,) = self.launch(
+            source.kernel, inputs, rows, Step(reduction.name, True), total, LOAD=source.load
+        )
         return cast(lax.bitcast_convert_type(_flip_negatives(wide), total) if as_integers else wide, x.dtype)
 
     def by_runs(self, x: Any, source: Source, keys: Any, order: Any) -> jax.Array:
         from jaxops._backends.triton.rows.kernels import jaxops_scatter_sorted
 
         reduction, layout = self.spec.reduction, self.layout
-        is_arg = reduction.startswith("arg")
+        is_arg = reduction.gives_position
         total = total_dtype(source.arrays[0].dtype if is_arg else x.dtype)
         second = x.dtype if is_arg else total
         step = Step(
-            reduction,
+            reduction.name,
             self.spec.reads_x,
-            paired=is_arg or reduction == "exp",
-            identity=identity(reduction, total).item(),
+            paired=reduction.leader is not None,
+            identity=reduction.identity(total).item(),
             per_batch=layout.per_batch,
             pair_stride=layout.pair_stride,
         )
@@ -165,11 +168,11 @@ def _flip_negatives(bits: jax.Array) -> jax.Array:
     return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
 
 
-def _ordered_bits(x: jax.Array, reduction: str) -> jax.Array:
+def _ordered_bits(x: jax.Array, reduction: Reduction) -> jax.Array:
     """The encoding of the kernel's function of this name. Atomics compare integers only."""
     bits = lax.bitcast_convert_type(x, np.dtype(f"int{8 * x.dtype.itemsize}"))
     limits = jnp.iinfo(bits.dtype)
-    return jnp.where(x != x, limits.max if reduction == "max" else limits.min, _flip_negatives(bits))
+    return jnp.where(x != x, limits.max if reduction is MAX else limits.min, _flip_negatives(bits))
 
 
 def scatter(

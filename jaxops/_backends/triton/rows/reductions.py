@@ -21,6 +21,7 @@ def combine(a: tl.tensor, b: tl.tensor, REDUCTION: tl.constexpr) -> tl.tensor:
     elif REDUCTION == "min":
         result = tl.where((a < b) | (a != a), a, b)
     else:
+        tl.static_assert(REDUCTION == "max")
         result = tl.where((a > b) | (a != a), a, b)
     return result
 
@@ -32,6 +33,7 @@ def combine_pairs(a: tl.tensor, a2: tl.tensor, b: tl.tensor, b2: tl.tensor, REDU
         scale = tl.where(a == b, 1.0, tl.exp(-tl.abs(a - b)))
         second = tl.where(a > b, a2 + b2 * scale, a2 * scale + b2)
     else:  # a value and its position
+        tl.static_assert((REDUCTION == "argmin") | (REDUCTION == "argmax"))
         better = (a < b) if REDUCTION == "argmin" else (a > b)
         tied = (a == b) | ((a != a) & (b != b))
         keep = tl.where(tied, a2 < b2, better | (a != a))

@@ -18,6 +18,7 @@ from jaxops._core.arrays import ArrayType, Labelled, accumulator_dtype, cast, ce
 from jaxops._core.labels import Label, Term, fresh_label
 from jaxops._core.operation import Problem
 from jaxops._core.precision import Arithmetic, kernel_arithmetic
+from jaxops._core.reductions import ADD
 from jaxops._ops.index.spec import Scatter
 from jaxops._ops.sparse.grouping import Grouping
 from jaxops._ops.sparse.layout import Access, Axes
@@ -167,7 +168,7 @@ class _Launches:
         addressing = dataclasses.replace(self.spec, indices=indices).addressing(
             self.spec.output, (self.slot,)
         )
-        scatter = Scatter(dataclasses.replace(addressing, is_sorted=is_sorted), rows.term, "add")
+        scatter = Scatter(dataclasses.replace(addressing, is_sorted=is_sorted), rows.term, ADD)
         operands = [total, rows.array, *places.values(), lax.iota(jnp.int32, len(rows.array))]
         problem = Problem(scatter, types_of(operands), deterministic=True)
         return SCATTER.run(problem, scatter_tilings(problem, self.tiles.gpu)[0], self.launcher, *operands)

@@ -20,6 +20,7 @@ from jaxops._backends.triton.sparse.tiling import ProductTiles
 from jaxops._core.arrays import ArrayType, cast
 from jaxops._core.labels import Term
 from jaxops._core.operation import Problem
+from jaxops._core.reductions import ADD
 from jaxops._ops.index.layout import Layout, layout_of
 from jaxops._ops.index.spec import Scatter
 from jaxops._ops.sparse.layout import Access, ProductLayout
@@ -46,7 +47,7 @@ def as_scatter(layout: ProductLayout) -> tuple[Scatter, Layout]:
     """The sum that the rows would take part in, were they stored."""
     problem, rows = layout.problem, layout.axes.row
     addressing = problem.spec.addressing(problem.spec.output, rows)
-    scatter = Scatter(addressing, addressing.read, "add", blank=True)
+    scatter = Scatter(addressing, addressing.read, ADD, blank=True)
 
     def labelled(term: Term) -> ArrayType:
         widest = max(
