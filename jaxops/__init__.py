@@ -15,12 +15,15 @@ from jaxops._api.segments.api import (
     segment_softmax,
     segment_sum,
 )
+from jaxops._core.backend import load_eager_backends as _load_eager_backends
 from jaxops._core.options import options
 from jaxops._tools.autotune.api import autotune
 from jaxops._tools.checkpoint import dots_saveable
 from jaxops._tools.explain import ExplainedOperation, Explanation, explain
 
 __version__ = "0.1.0"
+
+_load_eager_backends()
 
 __all__ = [
     "ExplainedOperation",

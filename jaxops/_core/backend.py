@@ -13,7 +13,9 @@ from jaxops._core.operation import Operation, Problem, SpecT
 
 # Each is a folder of `jaxops._backends`. The fallback serves every problem on every device.
 FALLBACK = "xla"
-KERNEL_BACKENDS = ("triton", "pallas")  # in the order in which "auto" asks them
+KERNEL_BACKENDS = ("triton", "pallas", "llvm")  # in the order in which "auto" asks them
+# Loaded when jaxops is imported: XLA cannot load a serialised executable before it has their handlers.
+EAGER_BACKENDS = ("llvm",)
 
 TilesT = TypeVar("TilesT")
 DeviceT = TypeVar("DeviceT", Cpu, Gpu)
@@ -74,6 +76,11 @@ def _folder(name: str) -> Any:
 
 def load_backend(name: str) -> Backend[Any]:
     return _folder(name).BACKEND
+
+
+def load_eager_backends() -> None:
+    for name in EAGER_BACKENDS:
+        load_backend(name)
 
 
 def backends_for(operation: Operation) -> dict[str, Backend[Any]]:

@@ -5,6 +5,8 @@ import functools
 
 LINE_BYTES = 64
 KIB = 1024
+# Shuffles within this many bytes are cheap on every CPU, and a load can fill any such part of a register.
+SHUFFLE_BYTES = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,3 +46,13 @@ class Processor:
     def converts_float16(self) -> bool:
         """Without an instruction for it, LLVM calls a library that may not be loaded."""
         return "f16c" in self.features or "sse2" not in self.features
+
+
+def transposable(pieces: int, piece_bytes: int, neighbours: int) -> int:
+    """How many vectors, out of `neighbours` whose pieces lie side by side, to move in one transposition."""
+    return next(
+        count
+        for count in (4, 2, 1)
+        if count == 1
+        or (count <= neighbours and pieces % count == 0 and count * piece_bytes <= SHUFFLE_BYTES)
+    )

@@ -27,7 +27,7 @@ from jaxops._backends.llvm.program import Program
 # The number changes when an old description would be misread.
 TARGET = "jaxops_llvm_1"
 # A description is one of these names, a space, and what that module's `program(text, processor)` reads.
-GENERATORS = {"dense": "jaxops._backends.llvm.dense.backend"}
+GENERATORS = {"dense": "jaxops._backends.llvm.dense.kernel"}
 
 _lock = threading.Lock()
 _published: set[int] = set()

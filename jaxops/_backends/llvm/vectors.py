@@ -9,9 +9,8 @@ import numpy as np
 from llvmlite import ir
 
 from jaxops._backends.llvm.code import I16, I32, Code, Int, Value
+from jaxops._backends.llvm.cpus import transposable
 
-# Shuffles within this many bytes are cheap on every CPU, and a load can fill any such part of a register.
-SHUFFLE_BYTES = 16
 _STORED = {
     "bfloat16": I16,
     "float16": ir.HalfType(),
@@ -30,16 +29,6 @@ def _parts(dtype: np.dtype) -> int:
 
 def _filled(kind: ir.Type, lanes: int, number: float) -> Value:
     return ir.VectorType(kind, lanes)([kind(number)] * lanes)
-
-
-def transposable(pieces: int, piece_bytes: int, neighbours: int) -> int:
-    """How many vectors, out of `neighbours` whose pieces lie side by side, to move in one transposition."""
-    return next(
-        count
-        for count in (4, 2, 1)
-        if count == 1
-        or (count <= neighbours and pieces % count == 0 and count * piece_bytes <= SHUFFLE_BYTES)
-    )
 
 
 class Arithmetic:

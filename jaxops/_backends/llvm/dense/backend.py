@@ -1,7 +1,60 @@
-from jaxops._backends.llvm.dense.kernel import generate
+"""Which contractions the CPU kernel serves, and how one is described to the launcher."""
+
+import json
+from collections.abc import Callable
+
+import jax
+from jax import lax
+
+from jaxops._backends.llvm.dense.tiles import Tiles
 from jaxops._backends.llvm.dense.tiling import tilings
-from jaxops._backends.llvm.dense.work import Work
+from jaxops._backends.llvm.dense.work import Work, strided_axes
+from jaxops._backends.llvm.toolchain import processor
+from jaxops._core.backend import Kernel, Verdict, tilings_unless
+from jaxops._core.devices import Cpu
+from jaxops._core.operation import Problem
+from jaxops._ops.dense.spec import Contraction
+
+DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 
 
-def program(text, processor):
-    return generate(tilings(Work.from_json(text), processor.vectors)[0])
+def work_of(problem: Problem[Contraction]) -> Work:
+    spec = problem.spec
+    lhs, rhs, _, _, addend = spec.unpack(problem.operands)
+    axes = strided_axes((spec.lhs, spec.rhs, spec.output, spec.addend or ()), problem.sizes)
+    dtypes = (array and array.dtype.name for array in (lhs, rhs, problem.result, addend))
+    return Work(axes, tuple(dtypes), spec.scaled)
+
+
+def declines(problem: Problem[Contraction], cpu: Cpu) -> str | None:
+    names, precision = [dtype.name for dtype in problem.dtypes], problem.spec.precision
+    if others := [name for name in names if name not in DTYPES]:
+        return f"the kernel takes floats of 16 bits or more, not {others[0]}"
+    if "float16" in names and not processor().converts_float16:
+        return "this CPU has no instructions for float16"
+    if problem.result.dtype.kind != "c" and any(dtype.kind == "c" for dtype in problem.dtypes):
+        return "the kernel does not discard imaginary parts"
+    if not isinstance(precision, tuple) and precision != lax.DotAlgorithmPreset.DEFAULT:
+        return f"the dot algorithm {precision} is not implemented"
+    return None
+
+
+def _tilings(problem: Problem[Contraction], cpu: Cpu) -> list[Tiles]:
+    return tilings(work_of(problem), processor().vectors)
+
+
+def _verdict(problem, cpu):
+    return Verdict(False, "it is taken only when named")
+
+
+def run(
+    problem: Problem[Contraction], tiles: Tiles, launch: Callable[..., jax.Array], *operands: jax.Array
+) -> jax.Array:
+    """Tiles are named only where they were tuned. Another CPU plans for itself."""
+    work = work_of(problem)
+    tuned = None if tiles == tilings(work, processor().vectors)[0] else str(tiles)
+    description = json.dumps([work.axes, work.dtypes, work.scaled, tuned], separators=(",", ":"))
+    return launch(f"dense {description}", jax.ShapeDtypeStruct(*problem.result), *operands)
+
+
+KERNEL = Kernel(tilings_unless(declines, _tilings), _verdict, run)

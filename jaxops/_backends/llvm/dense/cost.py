@@ -6,7 +6,7 @@ import math
 from jaxops._backends.llvm.cpus import LINE_BYTES, Vectors
 from jaxops._backends.llvm.dense.tiles import KEPT_BYTES, Blocks, Tiles, ceil_div
 from jaxops._backends.llvm.dense.work import LHS, OUT, RHS
-from jaxops._backends.llvm.vectors import transposable
+from jaxops._backends.llvm.cpus import transposable
 
 WANTED_TASKS = 64
 CYCLES_PER_TASK = 100_000

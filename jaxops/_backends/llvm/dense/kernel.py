@@ -1,6 +1,7 @@
 """The loops around the micro-kernel: over tasks, over the blocks of a task's sum, and over a block's tiles."""
 
 import contextlib
+import json
 import math
 from collections.abc import Iterator, Sequence
 
@@ -11,7 +12,9 @@ from jaxops._backends.llvm.dense.micro_kernel import MicroKernel, Prefetch
 from jaxops._backends.llvm.dense.packing import pack
 from jaxops._backends.llvm.dense.tiles import Tiles
 from jaxops._backends.llvm.dense.views import View, line_offsets, packed_view, view_in_place
-from jaxops._backends.llvm.dense.work import ADDEND, HOLDERS, OUT
+from jaxops._backends.llvm.dense.work import ADDEND, HOLDERS, OUT, Axis, Work
+from jaxops._backends.llvm.dense.tiling import tilings
+from jaxops._backends.llvm.cpus import Processor
 from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
 from jaxops._backends.llvm.program import Program, Stage
 from jaxops._backends.llvm.vectors import Arithmetic, Pieces
@@ -239,3 +242,11 @@ def generate(tiles: Tiles) -> Program:
         shared_bytes = tiles.splits * tasks * main.tile_bytes
         stages.append(Stage("closing", tasks, min(tasks, math.ceil(shared_bytes / 4 / CYCLES_PER_THREAD)), 0))
     return Program(module, stages, tiles.blocks.work.nbytes[OUT], shared_bytes)
+
+
+def program(description: str, processor: Processor) -> Program:
+    """The kernel for what `backend.run` described."""
+    axes, dtypes, scaled, tuned = json.loads(description)
+    work = Work(tuple(Axis(size, tuple(strides)) for size, strides in axes), tuple(dtypes), scaled)
+    plans = tilings(work, processor.vectors)
+    return generate(next((tiles for tiles in plans if str(tiles) == tuned), plans[0]))

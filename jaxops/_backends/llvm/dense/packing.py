@@ -16,7 +16,8 @@ from jaxops._backends.llvm.dense.views import (
     vector_offsets,
 )
 from jaxops._backends.llvm.dense.work import RHS
-from jaxops._backends.llvm.vectors import Arithmetic, transposable
+from jaxops._backends.llvm.vectors import Arithmetic
+from jaxops._backends.llvm.cpus import transposable
 
 # Shorter loops are joined with the next one out, through a table.
 SHORTEST_LOOP = 12

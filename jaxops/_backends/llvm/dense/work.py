@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
@@ -94,14 +93,6 @@ class Work:
         """The same work with lhs and rhs exchanged."""
         axes = (Axis(size, (rhs, lhs, *others)) for size, (lhs, rhs, *others) in self.axes)
         return Work(tuple(axes), (self.dtypes[RHS], self.dtypes[LHS], *self.dtypes[OUT:]), self.scaled)
-
-    def to_json(self) -> str:
-        return json.dumps([self.axes, self.dtypes, self.scaled], separators=(",", ":"))
-
-    @classmethod
-    def from_json(cls, text: str) -> "Work":
-        axes, dtypes, scaled = json.loads(text)
-        return cls(tuple(Axis(size, tuple(strides)) for size, strides in axes), tuple(dtypes), scaled)
 
 
 def strided_axes(terms: Sequence[Sequence[Hashable]], sizes: Mapping[Hashable, int]) -> tuple[Axis, ...]:

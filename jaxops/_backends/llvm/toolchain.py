@@ -1,0 +1,43 @@
+"""The one door to the modules that need llvmlite, so that jaxops imports and plans without it."""
+
+import functools
+import os
+import platform
+import sys
+from typing import Any
+
+import jax
+
+from jaxops._backends.llvm.cpus import Processor
+
+
+def is_tested_platform() -> bool:
+    return sys.platform == "linux" and platform.machine() == "x86_64"
+
+
+@functools.cache
+def toolchain_fault() -> str | None:
+    """Registers the handler, which a serialised executable needs before it can be loaded."""
+    if os.name != "posix":
+        return "the CPU kernels need Linux or macOS"
+    try:
+        from jaxops._backends.llvm.launch import register
+
+        register()
+    except Exception as error:  # a missing or broken package, or a system that forbids generated code
+        return f"the CPU kernels cannot be set up ({type(error).__name__}: {error}); they need llvmlite>=0.43"
+    return None
+
+
+def processor() -> Processor:
+    if toolchain_fault():
+        return Processor("unknown", frozenset())
+    from jaxops._backends.llvm.compiler import host
+
+    return host()
+
+
+def launch_kernel(description: str, result: jax.ShapeDtypeStruct, *operands: Any) -> jax.Array:
+    from jaxops._backends.llvm.launch import launch
+
+    return launch(description, result, *operands)
