@@ -106,9 +106,7 @@ class _Main(_Function):
             (packed_view if tiles.packed[x] else view_in_place)(tiles, x) for x in self.work.operands
         ]
         self.micro_kernel = MicroKernel(self.numbers, tiles, self.views)
-        leader = max(self.work.operands, key=self.work.nbytes.__getitem__)
-        summed = (at for at in self.work.groups["K"] if self.blocks.counts[at] > 1)
-        self.summed = sorted(summed, key=lambda at: self.work.axes[at].strides[leader])
+        self.summed = [at for at in self.work.list_order["K"] if self.blocks.counts[at] > 1]
         self.slots, self.scratch_bytes = [], 0
         for operand, view in enumerate(self.views):
             self.slots.append(self.scratch + (SCRATCH_HEADER_BYTES + self.scratch_bytes))

@@ -31,13 +31,10 @@ class MicroKernel:
     def __init__(self, numbers: Arithmetic, tiles: Tiles, views: Sequence[View]) -> None:
         self.numbers, self.code, self.tiles, self.views = numbers, numbers.code, tiles, views
         blocks = self.blocks = tiles.blocks
-        self.is_masked = blocks.lane_group == "K" and (
-            blocks.lane_length % blocks.width > 0 or self._skips(LANES)
-        )
         # The digits of each loop. One that may start late is the outermost of its loop.
         self.loops: list[list[int]] = [[]]
         for at in digits_of(blocks, "K"):
-            if self.loops[-1] and (self._skips(at) or (at == LANES and self.is_masked)):
+            if self.loops[-1] and (self._skips(at) or (at == LANES and self.blocks.masks_lanes)):
                 self.loops.append([])
             self.loops[-1].append(at)
         self.unrolled = self._unrolling()
@@ -48,7 +45,7 @@ class MicroKernel:
     def _unrolling(self) -> int:
         digits, (rows, columns) = self.loops[-1], self.tiles.tile
         length = len(self.views[LHS].table(digits))
-        if self.is_masked:
+        if self.blocks.masks_lanes:
             return 1
         if digits and self._skips(digits[0]):
             extent, size = self.blocks.extents[digits[0]], self.blocks.work.axes[digits[0]].size
@@ -142,7 +139,7 @@ class MicroKernel:
                     self._prefetch(prefetch, Int(code, totals[-1]))
                 totals[-1] = (Int(code, totals[-1]) + 1).value
             for term in terms:
-                self._multiply(term, totals, self._mask(index, seen) if self.is_masked else None)
+                self._multiply(term, totals, self._mask(index, seen) if self.blocks.masks_lanes else None)
         sums = (
             totals[:count]
             if parts == 1

@@ -15,7 +15,11 @@ LONGEST_LIST = 4096
 LARGEST_BLOCK_BYTES = 2**22
 # Tiles have 2, 3, 4 or 6 items a side.
 TILE_MULTIPLE = 6
-SEARCHED_LANES = 4
+SEEDED_RUN_BYTES = 256
+ORDERS = ("BMN", "BNM", "MNB", "NMB")
+# How many of the best plans to improve, and by how many changes at most.
+SEARCH = ((6, 2), (3, 16))
+SLIGHT_GAIN, NO_GAIN = 0.96, 0.998
 
 
 @functools.lru_cache(4096)
@@ -74,41 +78,84 @@ def _fits(blocks: Blocks) -> bool:
     return max(lengths.values()) <= LONGEST_LIST and largest <= LARGEST_BLOCK_BYTES
 
 
+def _resized(blocks: Blocks, at: int, extent: int) -> Blocks:
+    extents = (*blocks.extents[:at], extent, *blocks.extents[at + 1 :])
+    return Blocks(blocks.work, blocks.swapped, blocks.vectors, blocks.lanes, blocks.width, extents)
+
+
+def _directions(work: Work) -> list[list[int]]:
+    """Lists of axes, innermost first: a block grows along a tensor's runs, or along a group's list."""
+    return [*([at for at, _ in work.axes_of[x]] for x in (*work.operands, OUT)), *work.list_order.values()]
+
+
 def _larger(blocks: Blocks) -> Iterator[Blocks]:
-    """Lengthen a tensor's runs, or a group's list."""
-    work, growing = blocks.work, set()
-    for tensor in (*work.operands, OUT):
-        unfinished = [at for at, _ in work.axes_of[tensor] if blocks.counts[at] > 1]
-        growing.update(unfinished[:1])
-    for group, holders in HOLDERS.items():
-        leader = max(holders, key=work.nbytes.__getitem__)
-        unfinished = [
-            at for at, _ in work.axes_of[leader] if blocks.counts[at] > 1 and at in work.groups[group]
-        ]
-        growing.update(unfinished[:1])
-    for at in sorted(growing):
-        extent = _next_extent(work.axes[at].size, blocks.extents[at], _unit(blocks, at))
-        larger = dataclasses.replace(
-            blocks, extents=(*blocks.extents[:at], extent, *blocks.extents[at + 1 :])
-        )
-        if _fits(larger):
+    unfinished = ([at for at in axes if blocks.counts[at] > 1] for axes in _directions(blocks.work))
+    for at in sorted({axes[0] for axes in unfinished if axes}):
+        extent = _next_extent(blocks.work.axes[at].size, blocks.extents[at], _unit(blocks, at))
+        if _fits(larger := _resized(blocks, at, extent)):
             yield larger
 
 
-def _growth(start: Tiles) -> Iterator[Tiles]:
-    """Take the best way to grow the block each time, until that has stopped helping."""
-    tiles, least, failures = start, start.cycles, 0
-    while failures < 3 and (options := [complete(blocks) for blocks in _larger(tiles.blocks)]):
-        tiles = min(options, key=lambda option: option.cycles)
-        failures, least = (0, tiles.cycles) if tiles.cycles < least else (failures + 1, least)
-        yield tiles
+def _smaller(blocks: Blocks) -> Iterator[Blocks]:
+    begun = ([x for x in axes if blocks.extents[x] > 1 and x not in blocks.lanes[:-1]] for axes in _directions(blocks.work))
+    for at in sorted({axes[-1] for axes in begun if axes}):
+        size, unit = blocks.work.axes[at].size, _unit(blocks, at)
+        extent = unit
+        while (longer := _next_extent(size, extent, unit)) < blocks.extents[at]:
+            extent = longer
+        if extent < blocks.extents[at]:
+            yield _resized(blocks, at, extent)
+
+
+def _cycles(tiles: Tiles) -> float:
+    return tiles.cycles
+
+
+def _seeded(blocks: Blocks) -> Tiles:
+    """Grow a block by rule until it is worth estimating: whole tiles, a long sum, and runs of several lines."""
+    work = blocks.work
+    wishes = [(work.list_order[group], least) for group, least in (("M", 12), ("N", 12), ("K", 32))]
+    for tensor in sorted((*work.operands, OUT), key=lambda tensor: -work.nbytes[tensor]):
+        if work.nbytes[tensor] > blocks.vectors.level2_bytes:
+            wishes.append(([at for at, _ in work.axes_of[tensor]], SEEDED_RUN_BYTES // work.itemsizes[tensor]))
+    for axes, least in wishes:
+        for at in axes:
+            while blocks.counts[at] > 1 and blocks.extents[at] < least:
+                extent = _next_extent(work.axes[at].size, blocks.extents[at], _unit(blocks, at))
+                if not _fits(larger := _resized(blocks, at, extent)):
+                    break
+                blocks = larger
+            least = ceil_div(least, blocks.extents[at])
+    return complete(blocks)
+
+
+def _reordered(tiles: Tiles) -> Iterator[Tiles]:
+    orders = ORDERS if tiles.blocks.lengths["B"] > 1 else ORDERS[:2]
+    return (complete(tiles.blocks, order) for order in orders if order != tiles.order)
+
+
+def _improved(tiles: Tiles, rounds: int) -> Tiles:
+    """Take the best small change each time, until none helps."""
+    for _ in range(rounds):
+        grown = (complete(blocks, tiles.order) for blocks in _larger(tiles.blocks))
+        best = min([tiles, *grown], key=_cycles)
+        if best.cycles > SLIGHT_GAIN * tiles.cycles:
+            shrunk = (complete(blocks, tiles.order) for blocks in _smaller(tiles.blocks))
+            best = min([best, *shrunk, *_reordered(tiles)], key=_cycles)
+        if best.cycles > NO_GAIN * tiles.cycles:
+            return best
+        tiles = best
+    return tiles
 
 
 @functools.lru_cache(4096)
 def tilings(work: Work, vectors: Vectors) -> list[Tiles]:
-    """The best plan for each choice of lanes, most promising first."""
+    """A plan for each choice of lanes, most promising first. Only the best few are searched to the end."""
     starts = [*_smallest_blocks(work, False, vectors)]
     if work.groups["N"]:
         starts += _smallest_blocks(work.swapped(), True, vectors)
-    plans = [min([start, *_growth(start)], key=lambda tiles: tiles.cycles) for start in map(complete, starts)]
-    return sorted(plans, key=lambda tiles: tiles.cycles)
+    plans = sorted(map(_seeded, starts), key=_cycles)
+    for count, rounds in SEARCH:
+        plans[:count] = [_improved(tiles, rounds) for tiles in plans[:count]]
+        plans.sort(key=_cycles)
+    return plans

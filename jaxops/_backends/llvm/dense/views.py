@@ -38,12 +38,9 @@ def in_pieces(offsets: np.ndarray, itemsize: int) -> np.ndarray:
 
 
 def digits_of(blocks: Blocks, group: str) -> list[int]:
-    """The order of a group's list, outermost first: that of the larger tensor that holds it."""
-    work = blocks.work
-    leader = max(HOLDERS[group], key=work.nbytes.__getitem__)
-    axes = (at for at in work.groups[group] if blocks.extents[at] > 1 and at not in blocks.lanes)
-    ordered = sorted(axes, key=lambda at: -work.axes[at].strides[leader])
-    return ordered + [LANES] * (group == blocks.lane_group)
+    """The digits of a group's list, outermost first."""
+    axes = [at for at in blocks.work.list_order[group] if blocks.extents[at] > 1 and at not in blocks.lanes]
+    return axes[::-1] + [LANES] * (group == blocks.lane_group)
 
 
 def axis_offsets(blocks: Blocks, tensor: int, at: int) -> np.ndarray:

@@ -83,6 +83,15 @@ class Work:
         return math.prod(self.extents.values())
 
     @functools.cached_property
+    def list_order(self) -> dict[str, list[int]]:
+        """Each group's axes, innermost first, as they lie in the largest tensor that holds them."""
+        leaders = {name: max(holders, key=self.nbytes.__getitem__) for name, holders in HOLDERS.items()}
+        return {
+            name: sorted(group, key=lambda at: self.axes[at].strides[leaders[name]])
+            for name, group in self.groups.items()
+        }
+
+    @functools.cached_property
     def outer_order(self) -> list[int]:
         """The result's axes: those that the largest tensor lacks, then the rest from its innermost out."""
         largest = max((OUT, LHS, RHS), key=self.nbytes.__getitem__)

@@ -1,0 +1,1 @@
+"""The benchmark of einsum on the CPU: `python -m benchmarks.cpu --help`."""

@@ -1,0 +1,64 @@
+"""How a box of one tensor lies in memory, and what that costs in the caches."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxops._backends.llvm.cpus import LINE_BYTES
+from jaxops._backends.llvm.dense.work import Work
+
+# Addresses this far apart share a set of the first cache.
+WAY_BYTES = 4096
+
+
+class Footprint(NamedTuple):
+    runs: float  # contiguous ones
+    lines: float
+    # The cache that it needs. Strides that are powers of two leave most of the sets unused.
+    room: float
+
+
+def contiguous(nbytes: float, runs: int = 1) -> Footprint:
+    return Footprint(runs, nbytes / LINE_BYTES, nbytes)
+
+
+def footprint(work: Work, tensor: int, extents: Sequence[float]) -> Footprint:
+    itemsize, run, runs, spacing, span = work.itemsizes[tensor], 1.0, 1.0, WAY_BYTES, 1.0
+    for at, stride in work.axes_of[tensor]:
+        if (extent := extents[at]) == 1:
+            continue
+        span += (extent - 1) * stride
+        if runs == 1 and (stride == run or stride * itemsize <= LINE_BYTES):
+            run = span
+        else:
+            runs *= extent
+            spacing = math.gcd(spacing, stride * itemsize)
+    # A run may start part of the way through a line.
+    nbytes = max(run * itemsize + LINE_BYTES - min(spacing, LINE_BYTES), LINE_BYTES)
+    room = nbytes if runs == 1 else min(runs * max(nbytes, spacing), span * itemsize + LINE_BYTES)
+    return Footprint(runs, runs * nbytes / LINE_BYTES, room)
+
+
+def miss_rate(room: float, capacity: float) -> float:
+    """The share of lines that are gone, if `room` bytes of cache were used since they were."""
+    fullness = room * room / (capacity * capacity)
+    return fullness / (1 + fullness)
+
+
+def piece_length(work: Work, tensor: int, extents: Sequence[int], axes: Sequence[int], width: int) -> int:
+    """How many lanes at a time are contiguous in `tensor`, of vectors along `axes`, innermost first."""
+    run = 1
+    for at in axes:
+        if extents[at] > 1 and work.axes[at].strides[tensor] != run:
+            return math.gcd(run, width)
+        run *= extents[at]
+    return width
+
+
+def neighbours(work: Work, tensor: int, extents: Sequence[int], axes: Sequence[int], piece: int) -> int:
+    """How many pieces lie side by side along `axes`."""
+    run = piece
+    for at, stride in work.axes_of[tensor]:
+        if stride == run and at in axes:
+            run *= extents[at]
+    return run // piece
