@@ -168,11 +168,13 @@ def networks(seed: int) -> Iterator[Contraction]:
         "matrix_product_state": _matrix_product_state(24, int(random.integers(96, 193))),
         "peps": _peps(4, 4),
         "circuit": _circuit(22, 3, random),
-        "graphical_model": _graphical_model(5, int(random.integers(4, 7)), int(random.integers(48, 129))),
+        "graphical_model": _graphical_model(5, int(random.integers(5, 7)), int(random.integers(48, 129))),
     }
     for name, dtype in itertools.product(drawn, ("float64", "complex64")):
         yield _spelled(name, drawn[name], dtype, sweeps=True)
 
 
 def small_network(seed: int) -> Iterator[Contraction]:
-    yield _spelled("200_small_tensors", _small_tensors(200, np.random.default_rng(seed)), "float32", sweeps=False)
+    yield _spelled(
+        "200_small_tensors", _small_tensors(200, np.random.default_rng(seed)), "float32", sweeps=False
+    )

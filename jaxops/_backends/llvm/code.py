@@ -244,7 +244,10 @@ class Code:
         slope = int(column[-1]) // max(len(column) - 1, 1)
         if np.array_equal(column, slope * np.arange(len(column))):
             return index * slope
-        dtype, kind = (np.int32, I32) if np.abs(column).max() < 2**31 else (np.int64, WORD)
-        return self.load(
-            self.constant_bytes(column.astype(dtype).tobytes()) + index * (kind.width // 8), kind
-        )
+        return self.items(column, index, 1)[0]
+
+    def items(self, table: np.ndarray, index: Int, count: int) -> list[Int]:
+        """`table[index : index + count]`, read from memory."""
+        dtype, kind = (np.int32, I32) if np.abs(table).max() < 2**31 else (np.int64, WORD)
+        start, size = self.constant_bytes(table.astype(dtype).tobytes()), kind.width // 8
+        return [self.load(start + (index + at) * size, kind) for at in range(count)]

@@ -23,9 +23,9 @@ class Vectors:
 
 
 AVX512 = Vectors("avx512", 64, 32, ((4, 6), (3, 8), (2, 12), (1, 16), (6, 4), (8, 2)), 32 * KIB, 1024 * KIB)
-AVX2 = Vectors("avx2", 32, 16, ((2, 6), (3, 4), (1, 12), (4, 2), (8, 1)), 32 * KIB, 512 * KIB)
+AVX2 = Vectors("avx2", 32, 16, ((2, 6), (3, 4), (1, 12), (4, 2), (6, 1)), 32 * KIB, 512 * KIB)
 # SSE has no multiply-add, so a product needs a register of its own. NEON has twice as many as this uses.
-BITS128 = Vectors("128-bit", 16, 16, ((2, 4), (3, 3), (1, 8), (4, 2), (8, 1)), 32 * KIB, 256 * KIB)
+BITS128 = Vectors("128-bit", 16, 16, ((2, 4), (3, 3), (1, 8), (4, 2), (6, 1)), 32 * KIB, 256 * KIB)
 FAMILIES = (AVX512, AVX2, BITS128)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jaxops._backends.llvm.cpus import LINE_BYTES, Vectors, transposable
 from jaxops._backends.llvm.dense.footprint import contiguous, footprint, miss_rate, neighbours, piece_length
 from jaxops._backends.llvm.dense.tiles import KEPT_BYTES, Blocks, Tiles, ceil_div
-from jaxops._backends.llvm.dense.work import HOLDERS, LHS, OUT, RHS
+from jaxops._backends.llvm.dense.work import LHS, OUT, RHS
 
 WANTED_TASKS = 64
 CYCLES_PER_TASK = 100_000
@@ -18,54 +18,62 @@ IDLE_SHARE = 0.15
 class Weights(NamedTuple):
     """Cycles for each thing named, unless it is a share or a size. Fitted to timings of random plans."""
 
-    block: float = 100
-    tile: float = 10
-    term: float = 0.3
-    moved_vector: float = 1
-    moved_piece: float = 0.8
-    shuffle: float = 0.5
-    loaded_piece: float = 0.8
-    stored_vector: float = 1
-    stored_piece: float = 1
-    partial_vector: float = 1
-    reduction: float = 1
-    prefetch: float = 1
-    level2_line: float = 0.5
-    level2_run: float = 1
-    level3_line: float = 3
-    level3_run: float = 5
-    cached_line: float = 3
-    cached_run: float = 10
+    block: float = 48
+    tile: float = 3.6
+    term: float = 3.2
+    load: float = 0.2
+    moved_vector: float = 2.9
+    moved_piece: float = 1.1
+    shuffle: float = 0.29
+    loaded_piece: float = 0.82
+    stored_vector: float = 0.73
+    stored_piece: float = 1.3
+    partial_vector: float = 0.79
+    reduction: float = 0.94
+    prefetch: float = 3.3
+    level2_line: float = 0.82
+    level2_run: float = 0.69
+    level3_line: float = 2.7
+    level3_run: float = 4.7
+    cached_line: float = 3.8
+    cached_run: float = 2.7
     memory_line: float = 10
-    memory_run: float = 40
-    scattered_line: float = 2
-    written_line: float = 10
-    written_run: float = 40
-    scattered_write: float = 2
-    level2_write: float = 2
-    streams: float = 24
-    written_streams: float = 24
-    unpacked_share: float = 0.7
-    prefetched_share: float = 0.2
-    overlap_share: float = 1
-    level1_share: float = 1
-    level2_share: float = 1
-    level3_bytes: float = 2**23
+    memory_run: float = 36
+    scattered_line: float = 1.4
+    written_line: float = 26
+    written_run: float = 11
+    scattered_write: float = 0.34
+    level2_write: float = 1.8
+    streams: float = 18
+    written_streams: float = 30
+    unpacked_share: float = 0.89
+    prefetched_share: float = 0.18
+    overlap_share: float = 0.79
+    level1_share: float = 0.81
+    level2_share: float = 0.55
+    level3_bytes: float = 31_000_000
 
 
 @functools.lru_cache(4096)
 def _register_tile(vectors: Vectors, rows: int, columns: int, parts: int) -> tuple[int, int]:
     def balanced(length: int, most: int) -> int:
-        return ceil_div(length, ceil_div(length, max(most, 1)))
+        return ceil_div(length, ceil_div(length, most))
 
     def cycles(tile: tuple[int, int]) -> float:
         return (
             ceil_div(rows, tile[0])
             * ceil_div(columns, tile[1])
-            * (_term_cycles(*tile, parts, 4) + 0.05 * sum(tile))
+            * (_term_cycles(*tile, parts, 4) + 0.2 * sum(tile))
         )
 
-    return min(((balanced(rows, r), balanced(columns, c // parts)) for r, c in vectors.tiles), key=cycles)
+    def fitting(most_rows: int, most_columns: int) -> tuple[int, int]:
+        # A complex sum takes two registers.
+        kept = max(most_columns // parts, 1)
+        return balanced(rows, min(most_rows, (vectors.registers - 1) // (kept * parts + 1))), balanced(
+            columns, kept
+        )
+
+    return min((fitting(*tile) for tile in vectors.tiles), key=cycles)
 
 
 def _term_cycles(rows: int, columns: int, parts: int, latency: float) -> float:
@@ -89,7 +97,10 @@ class Estimate:
         self.tiles, self.visits = math.prod(self.counts.values()), blocks.result_blocks * blocks.steps
         # Where the sum is short, the additions of one tile overlap those of the next.
         term = _term_cycles(rows, columns, self.parts, min(lengths["K"] / 4, 4))
-        self.arithmetic = self.tiles * (weights.tile + lengths["K"] * (term + weights.term))
+        loads = rows + columns * self.parts
+        self.arithmetic = self.tiles * (
+            weights.tile + lengths["K"] * (term + weights.term + loads * weights.load)
+        )
         self.wanted = min(WANTED_TASKS, (work.products / 16 + sum(work.nbytes) / 8) / CYCLES_PER_TASK)
         splits = splits or max(math.ceil(self.wanted / blocks.result_blocks), 1)
         self.steps = ceil_div(blocks.steps, splits)

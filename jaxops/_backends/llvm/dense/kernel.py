@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from llvmlite import ir
 
 from jaxops._backends.llvm.code import Code, Int, Value
+from jaxops._backends.llvm.cpus import Processor
 from jaxops._backends.llvm.dense.micro_kernel import MicroKernel, Prefetch
 from jaxops._backends.llvm.dense.packing import pack
 from jaxops._backends.llvm.dense.tiles import Tiles
+from jaxops._backends.llvm.dense.tiling import tilings
 from jaxops._backends.llvm.dense.views import View, line_offsets, packed_view, view_in_place
 from jaxops._backends.llvm.dense.work import ADDEND, HOLDERS, OUT, Axis, Work
-from jaxops._backends.llvm.dense.tiling import tilings
-from jaxops._backends.llvm.cpus import Processor
 from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
 from jaxops._backends.llvm.program import Program, Stage
 from jaxops._backends.llvm.vectors import Arithmetic, Pieces

@@ -58,10 +58,8 @@ class MicroKernel:
         rounds = math.prod(self.tiles.tile_counts.values()) * self.blocks.lengths["K"] // self.unrolled
         count = min(math.ceil(len(prefetch.lines) / rounds), MOST_PREFETCHES)
         pace = min(len(prefetch.lines) * FRACTION // rounds, count * FRACTION)
-        windows = np.minimum(
-            np.arange(len(prefetch.lines))[:, None] + np.arange(count), len(prefetch.lines) - 1
-        )
-        for offset in self.code.row(prefetch.lines[windows, 0], rounds_done * pace // FRACTION):
+        lines = np.pad(prefetch.lines[:, 0], (0, count), "edge")
+        for offset in self.code.items(lines, rounds_done * pace // FRACTION, count):
             self.code.prefetch(prefetch.start + offset)
 
     def _multiply(self, places: Sequence[list[Pieces]], totals: list[Value], mask: Value | None) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxops._backends.llvm.code import Int
+from jaxops._backends.llvm.cpus import transposable
 from jaxops._backends.llvm.dense.views import (
     LANES,
     View,
@@ -17,7 +18,6 @@ from jaxops._backends.llvm.dense.views import (
 )
 from jaxops._backends.llvm.dense.work import RHS
 from jaxops._backends.llvm.vectors import Arithmetic
-from jaxops._backends.llvm.cpus import transposable
 
 # Shorter loops are joined with the next one out, through a table.
 SHORTEST_LOOP = 12

@@ -90,7 +90,9 @@ class Blocks:
     @property
     def masks_lanes(self) -> bool:
         """Whether vectors along the sum overlap, so that some of their lanes must be left out."""
-        return self.lane_group == "K" and (self.lane_length % self.width > 0 or self.is_ragged(self.lanes[-1]))
+        return self.lane_group == "K" and (
+            self.lane_length % self.width > 0 or self.is_ragged(self.lanes[-1])
+        )
 
     def is_ragged(self, at: int) -> bool:
         return self.work.axes[at].size % self.extents[at] > 0

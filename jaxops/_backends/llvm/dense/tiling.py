@@ -1,6 +1,5 @@
 """Search for the lanes and the blocks of a contraction."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Iterator
@@ -97,7 +96,10 @@ def _larger(blocks: Blocks) -> Iterator[Blocks]:
 
 
 def _smaller(blocks: Blocks) -> Iterator[Blocks]:
-    begun = ([x for x in axes if blocks.extents[x] > 1 and x not in blocks.lanes[:-1]] for axes in _directions(blocks.work))
+    begun = (
+        [x for x in axes if blocks.extents[x] > 1 and x not in blocks.lanes[:-1]]
+        for axes in _directions(blocks.work)
+    )
     for at in sorted({axes[-1] for axes in begun if axes}):
         size, unit = blocks.work.axes[at].size, _unit(blocks, at)
         extent = unit
@@ -117,7 +119,9 @@ def _seeded(blocks: Blocks) -> Tiles:
     wishes = [(work.list_order[group], least) for group, least in (("M", 12), ("N", 12), ("K", 32))]
     for tensor in sorted((*work.operands, OUT), key=lambda tensor: -work.nbytes[tensor]):
         if work.nbytes[tensor] > blocks.vectors.level2_bytes:
-            wishes.append(([at for at, _ in work.axes_of[tensor]], SEEDED_RUN_BYTES // work.itemsizes[tensor]))
+            wishes.append(
+                ([at for at, _ in work.axes_of[tensor]], SEEDED_RUN_BYTES // work.itemsizes[tensor])
+            )
     for axes, least in wishes:
         for at in axes:
             while blocks.counts[at] > 1 and blocks.extents[at] < least:
