@@ -1,12 +1,12 @@
 """When the Triton kernel serves a contraction, and how it is launched."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxops._contract import cost
-from jaxops._contract.layout import LHS, arithmetic_of, layout_of
+from jaxops._contract.layout import LHS, RHS, arithmetic_of, layout_of
 from jaxops._contract.spec import Contraction
 from jaxops._contract.tiles import Tiles
 from jaxops._contract.tiling import ranked_tiles
@@ -27,8 +27,7 @@ class Sum(NamedTuple):
 
     shape: tuple[int, ...]
     as_matrices: bool
-    # Triton would transpose it in 4-byte copies. Any arithmetic on it makes them 16, via registers.
-    left_in_registers: bool
+    preparation: tuple[str, ...]  # of each factor: "round", "touch" or "none"
     precision: str
     steps: int
     splits: int
@@ -71,6 +70,18 @@ def _verdict(problem: Problem, gpu: Gpu) -> Verdict:
     return Verdict(ours * MARGIN < theirs, reason)
 
 
+def _preparation(tiles: Tiles, operand: int, view: Any) -> str:
+    """Any arithmetic on a factor sends it through registers on its way to the tensor cores."""
+    layout = tiles.layout
+    if not layout.is_matrix_work:
+        return "none"
+    if layout.arithmetic.mode == "tf32" and layout.itemsizes[operand] > 2:
+        return "round"
+    # Triton fails on some permuted factors that go straight to shared memory.
+    is_permuted = len(view.order) > 2
+    return "touch" if is_permuted or (operand == LHS and layout.lies_across_the_sum(LHS)) else "none"
+
+
 def _run(problem: Problem, tiles: Tiles, launcher: Launcher, *operands: jax.Array) -> jax.Array:
     from jaxops._contract.triton_kernels import jaxops_contract
     from jaxops._contract.views import views
@@ -80,10 +91,11 @@ def _run(problem: Problem, tiles: Tiles, launcher: Launcher, *operands: jax.Arra
     layout, result, whole = tiles.layout, problem.result, tiles.splits == 1
     total = accumulator_dtype(layout.arithmetic.dtype)
     groups = "KBMN" if not layout.is_matrix_work else "BMN" if tiles.shape["B"] > 1 else "MN"
+    seen = views(tiles)
     loop = Sum(
         shape=tuple(tiles.shape[group] for group in groups),
         as_matrices=layout.is_matrix_work,
-        left_in_registers=layout.lies_across_the_sum(LHS),
+        preparation=tuple(_preparation(tiles, t, seen[name]) for t, name in ((LHS, "LHS"), (RHS, "RHS"))),
         precision=layout.arithmetic.mode,
         steps=tiles.steps,
         splits=tiles.splits,
@@ -95,7 +107,7 @@ def _run(problem: Problem, tiles: Tiles, launcher: Launcher, *operands: jax.Arra
     )
     dtypes = {"FACTOR": triton_dtype(layout.arithmetic.dtype), "TOTAL": triton_dtype(total)}
     output = result if whole else ArrayType((tiles.splits, *result.shape), total)
-    constants = {**views(tiles), "SUM": loop, **dtypes}
+    constants = {**seen, "SUM": loop, **dtypes}
     launch = Launch(jaxops_contract, tiles.programs, (output,), constants, tiles.warps, tiles.stages)
     factors = (rhs, lhs) if tiles.swapped else (lhs, rhs)
     (out,) = launcher(launch, (*factors, *(epilogue if whole else [None] * 3)))

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from jaxops._runtime.triton_library import rounded_to_tf32
+
 
 @triton.jit
 def _span_offsets(lane: tl.tensor, program: tl.tensor, step: tl.tensor, SPAN: tl.constexpr) -> tuple:
@@ -68,6 +70,15 @@ def _load_factor(
 
 
 @triton.jit
+def _prepared(factor: tl.tensor, PREPARATION: tl.constexpr) -> tl.tensor:
+    if PREPARATION == "round":
+        factor = rounded_to_tf32(factor)
+    elif PREPARATION == "touch":
+        factor += 0.0
+    return factor
+
+
+@triton.jit
 def jaxops_contract(
     lhs: tl.tensor,
     rhs: tl.tensor,
@@ -96,8 +107,7 @@ def jaxops_contract(
     for step in range(first, stop):
         left = _load_factor(lhs, program, program * 0 + step, LHS, FACTOR)
         right = _load_factor(rhs, program, program * 0 + step, RHS, FACTOR)
-        if SUM.left_in_registers:
-            left += 0.0
+        left, right = _prepared(left, SUM.preparation[0]), _prepared(right, SUM.preparation[1])
         if SUM.as_matrices:
             total = tl.dot(left, right, total, input_precision=SUM.precision, out_dtype=TOTAL)
         else:

@@ -27,3 +27,11 @@ def load_keys(keys: tl.tensor, at: tl.tensor, inside: tl.tensor, COUNT: tl.const
     """Keys, with -1 for those outside [0, COUNT) and for lanes that are not `inside`."""
     key = tl.load(keys + at, inside, -1)
     return tl.where((key >= 0) & (key < COUNT), key, -1)
+
+
+@triton.jit
+def rounded_to_tf32(x: tl.tensor) -> tl.tensor:
+    """Tensor cores truncate, which biases a sum. Half a unit is added as a float, so that NaN stays NaN."""
+    power = (x.to(tl.int32, bitcast=True) & -(1 << 23)).to(tl.float32, bitcast=True)
+    raised = x + power * (1 / (1 << 11))
+    return (raised.to(tl.int32, bitcast=True) & -(1 << 13)).to(tl.float32, bitcast=True)
