@@ -70,3 +70,9 @@ def run_tilings(layout: Layout, method: str, words: int, gpu: Gpu) -> list[Tiles
         chunk = min(chunk, max(ceil_power_of_two(entries), SHORTEST_CHUNK))
         tilings.append(Tiles(method, rows, columns, 1, max(chunk // rows, 1), streams))
     return list(dict.fromkeys(tilings))
+
+
+def edge_tiles(tiles: Tiles, width: int) -> Tiles:
+    """For the edges that chunks leave. They are few, so latency rules: a program takes one tall tile."""
+    columns = min(ceil_power_of_two(width), 8)
+    return Tiles(tiles.method, min(2048 // columns, 512), columns, 4)

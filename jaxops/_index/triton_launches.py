@@ -11,7 +11,7 @@ from jax import lax
 from jaxops._index.keys import PADDING, identity, is_last, sort_keys
 from jaxops._index.layout import Layout, Rows, dense_rows, layout_of
 from jaxops._index.spec import Scatter
-from jaxops._index.tiling import Tiles, copy_tilings
+from jaxops._index.tiling import Tiles, copy_tilings, edge_tiles
 from jaxops._runtime.arrays import KERNEL_FLOATS, ArrayType, accumulator_dtype, cast, ceil_div
 from jaxops._runtime.launch import Launch, Launcher, triton_dtype
 from jaxops._runtime.operation import Problem
@@ -138,15 +138,15 @@ class Scattering:
             per_batch=layout.per_batch,
             pair_stride=layout.pair_stride,
         )
-        seconds = None
+        seconds, current = None, self
         while not step.final:
-            chunks = ceil_div(source.rows.length, self.tiles.chunk)
+            chunks = ceil_div(source.rows.length, current.tiles.chunk)
             step = step._replace(
                 ordered=order is not None, has_seconds=seconds is not None, final=chunks == 1
             )
             edges, shape = dense_rows(2 * chunks, layout.width), (2 * chunks, layout.width)
             scratch = [(shape[:1], keys.dtype), (shape, total), (shape if step.paired else (1,), second)]
-            x, keys, totals, seconds = self.launch(
+            x, keys, totals, seconds = current.launch(
                 source.kernel,
                 [*source.arrays, seconds, keys, order, x],
                 source.rows,
@@ -158,6 +158,7 @@ class Scattering:
                 SECOND=triton_dtype(second),
             )
             source, order = _stored(totals, edges, jaxops_scatter_sorted), None
+            current = dataclasses.replace(self, tiles=edge_tiles(self.tiles, layout.width))
         return x
 
 
