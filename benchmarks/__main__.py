@@ -12,7 +12,7 @@ from tqdm import tqdm
 from benchmarks import cross_compile
 from benchmarks.compiled import compiled_row
 from benchmarks.libraries import share_the_gpu
-from benchmarks.measure import ROUNDS, Measurement
+from benchmarks.measure import Measurement
 from benchmarks.results import RESULTS, ResultsFile, has_fault
 from benchmarks.roofline import Ceilings
 from benchmarks.selection import add_selection_arguments, positive_count, selected_cases
@@ -27,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--compile-only", type=str.upper, choices=GPUS, help="compile for this GPU; needs none"
     )
-    parser.add_argument("--rounds", type=positive_count, default=ROUNDS, help="timed batches of each")
+    parser.add_argument("--rounds", type=positive_count, help="timed batches of each")
     parser.add_argument("--out", type=pathlib.Path, default=RESULTS, help="a folder, or a .json file")
     return parser
 

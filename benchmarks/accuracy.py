@@ -1,12 +1,13 @@
 """Compare a result with the oracle's, computed in full float32."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from benchmarks.case import Case
+from benchmarks.case import Case, compiled_untuned
 
 # Of |result - expected| / |expected|. float32 is multiplied as TF32, and a chain rounds at each step.
 TOLERANCES = {"float32": 5e-3, "float16": 5e-3, "bfloat16": 2e-2}
@@ -20,15 +21,6 @@ def _widened(array: jax.Array) -> jax.Array:
     return array.astype(jnp.float32) if jnp.issubdtype(array.dtype, jnp.floating) else array
 
 
-def expected_result(case: Case, arguments: Sequence[jax.Array]) -> Any:
-    def widened_oracle(*arrays: jax.Array) -> Any:
-        return case.oracle.run(*case.oracle.prepare(*map(_widened, arrays)))
-
-    with jax.default_matmul_precision("highest"):
-        return jax.jit(widened_oracle)(*arguments)
-
-
-@jax.jit
 def _relative_error(result: jax.Array, expected: jax.Array) -> jax.Array:
     if not jnp.issubdtype(expected.dtype, jnp.floating):
         return jnp.any(result != expected).astype(jnp.float32)
@@ -38,14 +30,33 @@ def _relative_error(result: jax.Array, expected: jax.Array) -> jax.Array:
     return jnp.where(error == 0, 0, jnp.sqrt(error / size))
 
 
-def checked_error(case: Case, result: Any, expected: Any) -> float:
-    """The largest relative error among the arrays of `result`. Raises WrongResult if it is too large."""
-    errors = []
-    for got, wanted, declared in zip(*map(jax.tree.leaves, (result, expected, case.result)), strict=True):
-        if (got.shape, got.dtype) != (declared.shape, declared.dtype):
-            raise WrongResult(f"got {got.dtype}{got.shape}, not {declared.dtype}{declared.shape}")
-        error, tolerance = float(_relative_error(got, wanted)), TOLERANCES.get(got.dtype.name, 0)
-        if not error <= tolerance:
-            raise WrongResult(f"the relative error is {error:.2g}, over {tolerance:g}")
-        errors.append(error)
-    return max(errors)
+class Checker:
+    """Making one compiles all that a case's check needs, and runs nothing on the device."""
+
+    def __init__(self, case: Case) -> None:
+        def widened_oracle(*arrays: jax.Array) -> Any:
+            return case.oracle.run(*case.oracle.prepare(*map(_widened, arrays)))
+
+        self._declared = jax.tree.leaves(case.result)
+        self._makers = [argument.maker(seed) for seed, argument in enumerate(case.inputs)]
+        with jax.default_matmul_precision("highest"):
+            self.expected: Callable[..., Any] = compiled_untuned(widened_oracle, *case.types)
+        wide = [jax.eval_shape(_widened, leaf) for leaf in self._declared]
+        self._errors = compiled_untuned(
+            functools.partial(jax.tree.map, _relative_error), self._declared, wide
+        )
+
+    def arguments(self) -> Sequence[jax.Array]:
+        return jax.block_until_ready([make() for make in self._makers])
+
+    def error(self, result: Any, expected: Any) -> float:
+        """The largest relative error among the arrays of `result`. Raises WrongResult if it is too large."""
+        arrays = jax.tree.leaves(result)
+        for got, declared in zip(arrays, self._declared, strict=True):
+            if (got.shape, got.dtype) != (declared.shape, declared.dtype):
+                raise WrongResult(f"got {got.dtype}{got.shape}, not {declared.dtype}{declared.shape}")
+        errors = list(map(float, self._errors(arrays, jax.tree.leaves(expected))))
+        for got, error in zip(arrays, errors):
+            if not error <= (tolerance := TOLERANCES.get(got.dtype.name, 0)):
+                raise WrongResult(f"the relative error is {error:.2g}, over {tolerance:g}")
+        return max(errors)

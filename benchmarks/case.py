@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,10 +20,18 @@ class Setting:
     data: pathlib.Path | None = None
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _normal(seed: int, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    # Drawn directly, bfloat16 takes only 128 values.
-    return jax.random.normal(jax.random.key(seed), shape, jnp.float32).astype(dtype)
+@functools.cache
+def _normal(shape: tuple[int, ...], dtype: Any) -> Callable[[int], jax.Array]:
+    def draw(seed: int) -> jax.Array:
+        # Drawn directly, bfloat16 takes only 128 values.
+        return jax.random.normal(jax.random.key(seed), shape, jnp.float32).astype(dtype)
+
+    return compiled_untuned(draw, 0)
+
+
+def compiled_untuned(function: Callable[..., Any], *types: Any) -> Callable[..., Any]:
+    """For work that is not timed. XLA's autotuner is slow, and would use the GPU."""
+    return jax.jit(function).lower(*types).compile({"xla_gpu_autotune_level": 0})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,10 +42,14 @@ class Input:
     dtype: Any = "float32"
     values: Callable[[], Any] | None = None
 
-    def make(self, seed: int) -> jax.Array:
+    def maker(self, seed: int) -> Callable[[], jax.Array]:
+        """Does the host's share of the work now. The function that it returns does the device's."""
         if self.values is None:
-            return _normal(seed, self.shape, self.dtype)
-        return jnp.asarray(self.values(), self.dtype).reshape(self.shape)
+            return functools.partial(_normal(self.shape, self.dtype), seed)
+        return functools.partial(jax.device_put, np.asarray(self.values(), self.dtype).reshape(self.shape))
+
+    def make(self, seed: int) -> jax.Array:
+        return self.maker(seed)()
 
 
 def _unchanged(*arguments: Any) -> Sequence[Any]:

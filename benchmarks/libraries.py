@@ -56,10 +56,9 @@ def _cupy() -> Library | None:
     os.environ["CUPY_TF32"] = "1"  # read on import
     import cupy
 
-    # Through the host, which is slower than DLPack but asks nothing of either side's version.
     return Library(
-        lambda array: cupy.asarray(np.asarray(array)),
-        lambda array: jnp.asarray(cupy.asnumpy(array)),
+        lambda array: cupy.from_dlpack(array).copy(),
+        jnp.from_dlpack,
         lambda _result: cupy.cuda.runtime.deviceSynchronize(),
     )
 
@@ -69,7 +68,7 @@ def _numpy() -> Library | None:
 
 
 def _jax() -> Library:
-    return Library(jnp.copy, jnp.asarray, jax.block_until_ready)
+    return Library(functools.partial(jax.device_put, may_alias=False), jnp.asarray, jax.block_until_ready)
 
 
 _LOADERS = {"jax": _jax, "torch": _torch, "cupy": _cupy, "numpy": _numpy}

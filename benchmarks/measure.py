@@ -2,29 +2,35 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 
-from benchmarks.accuracy import checked_error, expected_result
+from benchmarks.accuracy import Checker
 from benchmarks.backends import backend_fields, on_backend
 from benchmarks.case import Case, Implementation, total_bytes
 from benchmarks.libraries import Library, load_library, on_gpu
 from benchmarks.results import Row, new_row, recording_failure, significant
 from benchmarks.roofline import Ceilings
-from jaxops._runtime.measure import Timed, time_in_turn
+from jaxops._runtime.measure import BATCH_SECONDS, Timed, time_in_turn
 
 ROUNDS = 9
+# A GPU's times are steady, and its one wait for a batch is about 20 us.
+GPU_ROUNDS, GPU_BATCH_SECONDS = 5, 0.008
 # Calls rotate among copies of small inputs, so that they are read from memory and not from a cache.
 ROTATED_BYTES = 256 << 20
 MOST_COPIES = 24
 
 
+def lowered(case: Case, way: Implementation) -> jax.stages.Lowered:
+    return jax.jit(way.run).lower(*case.prepared_types(way))
+
+
 class Measurement:
     """Making one traces and compiles kernels, which several processes may do at once.
 
-    `run` needs the device to itself. That goes for XLA's compiler too, which times candidates on it.
+    `compile` runs XLA's compiler, which times candidates on the device. `run` needs the device to itself.
     """
 
     def __init__(self, case: Case, interpret: bool = False) -> None:
@@ -33,26 +39,35 @@ class Measurement:
         with recording_failure(self.row, "jaxops"):
             self.row |= backend_fields(case, interpret=interpret)
         backends = self.row["accepted"] if on_gpu() or interpret else []
-        named = {backend: on_backend(case, backend, interpret=interpret) for backend in backends}
+        named = {
+            backend: on_backend(case, backend, interpret=interpret)
+            for backend in backends
+            if backend != self.row["backend"]
+        }
         self._ready: dict[str, tuple[Implementation, Library]] = {}
         self._lowered: dict[str, jax.stages.Lowered] = {}
+        self._compiled: dict[str, Callable[..., Any]] = {}
         for name, way in {"jaxops": case.jaxops, **case.baselines, **named}.items():
             with recording_failure(self.row, name):
                 if way.library == "jax":
-                    self._lowered[name] = jax.jit(way.run).lower(*case.prepared_types(way))
+                    self._lowered[name] = lowered(case, way)
                 if library := load_library(way.library):
                     self._ready[name] = way, library
+        with recording_failure(self.row, "case"):
+            self._checker = Checker(case)
 
-    def _compiled(self, name: str, way: Implementation) -> Callable[..., Any]:
-        if name not in self._lowered:
-            return way.run
-        compiled = self._lowered[name].compile(dict(way.compiler_options))
-        if memory := compiled.memory_analysis():
-            self.row["temporary_bytes"][name] = memory.temp_size_in_bytes
-        return compiled
+    def compile(self) -> None:
+        while self._lowered:
+            name, program = self._lowered.popitem()
+            way, _ = self._ready[name]
+            with recording_failure(self.row, name):
+                self._compiled[name] = compiled = program.compile(dict(way.compiler_options))
+                if memory := compiled.memory_analysis():
+                    self.row["temporary_bytes"][name] = memory.temp_size_in_bytes
 
-    def _checked_contenders(self, arguments: Sequence[jax.Array]) -> dict[str, Timed]:
-        expected = expected_result(self.case, arguments)
+    def _checked_contenders(self) -> Mapping[str, Timed]:
+        arguments = self._checker.arguments()
+        expected = self._checker.expected(*arguments)
         count = min(-(-ROTATED_BYTES // max(total_bytes(arguments), 1)), MOST_COPIES)
 
         @functools.cache
@@ -60,27 +75,30 @@ class Measurement:
             return [list(map(library.copy_from_jax, arguments)) for _ in range(count)]
 
         def contender(name: str, way: Implementation, library: Library) -> Timed:
-            run = self._compiled(name, way)
+            run = self._compiled.get(name, way.run)
             rotation = itertools.cycle([way.prepare(*copy) for copy in copies(library)])
             result = run(*next(rotation))
             library.wait(result)
-            error = checked_error(self.case, jax.tree.map(library.to_jax, result), expected)
+            error = self._checker.error(jax.tree.map(library.to_jax, result), expected)
             self.row["error"][name] = significant(error)
             return Timed(lambda: run(*next(rotation)), library.wait)
 
         contenders = {}
         for name, (way, library) in self._ready.items():
-            with recording_failure(self.row, name):
-                contenders[name] = contender(name, way, library)
+            if name not in self.row["failed"]:
+                with recording_failure(self.row, name):
+                    contenders[name] = contender(name, way, library)
         return contenders
 
-    def run(self, ceilings: Ceilings, rounds: int = ROUNDS) -> Row:
+    def run(self, ceilings: Ceilings, rounds: int | None = None) -> Row:
         """What fails or gives a wrong result is listed under `failed`, and has no time."""
+        self.compile()
         row, floor = self.row, ceilings.floor(self.case)
         row |= {"floor_ms": significant(floor.ms), "bound": floor.bound}
+        usual, batch_seconds = (GPU_ROUNDS, GPU_BATCH_SECONDS) if on_gpu() else (ROUNDS, BATCH_SECONDS)
         with recording_failure(row, "case"):
-            contenders = self._checked_contenders(jax.block_until_ready(self.case.arguments()))
-            for name, timing in time_in_turn(contenders, rounds).items():
+            timings = time_in_turn(self._checked_contenders(), rounds or usual, batch_seconds)
+            for name, timing in timings.items():
                 row["ms"][name], row["spread"][name] = significant(timing.median_ms), round(timing.spread, 3)
         if timed := [name for name in self.case.plain_jax if name in row["ms"]]:
             row["best_jax"] = best = min(timed, key=row["ms"].get)

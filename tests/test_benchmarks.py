@@ -10,7 +10,7 @@ import pytest
 import jaxops
 from benchmarks import __main__ as command
 from benchmarks import report, roofline
-from benchmarks.accuracy import WrongResult, checked_error
+from benchmarks.accuracy import Checker, WrongResult
 from benchmarks.case import Case, Implementation, Input, Setting, with_gradient
 from benchmarks.case_file import read_cases
 from benchmarks.compiled import compiled_row, moved_bytes
@@ -181,9 +181,9 @@ def test_a_wrong_result_is_reported_and_not_timed():
 def test_equal_infinities_pass_and_nan_does_not():
     case = Case("suite", "copy", (Input((2,)),), Implementation(abs), {"jax": Implementation(abs)})
     expected = jnp.array([1, -jnp.inf])
-    assert checked_error(case, expected, expected) == 0
+    assert Checker(case).error(expected, expected) == 0
     with pytest.raises(WrongResult, match="nan"):
-        checked_error(case, jnp.array([jnp.nan, -jnp.inf]), expected)
+        Checker(case).error(jnp.array([jnp.nan, -jnp.inf]), expected)
 
 
 def test_jax_is_the_best_equivalent_spelling_and_a_broken_baseline_is_no_fault():

@@ -2,20 +2,22 @@
 
 import argparse
 import collections
+import dataclasses
+import math
 import os
 import pathlib
 import signal
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 
 import jax
 from tqdm import tqdm
 
 from benchmarks.case import Case, Setting
-from benchmarks.gpu_check.journal import GOOD, Journal, source_fingerprint
-from benchmarks.gpu_check.processes import Job, run_jobs
+from benchmarks.gpu_check.journal import AGAIN, GOOD, JOURNAL, Journal, Outcome, source_fingerprint
+from benchmarks.gpu_check.processes import Finished, Job, run_jobs
 from benchmarks.gpu_check.stages import (
-    JOURNAL,
     PYTEST_JOB,
     REHEARSED_SCALE,
     STAGE_NAMES,
@@ -42,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--timeout", type=positive_count, default=120, help="the seconds that a case may take"
     )
-    workers = max(min((os.cpu_count() or 1) // 2, 8), 1)
+    workers = min(os.cpu_count() or 1, 16)
     parser.add_argument("--workers", type=positive_count, default=workers, help="processes at once")
     add_selection_arguments(parser)
     parser.set_defaults(scale=None)
@@ -66,18 +68,55 @@ def _chosen_cases(run: argparse.Namespace) -> list[Case]:
     return [case for case in cases if case.suite in (run.suite or known) and run.filter in case.name]
 
 
+def _batches(stage: Stage, cases: Sequence[str], workers: int) -> list[Sequence[str]]:
+    """Dealt out in turn, since neighbouring cases take about as long."""
+    count = min(max(workers, math.ceil(len(cases) / stage.largest_batch)), len(cases))
+    return [cases[first::count] for first in range(count)]
+
+
 def _run_stage(stage: Stage, journal: Journal, run: argparse.Namespace) -> int:
-    """Returns the number of jobs that the stage's time did not reach."""
+    """Returns the number of cases that the stage's time did not reach."""
     # The pytest job resumes by itself, a test at a time.
     settled = set() if run.again else journal.settled(stage.name) - {PYTEST_JOB}
-    jobs = [job for job in stage.jobs if job.name not in settled]
-    with tqdm(total=len(jobs), desc=stage.name, unit="job") as progress:
-        for job, status, seconds, output in run_jobs(jobs, stage.workers, run.stage_seconds):
-            journal.record(stage.name, job.name, status, seconds, output)
-            if status not in GOOD:
-                progress.write(f"{stage.name}: {job.name} {status}\n{output[-1500:]}")
-            progress.update()
-        return len(jobs) - progress.n
+    left = [name for name in stage.cases if name not in settled]
+    deadline, batches = time.monotonic() + run.stage_seconds, _batches(stage, left, run.workers)
+    opening = [dataclasses.replace(stage.opening(left), name="")] if stage.opening and left else []
+    with tqdm(total=len(left), desc=stage.name, unit="case") as progress:
+        while batches and time.monotonic() < deadline:
+            jobs, start = (
+                {job.name: (job, batch) for batch in batches for job in [stage.job(batch)]},
+                len(journal),
+            )
+            waiting, batches = [*opening, *(job for job, _ in jobs.values())], []
+            for done in run_jobs(waiting, run.workers + len(opening), deadline - time.monotonic()):
+                if done.job.name not in jobs:
+                    continue
+                batch, reached = jobs[done.job.name][1], journal.outcomes(stage.name, start)
+                batches += _follow_up(stage, journal, batch, reached, done)
+                for outcome in journal.outcomes(stage.name, start).values():
+                    if outcome.name in batch and outcome.status not in GOOD:
+                        progress.write(f"{outcome.name} {outcome.status}\n{outcome.detail[-1500:]}")
+                progress.update(len(batch))
+            reached, opening = journal.outcomes(stage.name, start), []
+            left = [name for name in left if name not in reached or reached[name].status == AGAIN]
+    return len(left)
+
+
+def _follow_up(
+    stage: Stage, journal: Journal, batch: Sequence[str], reached: Mapping[str, Outcome], done: Finished
+) -> list[Sequence[str]]:
+    """The batches that take over from one that has ended, so that a crash is laid on the right case."""
+    unreached = [name for name in batch if name not in reached]
+    if len(batch) == 1:
+        if unreached or done.status not in GOOD:
+            journal.record(stage.name, batch[0], done.status, done.seconds, done.output)
+        return []
+    if unreached or done.status in GOOD:
+        return [[name] for name in unreached]
+    # The sanitizer reports only as the process ends, and does not name the case.
+    for name in batch:
+        journal.record(stage.name, name, AGAIN, done.seconds, done.output)
+    return [[name] for name in batch]
 
 
 def _print_summary(journal: Journal, unreached: dict[str, int]) -> int:
@@ -91,7 +130,7 @@ def _print_summary(journal: Journal, unreached: dict[str, int]) -> int:
         lines.append([stage, counts["passed"], counts["skipped"], len(bad), left, stale])
         failures += [f"{stage}: {outcome.name} {outcome.status}" for outcome in bad]
     print(*failures[:40], sep="\n")
-    print(table(["stage", "passed", "skipped", "failed", "jobs left", "on older source"], lines))
+    print(table(["stage", "passed", "skipped", "failed", "left", "on older source"], lines))
     print(f"\nDetails: {journal.path}" + "\nRun the same command again to go on." * any(unreached.values()))
     return FAILED if failures else UNFINISHED if any(unreached.values()) else 0
 
@@ -109,7 +148,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         chosen = [
             stage
             for stage in stages(run, _chosen_cases(run))
-            if stage.jobs and stage.name.partition(":")[0] in (run.stage or STAGE_NAMES)
+            if stage.cases and stage.name in (run.stage or STAGE_NAMES)
         ]
         run.out.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:
@@ -133,7 +172,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     journal.record("machine", mode, machine.status, machine.seconds, machine.output)
 
     unreached = {stage.name: _run_stage(stage, journal, run) for stage in chosen}
-    if any(name.startswith("benchmarks") for name in unreached):
+    if "benchmarks" in unreached:
         for path in run.out.glob("*.json"):
             print(f"\n{summary(read_results(path)['rows'])}")
     return _print_summary(journal, unreached)

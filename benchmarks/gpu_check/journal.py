@@ -7,13 +7,15 @@ import pathlib
 from typing import NamedTuple
 
 _ROOT = pathlib.Path(__file__).resolve().parents[2]
+JOURNAL = "journal.jsonl"
 GOOD = ("passed", "skipped")
+AGAIN = "in a batch that failed"
 
 
 class Outcome(NamedTuple):
     stage: str
     name: str
-    status: str  # "passed", "skipped", "failed", "crashed" or "timed out"
+    status: str  # "passed", "skipped", "failed", "crashed", "timed out" or AGAIN
     seconds: float
     detail: str
     source: str
@@ -35,10 +37,16 @@ class Journal:
         with self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(outcome._asdict()) + "\n")
 
-    def outcomes(self, stage: str) -> dict[str, Outcome]:
-        """The latest outcome of each case of a stage."""
-        lines = self.path.read_text(encoding="utf-8").splitlines() if self.path.exists() else []
-        every = (Outcome(**json.loads(line)) for line in lines)
+    def _lines(self) -> list[str]:
+        """Another process may be halfway through the last one."""
+        return self.path.read_text(encoding="utf-8").split("\n")[:-1] if self.path.exists() else []
+
+    def __len__(self) -> int:
+        return len(self._lines())
+
+    def outcomes(self, stage: str, start: int = 0) -> dict[str, Outcome]:
+        """The latest outcome of each case of a stage, among the lines from `start` on."""
+        every = (Outcome(**json.loads(line)) for line in self._lines()[start:])
         return {outcome.name: outcome for outcome in every if outcome.stage == stage}
 
     def settled(self, stage: str) -> set[str]:
@@ -46,5 +54,5 @@ class Journal:
         return {
             name
             for name, outcome in self.outcomes(stage).items()
-            if outcome.status in GOOD or outcome.source == source_fingerprint()
+            if outcome.status in GOOD or (outcome.status != AGAIN and outcome.source == source_fingerprint())
         }

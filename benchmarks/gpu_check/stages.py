@@ -1,19 +1,21 @@
-"""The stages, most valuable first, as lists of jobs."""
+"""The stages, most valuable first, and the jobs that run their cases."""
 
 import argparse
+import dataclasses
+import functools
 import json
 import math
 import os
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from benchmarks.case import Case, total_bytes
+from benchmarks.gpu_check.journal import JOURNAL
 from benchmarks.gpu_check.kernel_cases import KERNEL_CASES
 from benchmarks.gpu_check.processes import Job
 
-JOURNAL = "journal.jsonl"
 STAGE_NAMES = ("tests", "deterministic", "large", "sanitizer", "benchmarks")
 REPEATS = 20
 PYTEST_JOB = "pytest"
@@ -38,8 +40,12 @@ REHEARSED_BYTES = 1 << 20  # of inputs; weights that do not shrink would take th
 
 class Stage(NamedTuple):
     name: str
-    jobs: Sequence[Job]
-    workers: int
+    cases: Sequence[str]
+    # The job for a batch of cases.
+    job: Callable[[Sequence[str]], Job]
+    # Work for all the cases that starts beside the first batches.
+    opening: Callable[[Sequence[str]], Job] | None = None
+    largest_batch: int = 16
 
 
 def check_command(check: str, **parameters: Any) -> list[str]:
@@ -61,16 +67,18 @@ def _tests(run: argparse.Namespace) -> Stage:
     command += [f"--journal={run.out / JOURNAL}", f"--test-seconds={run.timeout}", "-k", run.filter]
     command += ["--again"] * run.again + [f"--sample={REHEARSED_TESTS}"] * run.rehearse
     # Autotuning takes most of the time that XLA needs for a small test.
-    return Stage("tests", [Job(PYTEST_JOB, command, float("inf"), _without_autotuning())], 1)
+    job = Job(PYTEST_JOB, command, float("inf"), _without_autotuning())
+    return Stage("tests", [PYTEST_JOB], lambda _: job)
 
 
 def _without_autotuning() -> dict[str, str]:
     return {"XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0"}
 
 
-def _kernel_job(run: argparse.Namespace, name: str, elements: int, runs: int = 1) -> Job:
-    command = check_command("check_kernel", name=name, elements=elements, runs=runs)
-    return Job(name, command, run.timeout, _without_autotuning())
+def _batch_job(run: argparse.Namespace, stage: str, check: str, names: Sequence[str], **more: Any) -> Job:
+    command = check_command(check, names=names, stage=stage, out=run.out, seconds=run.timeout, **more)
+    # It times each case itself, leaving out the wait for the device.
+    return Job(" ".join(names), command, float("inf"))
 
 
 def _sanitized(job: Job) -> Job:
@@ -78,41 +86,53 @@ def _sanitized(job: Job) -> Job:
     # XLA probes the driver with calls that are meant to fail.
     command = [tool, "--tool", "memcheck", "--error-exitcode", "1", "--report-api-errors", "no", *job.command]
     # Inside XLA's one large pool, no stray address would be out of bounds.
-    return Job(
-        job.name, command, 2 * job.seconds, {**job.environment, "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
-    )
+    return Job(job.name, command, job.seconds, {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"})
 
 
-def _benchmark_job(run: argparse.Namespace, case: Case) -> Job:
-    selection = {"files": run.cases, "data": run.data, "scale": run.scale}
-    command = check_command("check_benchmark", name=str(case), out=run.out, seconds=run.timeout, **selection)
-    # It keeps its own time, leaving out the wait for its turn. This limit is for when that fails.
-    return Job(str(case), command, run.timeout * (run.workers + 2))
-
-
-def stages(run: argparse.Namespace, cases: Sequence[Case]) -> list[Stage]:
-    """`run` holds the command line's arguments. Each suite of `cases` is a stage of its own."""
+def _kernel_stages(run: argparse.Namespace) -> list[Stage]:
     sizes = REHEARSED if run.rehearse else ON_GPU
     kernels = [name for name in KERNEL_CASES if run.filter in name]
     repeatable = [name for name in kernels if KERNEL_CASES[name].deterministic]
-    small = [_kernel_job(run, name, sizes.sanitizer) for name in kernels]
-    suites: dict[str, list[Job]] = {}
-    for case in cases:
-        if run.rehearse and total_bytes(case.types) > REHEARSED_BYTES:
-            continue
-        suites.setdefault(f"benchmarks:{case.suite}", []).append(_benchmark_job(run, case))
-    if run.rehearse:
-        suites = {name: jobs[:: math.ceil(len(jobs) / REHEARSED_BENCHMARKS)] for name, jobs in suites.items()}
-    return [
-        _tests(run),
-        Stage(
-            "deterministic",
-            [_kernel_job(run, name, sizes.deterministic, REPEATS) for name in repeatable],
-            run.workers,
-        ),
-        # Each fills much of the device's memory.
-        Stage("large", [_kernel_job(run, name, sizes.large) for name in kernels], 1),
+
+    def job(stage: str, names: Sequence[str], runs: int = 1, alone: bool = False) -> Job:
+        elements = getattr(sizes, stage)
+        return _batch_job(run, stage, "check_kernels", names, elements=elements, runs=runs, alone=alone)
+
+    def sanitized(names: Sequence[str]) -> Job:
         # In a rehearsal the interpreter checks every address in the sanitizer's place.
-        Stage("sanitizer", small if run.rehearse else list(map(_sanitized, small)), run.workers),
-        *(Stage(name, jobs, run.workers) for name, jobs in suites.items()),
+        return job("sanitizer", names) if run.rehearse else _sanitized(job("sanitizer", names))
+
+    return [
+        Stage("deterministic", repeatable, functools.partial(job, "deterministic", runs=REPEATS)),
+        # Each fills much of the device's memory.
+        Stage("large", kernels, functools.partial(job, "large", alone=True), largest_batch=2),
+        Stage("sanitizer", kernels, sanitized),
     ]
+
+
+def _rehearsed(cases: Sequence[Case]) -> list[Case]:
+    suites: dict[str, list[Case]] = {}
+    for case in (case for case in cases if total_bytes(case.types) <= REHEARSED_BYTES):
+        suites.setdefault(case.suite, []).append(case)
+    return [case for each in suites.values() for case in each[:: math.ceil(len(each) / REHEARSED_BENCHMARKS)]]
+
+
+def _benchmarks(run: argparse.Namespace, cases: Sequence[Case]) -> Stage:
+    selection = {"files": run.cases, "data": run.data, "scale": run.scale}
+    cache = {
+        "JAX_COMPILATION_CACHE_DIR": os.environ.get("JAX_COMPILATION_CACHE_DIR", str(run.out / "compiled")),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+
+    def job(check: str, names: Sequence[str]) -> Job:
+        job = _batch_job(run, "benchmarks", check, names, selection=selection)
+        return dataclasses.replace(job, environment=cache)
+
+    names = list(map(str, _rehearsed(cases) if run.rehearse else cases))
+    jobs = (functools.partial(job, check) for check in ("check_benchmarks", "autotune_baselines"))
+    return Stage("benchmarks", names, *jobs)
+
+
+def stages(run: argparse.Namespace, cases: Sequence[Case]) -> list[Stage]:
+    """`run` holds the command line's arguments."""
+    return [_tests(run), *_kernel_stages(run), _benchmarks(run, cases)]

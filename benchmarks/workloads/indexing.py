@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxops
 from benchmarks.case import Case, Implementation, Input, Setting, total_bytes, with_gradient
@@ -149,7 +150,7 @@ def _under_vmap(case: Case, members: int) -> Case:
 
     def batched(argument: Input) -> Input:
         def rotations() -> Any:
-            return jnp.stack([jnp.roll(argument.make(0), member) for member in range(members)])
+            return np.stack([np.roll(argument.values(), member) for member in range(members)])
 
         return Input((members, *argument.shape), argument.dtype, rotations if argument.values else None)
 

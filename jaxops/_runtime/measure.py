@@ -33,21 +33,23 @@ def _seconds_per_call(timed: Timed, calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def _warm_up(timed: Timed) -> int:
+def _warm_up(timed: Timed, batch_seconds: float) -> int:
     """Returns the calls in a batch. A lone call's time is mostly its wait, so the estimate is refined."""
     _seconds_per_call(timed, 1)
     calls = 1
     for _ in range(2):
-        calls = min(math.ceil(BATCH_SECONDS / _seconds_per_call(timed, calls)), MOST_CALLS)
+        calls = min(math.ceil(batch_seconds / _seconds_per_call(timed, calls)), MOST_CALLS)
         if calls == 1:
             break
     return calls
 
 
-def time_in_turn(contenders: Mapping[Any, Timed], rounds: int) -> dict[Any, Timing]:
+def time_in_turn(
+    contenders: Mapping[Any, Timed], rounds: int, batch_seconds: float = BATCH_SECONDS
+) -> dict[Any, Timing]:
     """Wall time a call. Each round times a batch of each, so that drift in the clocks falls on all alike."""
     names = list(contenders)
-    calls = {name: _warm_up(contenders[name]) for name in names}
+    calls = {name: _warm_up(contenders[name], batch_seconds) for name in names}
     samples: dict[Any, list[float]] = {name: [] for name in names}
     for number in range(rounds):
         for place in range(len(names)):
