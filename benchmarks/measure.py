@@ -13,7 +13,7 @@ from benchmarks.case import Case, Implementation, total_bytes
 from benchmarks.libraries import Library, load_library, on_gpu
 from benchmarks.results import Row, new_row, recording_failure, significant
 from benchmarks.roofline import Ceilings
-from jaxops._runtime.measure import BATCH_SECONDS, Timed, time_in_turn
+from jaxops._tools.measure import BATCH_SECONDS, Timed, time_in_turn
 
 ROUNDS = 9
 # A GPU's times are steady, and its one wait for a batch is about 20 us.

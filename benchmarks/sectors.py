@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._explain import Site, sites, trace
-from jaxops._runtime.arrays import ArrayType
-from jaxops._runtime.device import SECTOR_BYTES, named_target
-from jaxops._runtime.launch import TRITON_LOCK, Launch, fill_unused
+from jaxops._backends.triton.launch import TRITON_LOCK, Launch, fill_unused
+from jaxops._core.arrays import ArrayType
+from jaxops._core.backend import load_backend
+from jaxops._core.devices import SECTOR_BYTES, named_target
+from jaxops._tools.explain import Site, sites, trace
 
 SAMPLED_PROGRAMS = 8
 SAMPLED_STEPS = 8
@@ -42,7 +43,7 @@ def _launches(site: Site) -> list[tuple[Launch, list[ArrayType]]]:
         captured.append((launch, [ArrayType(array.shape, array.dtype) for array in fill_unused(inputs)]))
         return [jnp.zeros(*output) for output in launch.outputs]
 
-    run = site.operation.kernels[choice.backend].run
+    run = load_backend(choice.backend).kernels[site.operation.name].run
     types = (jax.ShapeDtypeStruct(*operand) for operand in problem.operands)
     jax.eval_shape(lambda *operands: run(problem, choice.tiles, capture, *operands), *types)
     return captured
@@ -50,7 +51,7 @@ def _launches(site: Site) -> list[tuple[Launch, list[ArrayType]]]:
 
 def launch_sector_use(launch: Launch, inputs: Sequence[ArrayType]) -> dict[str, float]:
     """Bytes used over bytes touched, for each argument that a sample of the launch's programs reaches."""
-    from jaxops._runtime.interpret import run_programs
+    from jaxops._backends.triton.interpret import run_programs
 
     # The system maps zeros lazily, so full-size buffers cost only the pages that are written.
     buffers = [np.zeros(*array) for array in (*inputs, *launch.outputs)]

@@ -10,8 +10,9 @@ import pytest
 
 import jaxops
 from benchmarks.cross_compile import cross_compile, gpu_mesh
-from jaxops._runtime import dispatch, toolchain
-from jaxops._runtime.options import Options, current_options
+from jaxops._backends.triton import toolchain
+from jaxops._core import dispatch
+from jaxops._core.options import Options, current_options
 from tests.backends import abstract, has_gpu
 
 mode_product = functools.partial(jaxops.einsum, "abcd,cm->abmd")
@@ -90,7 +91,7 @@ def test_a_broken_toolchain_warns_once_and_uses_xla(monkeypatch):
         raise TypeError("a version mismatch")
 
     monkeypatch.setattr("jax_triton.triton_call", mismatched)
-    monkeypatch.setattr(dispatch, "compiler_fault", toolchain.compiler_fault.__wrapped__)
+    monkeypatch.setattr(toolchain, "compiler_fault", toolchain.compiler_fault.__wrapped__)
     dispatch._warn_once.cache_clear()
     with pytest.warns(RuntimeWarning, match="a version mismatch.*pip install") as caught:
         for _ in range(2):

@@ -1,0 +1,87 @@
+"""When the Triton kernels serve a gather or a scatter, and by which method."""
+
+import jax.numpy as jnp
+
+from jaxops._backends.triton.rows import launches
+from jaxops._backends.triton.rows.launches import ATOMICS, RUNS, SORTED_RUNS, STORES, total_dtype
+from jaxops._backends.triton.rows.tiling import Tiles, copy_tilings, run_tilings
+from jaxops._core.backend import Kernel, Verdict, tilings_unless
+from jaxops._core.devices import Gpu
+from jaxops._core.operation import Problem
+from jaxops._core.reductions import ADD, ARGMAX, ARGMIN, EXP, MAX, MIN, MUL, UPDATE
+from jaxops._ops.index.keys import MOST_ENTRIES
+from jaxops._ops.index.layout import layout_of
+from jaxops._ops.index.spec import Gather, Scatter
+
+# Under this, the two or three launches of a reduction cost more than XLA's atomics do.
+SMALLEST_BYTES = 4 << 20
+# From this width on, sorting the indices costs less than a second pass over the rows.
+WIDE_ROW_BYTES = 256
+# The reductions whose runs the kernels combine, by their name, and whether one atomic does it too.
+_HAS_ATOMIC = {ADD: True, MIN: True, MAX: True, MUL: False, EXP: False, ARGMIN: False, ARGMAX: False}
+
+
+def _declines(problem: Problem[Gather | Scatter], gpu: Gpu) -> str | None:
+    if any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in problem.dtypes):
+        return "the kernels serve real dtypes only"
+    layout = layout_of(problem)
+    if max(layout.values.length, layout.width) > MOST_ENTRIES:
+        return f"the kernels take up to {MOST_ENTRIES:,} entries of up to as many elements"
+    return (
+        None if layout.space.is_representable else "choosing among 2^31 or more places needs jax_enable_x64"
+    )
+
+
+def _rounds(problem: Problem[Scatter]) -> bool:
+    """Whether the order of a scatter's updates can change its result."""
+    return problem.spec.reduction.rounds and jnp.issubdtype(problem.result.dtype, jnp.floating)
+
+
+def _methods(problem: Problem[Scatter]) -> list[str]:
+    spec = problem.spec
+    if spec.reduction is UPDATE or (spec.addressing.is_unique and spec.reduction.combine):
+        return [STORES]
+    if spec.addressing.is_sorted:
+        return [RUNS]
+    if not _HAS_ATOMIC[spec.reduction] or (problem.deterministic and _rounds(problem)):
+        return [SORTED_RUNS]
+    return [ATOMICS, SORTED_RUNS]
+
+
+def scatter_tilings(problem: Problem[Scatter], gpu: Gpu) -> list[Tiles]:
+    layout, methods = layout_of(problem), _methods(problem)
+    if methods == [STORES]:
+        return copy_tilings(layout, STORES)
+    paired = problem.spec.reduction.leader is not None
+    words = max(total_dtype(dtype).itemsize for dtype in problem.dtypes[:2]) // 4 * (2 if paired else 1)
+    return [tiles for method in methods for tiles in run_tilings(layout, method, words, gpu)]
+
+
+def _scatter_verdict(problem: Problem[Scatter], gpu: Gpu) -> Verdict:
+    layout, method = layout_of(problem), _methods(problem)[0]
+    row_bytes = layout.width * layout.itemsize
+    if method == STORES:
+        return Verdict(False, "no rows are combined, and XLA fuses plain stores with their neighbours")
+    if problem.deterministic and _rounds(problem):
+        return Verdict(True, "it is deterministic, for which XLA needs a scan and copies of the data")
+    if layout.values.length * row_bytes < SMALLEST_BYTES:
+        return Verdict(False, f"under {SMALLEST_BYTES >> 20} MiB, launches cost more than atomics")
+    if method == RUNS:
+        return Verdict(True, "sorted rows combine in registers, where XLA's atomics would collide")
+    if method == SORTED_RUNS and row_bytes >= WIDE_ROW_BYTES:
+        return Verdict(
+            True, "XLA has no single atomic for this reduction, and the rows are wide enough to sort"
+        )
+    return Verdict(False, "XLA's atomics do as well, and fuse with their neighbours")
+
+
+def _gather_tilings(problem: Problem[Gather], gpu: Gpu) -> list[Tiles]:
+    return copy_tilings(layout_of(problem), "loads")
+
+
+GATHER = Kernel(
+    tilings_unless(_declines, _gather_tilings),
+    lambda problem, gpu: Verdict(False, "XLA fuses a gather with its neighbours"),
+    launches.gather,
+)
+SCATTER = Kernel(tilings_unless(_declines, scatter_tilings), _scatter_verdict, launches.scatter)

@@ -1,0 +1,76 @@
+"""What a family of operations hands to the core: its name and its spec."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, Protocol, TypeVar
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxops._core.arrays import ArrayType, types_of
+from jaxops._core.labels import Label, Term, label_sizes
+
+
+class Spec(Protocol):
+    """A frozen description of one operation, with a label on every axis and no sizes but its own."""
+
+    @property
+    def inputs(self) -> tuple[Term, ...]: ...
+
+    @property
+    def output(self) -> Term: ...
+
+    @property
+    def unsplittable(self) -> frozenset[Label]:
+        """The labels along which a kernel cannot work on one shard at a time."""
+
+    def result(self, operands: Sequence[Any]) -> ArrayType: ...
+
+
+SpecT = TypeVar("SpecT", bound=Spec, covariant=True)
+OtherT = TypeVar("OtherT", bound=Spec)
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem(Generic[SpecT]):
+    """A spec with its final shapes: all that a backend may base its plan on."""
+
+    spec: SpecT
+    operands: tuple[ArrayType, ...]
+    deterministic: bool = False
+    platform: str = "cuda"
+    # XLA's partitioner will spread it over devices.
+    partitioned: bool = False
+
+    def part(self, spec: OtherT, operands: Iterable[Any]) -> "Problem[OtherT]":
+        """Another problem that is solved on the way to this one, under the same conditions."""
+        return Problem(spec, types_of(operands), self.deterministic, self.platform, self.partitioned)
+
+    @property
+    def result(self) -> ArrayType:
+        return self.spec.result(self.operands)
+
+    @property
+    def sizes(self) -> dict[Label, int]:
+        return label_sizes((*self.spec.inputs, self.spec.output), (*self.operands, self.result))
+
+    @property
+    def dtypes(self) -> list[np.dtype]:
+        return [array.dtype for array in (*self.operands, self.result)]
+
+    def __str__(self) -> str:
+        return f"{self.spec} on {', '.join(map(str, self.operands))}"
+
+
+def _sum_across(spec: Any, axes: tuple[str, ...], run: Callable[..., jax.Array], *shards: Any) -> jax.Array:
+    return lax.psum(run(*shards), axes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    name: str
+    # On an explicit mesh, whether the XLA lowering runs on each shard, as kernels do.
+    xla_runs_per_shard: bool = False
+    # Runs it on each shard and combines the results, where these mesh axes split labels that it reduces.
+    across_shards: Callable[..., jax.Array] = _sum_across
