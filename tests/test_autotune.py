@@ -87,6 +87,17 @@ def test_xla_stays_without_a_clear_win_alone_and_in_the_function(clock, times):
 
 
 @pytest.mark.parametrize(
+    ("times", "winner"),
+    [({"kernel": 110.0}, "xla"), ({"triton": 120.0, "pallas": 130.0, "kernel": 60.0}, "triton")],
+)
+def test_the_whole_function_also_decides_where_a_kernel_was_the_default(clock, times, winner):
+    clock |= times
+    total = functools.partial(jaxops.segment_sum, num_segments=9, deterministic=True)
+    assert chosen(total, TABLE[:4], INDICES)[0][0] == "triton"
+    assert jaxops.autotune(total, TABLE[:4], INDICES).operations[0].winner.backend == winner
+
+
+@pytest.mark.parametrize(
     ("spoil", "fault"),
     [
         (lambda out: out.at[1, 1].add(1e-3), "1 of its 256 values disagree"),
@@ -139,7 +150,7 @@ def test_a_kernel_that_fails_within_the_function_is_not_left_in_force(clock, mon
 
     monkeypatch.setattr(timing, "microseconds", failing)
     with contextlib.suppress(KeyboardInterrupt):
-        assert "the function failed with it" in str(jaxops.autotune(jaxops.gather, TABLE, INDICES))
+        assert "the function failed with pallas" in str(jaxops.autotune(jaxops.gather, TABLE, INDICES))
     assert chosen(jaxops.gather, TABLE, INDICES) == [("xla", None)]
     assert bool(tuning_cache.tuning_cache().entries) == (error is MemoryError)
 

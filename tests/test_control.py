@@ -3,6 +3,7 @@
 import functools
 import subprocess
 import sys
+import types
 
 import jax
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 import jaxops
 from benchmarks.cross_compile import cross_compile, gpu_mesh
 from jaxops._backends.triton import toolchain
-from jaxops._core import dispatch
+from jaxops._core import devices, dispatch
 from jaxops._core.options import Options, current_options
 from tests.backends import abstract, has_gpu
 
@@ -92,13 +93,70 @@ def test_a_broken_toolchain_warns_once_and_uses_xla(monkeypatch):
 
     monkeypatch.setattr("jax_triton.triton_call", mismatched)
     monkeypatch.setattr(toolchain, "compiler_fault", toolchain.compiler_fault.__wrapped__)
-    dispatch._warn_once.cache_clear()
+    dispatch.warn_of_fallback.cache_clear()
     with pytest.warns(RuntimeWarning, match="a version mismatch.*pip install") as caught:
         for _ in range(2):
             assert not cross_compile(lambda *x: mode_product(*x), *LARGE).kernels
     assert len(caught) == 1
     with jaxops.options(backend="triton"), pytest.raises(ValueError, match="pip install"):
         cross_compile(lambda *x: mode_product(*x), *LARGE)
+
+
+def fails_to_lower(monkeypatch):
+    def crash(*args, **kwargs):
+        raise RuntimeError("Illegal shared layout")
+
+    assert toolchain.compiler_fault(devices.GPUS["H100"]) is None  # kept, so only the kernel fails
+    monkeypatch.setattr("jax_triton.triton_call", crash)
+    return "Illegal shared layout"
+
+
+def does_not_fit(monkeypatch):
+    monkeypatch.setattr("jaxops._backends.triton.dense.tiles.Tiles.stages", 400)
+    monkeypatch.setattr("jaxops._backends.triton.dense.tiles.Tiles.shared_memory", 1 << 14)
+    return "bytes of shared memory"
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize(("spoil", "length"), [(fails_to_lower, 33), (does_not_fit, 35)])
+def test_a_kernel_that_does_not_compile_warns_once_and_leaves_it_to_xla(monkeypatch, spoil, length):
+    message, arrays = spoil(monkeypatch), (abstract((length, 64, 128, 64)), abstract((128, 16)))
+    with pytest.warns(RuntimeWarning, match=f"did not compile.*{message}") as caught:
+        for _ in range(2):
+            compiled = cross_compile(lambda *x: mode_product(*x), *arrays)
+            assert not compiled.kernels and compiled.launches
+    assert len(caught) == 1
+    with jaxops.options(backend="triton"), pytest.raises(Exception, match=message):
+        cross_compile(lambda *x: mode_product(*x), *arrays)
+
+
+@pytest.mark.parametrize(
+    ("kind", "capability", "relative"),
+    [
+        ("NVIDIA GB300", "10.3", "B300"),
+        ("NVIDIA RTX PRO 6000 Blackwell", "12.0", "RTX5090"),
+        ("NVIDIA GB10", "12.1", "RTX5090"),
+        ("NVIDIA GeForce RTX 4090", "8.9", "L4"),
+    ],
+)
+def test_an_unlisted_gpu_borrows_the_rates_of_its_own_generation(kind, capability, relative):
+    listed = devices.GPUS[relative]
+    limits = {"core_count": 2 * listed.cores, "shared_memory_per_block_optin": listed.shared_memory}
+    gpu = devices._attached(types.SimpleNamespace(device_kind=kind, compute_capability=capability, **limits))
+    assert (gpu.half_flops, gpu.double_flops) == (2 * listed.half_flops, 2 * listed.double_flops)
+
+
+@pytest.mark.compiled
+def test_the_t4_takes_kernels_for_deterministic_sums_alone():
+    def compiled(dtype="float32", **settings):
+        total = functools.partial(jaxops.segment_sum, num_segments=16, **settings)
+        return cross_compile(total, abstract((512, 1 << 14), dtype), abstract((512,), "int32"), gpu="T4")
+
+    repeatable = compiled(deterministic=True)
+    assert repeatable.kernels and repeatable.temporary_bytes < 4 << 20
+    assert all(".target sm_75" in each.ptx and not each.spilled_bytes for each in repeatable.kernels)
+    assert not compiled(indices_are_sorted=True).kernels
+    assert not compiled("bfloat16", deterministic=True).kernels
 
 
 def test_import_is_light_and_works_without_triton():

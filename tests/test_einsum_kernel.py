@@ -108,6 +108,37 @@ def test_random_layouts_fit_the_device(x64, seed):
 
 
 @pytest.mark.compiled
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_permuted_factor_with_a_short_inner_strand_compiles(dtype):
+    call = call_of("degc,gfab->abcdef", "a=24 b=20 c=20 d=24 e=20 f=20 g=24", dtype)
+    with jaxops.options(backend="triton"):
+        assert cross_compile(*call).kernels[0].uses_tensor_cores
+
+
+def nearest_tf32(x):
+    fraction, exponent = np.frexp(widened(x))
+    return np.ldexp(np.floor(fraction * 2**11 + 0.5) / 2**11, exponent)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_float32_is_rounded_to_tf32_not_truncated(triton, rng, grouped):
+    x, w = (rng.uniform(1, 2, shape).astype("float32") for shape in ((64, 32), (2, 32, 16)))
+    x[0, 0], x[1, 0], ids = (
+        np.inf,
+        np.array(0x7FFFFFFF, "uint32").view("float32"),
+        np.arange(64) % 2 * grouped,
+    )
+
+    def product(x, w):
+        if grouped:
+            return jaxops.einsum("te,ti,eio->to", jaxops.one_hot(ids, 2), x, w, optimize=[(0, 1, 2)])
+        return jaxops.matmul(x, w[0])
+
+    expected = np.einsum("ti,tio->to", nearest_tf32(x), nearest_tf32(w)[ids])
+    assert_close(triton.run(product, x, w, precision="default"), expected)
+
+
+@pytest.mark.compiled
 def test_precision_decides_on_tensor_cores():
     def uses_tensor_cores(**kwargs):
         with jaxops.options(backend="triton"):

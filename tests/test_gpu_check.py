@@ -66,22 +66,45 @@ if os.fork() == 0:
     assert time.monotonic() - started < 50  # the child would have held it for 60
 
 
+def scripted_stage(folder, **scripts):
+    """Each case runs its script in its batch's process, which then records that it passed."""
+
+    def job(names):
+        lines = ["import os, pathlib, time", "from benchmarks.gpu_check.journal import Journal"]
+        for name in names:
+            path = str(folder / "journal.jsonl")
+            lines += [scripts[name], f"Journal(pathlib.Path({path!r})).record('stage', {name!r}, 'passed')"]
+        return Job(" ".join(names), [sys.executable, "-c", "\n".join(lines)], 60, {"PYTHONPATH": str(ROOT)})
+
+    return Stage("stage", list(scripts), job)
+
+
 def test_a_stage_that_runs_out_of_time_resumes_where_it_stopped(tmp_path):
     log = Journal(tmp_path / "journal.jsonl")
     log.record("stage", "done", "passed")
-    slow = Stage(
-        "stage", [python_job("done", "1 / 0"), python_job("left", "import time; time.sleep(600)")], 1
-    )
+    slow = scripted_stage(tmp_path, done="1 / 0", left="time.sleep(600)")
     assert command._run_stage(slow, log, parsed("--stage-seconds", "1")) == 1
     assert command._print_summary(log, {"stage": 1}) == command.UNFINISHED
 
-    quick = slow._replace(jobs=[slow.jobs[0], python_job("left", "pass")])
+    quick = scripted_stage(tmp_path, done="1 / 0", left="pass")
     assert command._run_stage(quick, log, parsed()) == 0
     assert command._print_summary(log, {"stage": 0}) == 0
 
     command._run_stage(quick, log, parsed("--again"))
     assert "ZeroDivisionError" in log.outcomes("stage")["done"].detail
     assert command._print_summary(log, {"stage": 0}) == command.FAILED
+
+
+@pytest.mark.parametrize(
+    ("fault", "status"),
+    [("os.kill(os.getpid(), 9)", "crashed"), ("import atexit; atexit.register(os._exit, 1)", "failed")],
+)
+def test_a_fault_in_a_batch_is_laid_on_its_own_case(tmp_path, fault, status):
+    log = Journal(tmp_path / "journal.jsonl")
+    stage = scripted_stage(tmp_path, before="pass", faulty=fault, after="pass")
+    assert command._run_stage(stage, log, parsed("--workers", "1")) == 0
+    statuses = {name: outcome.status for name, outcome in log.outcomes("stage").items()}
+    assert statuses == {"before": "passed", "faulty": status, "after": "passed"}
 
 
 def test_a_failure_is_tried_again_once_the_source_changes(tmp_path, monkeypatch):
@@ -128,12 +151,12 @@ def test_the_stages_come_in_order_and_only_a_real_run_needs_the_sanitizer(tmp_pa
     (tmp_path / "mine.jsonl").write_text(json.dumps(line))
     run = parsed("--data", str(tmp_path), "--suite", "mine")
     planned = {stage.name: stage for stage in stages(run, command._chosen_cases(run))}
-    assert list(planned) == ["tests", "deterministic", "large", "sanitizer", "benchmarks:mine"]
-    assert all(job.command[0].endswith("compute-sanitizer") for job in planned["sanitizer"].jobs)
+    assert list(planned) == ["tests", "deterministic", "large", "sanitizer", "benchmarks"]
+    assert planned["benchmarks"].cases == ["mine/ij,jk"]
+    assert planned["sanitizer"].job(["gather"]).command[0].endswith("compute-sanitizer")
     assert run.stage_seconds < 8 * 60
-    assert {job.command[0] for stage in stages(parsed("--rehearse"), []) for job in stage.jobs} == {
-        sys.executable
-    }
+    rehearsed = stages(parsed("--rehearse"), [])
+    assert {stage.job(stage.cases).command[0] for stage in rehearsed} == {sys.executable}
 
 
 def test_every_kernel_has_a_case_past_two_to_the_31(pallas):
@@ -149,10 +172,11 @@ def test_every_kernel_has_a_case_past_two_to_the_31(pallas):
 
 def test_a_kernel_check_passes_on_equal_bits_and_fails_on_others(monkeypatch):
     pytest.importorskip("triton")
-    checks.check_kernel("contract_tensor_cores", 1000, runs=2)
+    check = checks.KernelCheck("contract_tensor_cores", 1000)
+    assert "error" in check.run(runs=2)
     monkeypatch.setattr(checks, "_bits", lambda result: object())
     with pytest.raises(WrongResult, match="run 2 differs"):
-        checks.check_kernel("contract_tensor_cores", 1000, runs=2)
+        check.run(runs=2)
 
 
 def test_without_a_gpu_the_check_says_how_to_rehearse():

@@ -51,6 +51,8 @@ GPUS = {
     "H100": Gpu("NVIDIA H100 80GB HBM3", 90, 132, 232448, 3.35e12, 989e12, 67e12, 67e12),
     "H200": Gpu("NVIDIA H200", 90, 132, 232448, 4.8e12, 989e12, 67e12, 67e12),
     "B200": Gpu("NVIDIA B200", 100, 148, 232448, 7.7e12, 2250e12, 75e12, 37e12),
+    "B300": Gpu("NVIDIA B300", 103, 148, 232448, 7.7e12, 2250e12, 75e12, 1.2e12),
+    "RTX5090": Gpu("NVIDIA GeForce RTX 5090", 120, 170, 101376, 1.79e12, 209e12, 105e12, 1.6e12),
 }
 
 
@@ -82,15 +84,15 @@ def platform_target(kind: str, name: str, hypothetical: bool = False) -> Target:
 
 
 def _listed(kind: str) -> Gpu | None:
-    words = re.findall(r"[A-Z]+\d+", kind.upper())
+    words = re.findall(r"[A-Z]+\d+", kind.upper().replace("RTX ", "RTX"))
     return next((GPUS[word] for word in words if word in GPUS), None)
 
 
 def _attached(device: Any) -> Gpu:
-    """Limits from the device itself. An unlisted card borrows a relative's rates per core."""
+    """Limits from the device itself. An unlisted card borrows the rates per core of its nearest elder."""
     capability = round(float(device.compute_capability) * 10)
-    relatives = [gpu for gpu in GPUS.values() if gpu.compute_capability == capability]
-    model = _listed(device.device_kind) or next(iter(relatives), GPUS["A10"])
+    earlier = [gpu for gpu in GPUS.values() if gpu.compute_capability <= capability] or [GPUS["T4"]]
+    model = _listed(device.device_kind) or max(earlier, key=lambda gpu: gpu.compute_capability)
     scale = device.core_count / model.cores
     rates = (model.bandwidth, model.half_flops, model.single_flops, model.double_flops)
     limits = (capability, device.core_count, device.shared_memory_per_block_optin)

@@ -48,8 +48,13 @@ def _toolchain_fault(backend: Backend, device: Device, options: Options, target:
     return None if target.hypothetical else backend.toolchain_fault(device, options.interpret)
 
 
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
 @functools.cache
-def _warn_once(message: str) -> None:
+def warn_of_fallback(message: str) -> None:
+    """Once for each message."""
     warnings.warn(f"jaxops is using XLA in place of its kernels: {message}", RuntimeWarning, stacklevel=2)
 
 
@@ -77,7 +82,7 @@ def _choose_automatically(
         else:
             wins, reason = backends[name].kernels[operation.name].verdict(problem, device)
         if wins and (fault := _toolchain_fault(backends[name], device, options, target)):
-            _warn_once(fault)
+            warn_of_fallback(fault)
             reason = fault
         elif wins:
             return Choice(name, reason, _tiles(tilings, tuned.tiles.get(name) if tuned else None), device)

@@ -15,7 +15,7 @@ from jaxops._core import sharding
 from jaxops._core.arrays import types_of
 from jaxops._core.backend import FALLBACK, fallback_lowering, load_backend
 from jaxops._core.devices import Target, gpu_target, platform_target
-from jaxops._core.dispatch import Choice, choose
+from jaxops._core.dispatch import Choice, choose, first_line, warn_of_fallback
 from jaxops._core.operation import Operation, Problem, Spec
 from jaxops._core.options import Options
 from jaxops._core.recording import Sighting, is_recording, record
@@ -88,9 +88,23 @@ def _lower(operation: Operation, ctx: Any, *operands: Any, spec: Spec, options: 
     )
     obstacle = "jax.export cannot hold a kernel call" if module.lowering_parameters.for_export else None
     devices = _sharing_devices(module.axis_context)
-    decision = decide(operation, spec, options, ctx.avals_in, result, target, devices, obstacle)
-    choice = decision.choice
+    question = (operation, spec, options, ctx.avals_in, result, target, devices)
+    decision = decide(*question, obstacle)
+    try:
+        return _lower_as_decided(operation, ctx, operands, options, decision)
+    except Exception as error:  # compilers fail in every way
+        if options.backend != "auto" or decision.choice.backend == FALLBACK:
+            raise
+        kernel = f"the {decision.choice.backend} kernel for {operation.name} {decision.problem}"
+        warn_of_fallback(fault := f"{kernel} did not compile ({first_line(error)})")
+    return _lower_as_decided(operation, ctx, operands, options, decide(*question, fault))
 
+
+def _lower_as_decided(
+    operation: Operation, ctx: Any, operands: Sequence[Any], options: Options, decision: Decision
+) -> Any:
+    choice, (result,) = decision.choice, ctx.avals_out
+    mesh = result.sharding.mesh
     run = implementation(operation, decision.problem, choice, options.interpret)
     if choice.device and is_recording():
         run = record(Sighting(operation, decision.problem, options, choice.device, choice.backend), run)

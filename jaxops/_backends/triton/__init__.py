@@ -13,8 +13,8 @@ from jaxops._core.devices import Gpu
 
 
 def _device_refusal(gpu: Gpu) -> str | None:
-    if gpu.compute_capability < 80:
-        return f"kernels need compute capability 8.0, and {gpu.kind} has {gpu.compute_capability / 10}"
+    if gpu.compute_capability < 75:
+        return f"kernels need compute capability 7.5, and {gpu.kind} has {gpu.compute_capability / 10}"
     return None
 
 

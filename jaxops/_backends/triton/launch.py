@@ -22,7 +22,7 @@ TRITON_LOCK = threading.RLock()
 
 # The oldest PTX that has each architecture's instructions. Triton's default is its own ptxas's
 # newest, which the older ptxas of a CUDA 12 install refuses.
-_PTX_VERSIONS = {80: 83, 86: 83, 87: 83, 89: 84, 90: 83, 100: 87, 103: 88, 120: 87, 121: 88}
+_PTX_VERSIONS = {75: 83, 80: 83, 86: 83, 87: 83, 89: 84, 90: 83, 100: 87, 103: 88, 120: 87, 121: 88}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,10 +108,19 @@ def compiling_triton(gpu: Gpu) -> Iterator[None]:
     from triton.backends.nvidia.compiler import CUDABackend
 
     with TRITON_LOCK:
-        parse = CUDABackend.parse_options
+        parse, make_llir = CUDABackend.parse_options, CUDABackend.make_llir
 
         def with_version(backend: Any, options: Mapping[str, Any]) -> Any:
             return parse(backend, {**options, "ptx_version": _PTX_VERSIONS.get(gpu.compute_capability)})
 
-        with mock.patch.object(CUDABackend, "parse_options", with_version):
+        def within_shared_memory(backend: Any, module: Any, metadata: dict[str, Any], *more: Any) -> Any:
+            """jaxlib would find out only at the first launch, when it is too late for XLA to take over."""
+            llir = make_llir(backend, module, metadata, *more)
+            if (needed := metadata["shared"]) > gpu.shared_memory:
+                raise ValueError(
+                    f"it needs {needed:,} bytes of shared memory, and {gpu.kind} has {gpu.shared_memory:,}"
+                )
+            return llir
+
+        with mock.patch.multiple(CUDABackend, parse_options=with_version, make_llir=within_shared_memory):
             yield

@@ -62,7 +62,8 @@ def _tune(fn: Callable[..., Any], arrays: list[Any], device: str) -> Tuning:
                 # The caller's mesh and promotion rules are for fn, not for the tuner's own arrays.
                 with jax.set_mesh(None), jax.numpy_dtype_promotion("standard"):
                     operation = race(sighting, progress.update)
-                if can_run and operation.winner and sighting.backend == "xla" != operation.winner.backend:
+                in_question = operation.winner and {sighting.backend, operation.winner.backend} != {"xla"}
+                if can_run and in_question and len(operation.best()) > 1:
                     operation = checked_in_place(key, operation, compile_whole)
                 if operation.winner:
                     saved &= cache.store({key: cache_entry(operation)})

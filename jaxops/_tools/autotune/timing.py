@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxops._core.dispatch import tilings_by_backend
+from jaxops._core.dispatch import first_line, tilings_by_backend
 from jaxops._core.primitive import OPERATIONS, bind
 from jaxops._core.recording import Sighting
 from jaxops._core.tuning_cache import Tuned, tuning_cache
@@ -41,10 +41,6 @@ def _compiled(sighting: Sighting, candidate: Candidate, operands: Sequence[Any])
     return functools.partial(run.lower(*operands).compile(), *operands)
 
 
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-
-
 def _why_untimeable(sighting: Sighting) -> str | None:
     return "interpret=True would time the interpreter" if sighting.options.interpret else None
 
@@ -63,7 +59,7 @@ def race(sighting: Sighting, advance: Callable[[], Any]) -> TunedOperation:
         calls = {candidates[0]: _compiled(sighting, candidates[0], operands)}
         expected = jax.block_until_ready(calls[candidates[0]]())
     except Exception as error:  # most often for lack of memory
-        note = f"not tuned: XLA gave nothing to check against ({_first_line(error)})"
+        note = f"not tuned: XLA gave nothing to check against ({first_line(error)})"
         return dataclasses.replace(untuned, note=note)
     rejected = []
     for candidate in candidates[1:]:
@@ -72,7 +68,7 @@ def race(sighting: Sighting, advance: Callable[[], Any]) -> TunedOperation:
             call = _compiled(sighting, candidate, operands)
             fault = fault_of(call, expected, tolerance_of(problem))
         except Exception as error:  # compilers fail in every way
-            fault = _first_line(error)
+            fault = first_line(error)
         if fault:
             rejected.append(candidate._replace(fault=fault))
         else:
@@ -90,23 +86,31 @@ def cache_entry(operation: TunedOperation) -> Tuned:
 
 
 def checked_in_place(key: str, operation: TunedOperation, compile_whole: Callable[[], Any]) -> TunedOperation:
-    """XLA can fuse its own lowering with the neighbours, so a kernel that displaces it must win there too."""
-    fused = dataclasses.replace(operation, winner=operation.best()["xla"])
+    """XLA fuses its own lowering with the neighbours, so the whole function has the last word."""
+    best = operation.best()
+    kernel = min((each for each in best.values() if each.backend != "xla"), key=time_of)
+    outcomes = {
+        "kernel": dataclasses.replace(operation, winner=kernel),
+        "xla": dataclasses.replace(operation, winner=best["xla"]),
+    }
     entries, calls = tuning_cache().entries, {}
     earlier = entries.get(key)
     try:
-        for name, outcome in {"kernel": operation, "xla": fused}.items():
+        for name, outcome in outcomes.items():
             entries[key] = cache_entry(outcome)
             calls[name] = compile_whole()
         times = microseconds(calls)
     except Exception as error:
-        note = f"{operation.winner} is faster alone, but the function failed with it ({_first_line(error)})"
-        return dataclasses.replace(fused, note=note)
+        note = f"the function failed with {kernel} ({first_line(error)})"
+        return dataclasses.replace(outcomes["xla"], note=note)
     finally:  # an interrupt must not leave a trial in force
         del entries[key]
         entries |= {key: earlier} if earlier else {}
-    if times["kernel"] <= times["xla"]:
-        return operation
     slowdown = times["kernel"] / times["xla"]
-    note = f"{operation.winner} is faster alone, but the function takes {slowdown:.2f} times as long with it"
-    return dataclasses.replace(fused, note=note)
+    if operation.winner == kernel and slowdown > 1:
+        note = f"{kernel} is faster alone, but the function takes {slowdown:.2f} times as long with it"
+        return dataclasses.replace(outcomes["xla"], note=note)
+    if operation.winner != kernel and slowdown * MARGIN < 1:
+        note = f"xla does as well alone, but the function takes {1 / slowdown:.2f} times as long with it"
+        return dataclasses.replace(outcomes["kernel"], note=note)
+    return operation

@@ -9,6 +9,7 @@ from jaxops._backends.triton.dense import cost
 from jaxops._backends.triton.dense.tiles import Tiles
 from jaxops._backends.triton.dense.tiling import ranked_tiles
 from jaxops._backends.triton.launch import KERNEL_FLOATS, MAX_PROGRAMS, Launch, Launcher, triton_dtype
+from jaxops._backends.triton.turing import turing_refusal
 from jaxops._core.arrays import ArrayType, accumulator_dtype, ceil_div
 from jaxops._core.backend import Kernel, Verdict, tilings_unless
 from jaxops._core.devices import Gpu
@@ -46,7 +47,7 @@ def _declines(problem: Problem[Contraction], gpu: Gpu) -> str | None:
         return refusal
     if max(problem.result.size, layout_of(problem).extents["K"]) > 64 * MAX_PROGRAMS:
         return "the result or the sum has over 2^37 elements"
-    return None
+    return turing_refusal(problem, gpu, has_dot=True)
 
 
 def _tilings(problem: Problem[Contraction], gpu: Gpu) -> tuple[Tiles, ...]:

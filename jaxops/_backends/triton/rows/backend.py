@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxops._backends.triton.rows import launches
 from jaxops._backends.triton.rows.launches import ATOMICS, RUNS, SORTED_RUNS, STORES, total_dtype
 from jaxops._backends.triton.rows.tiling import Tiles, copy_tilings, run_tilings
+from jaxops._backends.triton.turing import ONLY_DETERMINISTIC, is_turing, turing_refusal
 from jaxops._core.backend import Kernel, Verdict, tilings_unless
 from jaxops._core.devices import Gpu
 from jaxops._core.operation import Problem
@@ -24,6 +25,8 @@ _HAS_ATOMIC = {ADD: True, MIN: True, MAX: True, MUL: False, EXP: False, ARGMIN: 
 def _declines(problem: Problem[Gather | Scatter], gpu: Gpu) -> str | None:
     if any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in problem.dtypes):
         return "the kernels serve real dtypes only"
+    if refusal := turing_refusal(problem, gpu):
+        return refusal
     layout = layout_of(problem)
     if max(layout.values.length, layout.width) > MOST_ENTRIES:
         return f"the kernels take up to {MOST_ENTRIES:,} entries of up to as many elements"
@@ -64,6 +67,8 @@ def _scatter_verdict(problem: Problem[Scatter], gpu: Gpu) -> Verdict:
         return Verdict(False, "no rows are combined, and XLA fuses plain stores with their neighbours")
     if problem.deterministic and _rounds(problem):
         return Verdict(True, "it is deterministic, for which XLA needs a scan and copies of the data")
+    if is_turing(gpu):
+        return ONLY_DETERMINISTIC
     if layout.values.length * row_bytes < SMALLEST_BYTES:
         return Verdict(False, f"under {SMALLEST_BYTES >> 20} MiB, launches cost more than atomics")
     if method == RUNS:

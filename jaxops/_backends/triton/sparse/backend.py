@@ -11,6 +11,7 @@ from jaxops._backends.triton.rows.launches import ATOMICS, RUNS, SORTED_RUNS, ST
 from jaxops._backends.triton.sparse import tiling
 from jaxops._backends.triton.sparse.grouped_launches import GroupedLayout, run_grouped
 from jaxops._backends.triton.sparse.launches import MOST_OPERANDS, as_scatter, run_products
+from jaxops._backends.triton.turing import ONLY_DETERMINISTIC, is_turing, turing_refusal
 from jaxops._backends.xla.sparse_whole import CHUNK_ELEMENTS, gathered_elements
 from jaxops._core.backend import Kernel, Verdict, tilings_unless
 from jaxops._core.devices import Gpu
@@ -40,6 +41,8 @@ def _declines(problem: Problem[Sparse], gpu: Gpu) -> str | None:
         return "the kernels serve real dtypes only"
     if max(len(spec.factors), len(spec.indices)) > MOST_OPERANDS:
         return f"a step has at most {MOST_OPERANDS} arrays and as many one-hots; leave `optimize` out"
+    if refusal := turing_refusal(problem, gpu, has_dot=_grouped_layout(problem) is not None):
+        return refusal
     layout = ProductLayout(problem)
     axes = layout.axes
     if max(map(axes.size, (axes.row, axes.column, axes.depth))) > MOST_ENTRIES:
@@ -80,6 +83,8 @@ def _tilings(problem: Problem[Sparse], gpu: Gpu) -> list[Any]:
 def _verdict(problem: Problem[Sparse], gpu: Gpu) -> Verdict:
     spec = problem.spec
     sizes = spec.sizes(problem.operands)
+    if is_turing(gpu) and not (_must_repeat(problem) and spec.scatters):
+        return ONLY_DETERMINISTIC
     if _grouped_layout(problem) and volume((*spec.entries, *spec.window), sizes) <= CHUNK_ELEMENTS:
         return Verdict(False, "so few products cost less than sorting the rows by their matrix")
     if _grouped_layout(problem):

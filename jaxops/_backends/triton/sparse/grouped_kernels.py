@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from jaxops._backends.triton.library import offsets_of
+from jaxops._backends.triton.library import offsets_of, rounded_to_tf32
 from jaxops._backends.triton.sparse.access import load_indices, row_offsets
 
 
@@ -44,6 +44,12 @@ def _scaled(
 
 
 @triton.jit
+def _factor(values: tl.tensor, G: tl.constexpr, FACTOR: tl.constexpr) -> tl.tensor:
+    values = values.to(FACTOR)
+    return rounded_to_tf32(values) if G.precision == "tf32" else values
+
+
+@triton.jit
 def _times_matrix(
     left: tl.tensor,
     matrix: tl.tensor,
@@ -63,7 +69,8 @@ def _times_matrix(
         b = tl.load(
             matrix + offsets_of(down, G.matrix.depth, G.matrix.wide), (down < G.depth) & (column < G.width), 0
         )
-        total = tl.dot(a.to(FACTOR), b.to(FACTOR), total, input_precision=G.precision, out_dtype=TOTAL)
+        a, b = _factor(a, G, FACTOR), _factor(b, G, FACTOR)
+        total = tl.dot(a, b, total, input_precision=G.precision, out_dtype=TOTAL)
     return total
 
 
@@ -130,9 +137,9 @@ def jaxops_grouped_matrices(
         a, b = tl.load(a, live & (depth < G.depth), 0), tl.load(b, live & (column < G.width), 0)
         if len(G.scales) > 0:
             a = tl.where(live, _scaled(a.to(TOTAL), (s0, s1), chosen, row, batch, G), 0)
-        if G.precision != "ieee":  # Triton would transpose in 4-byte copies; arithmetic makes them 16
+        if G.precision == "tf32x3":  # Triton would transpose in 4-byte copies; arithmetic makes them 16
             a, b = a + 0.0, b + 0.0
-        a, b = tl.trans(a.to(FACTOR)), b.to(FACTOR)
+        a, b = tl.trans(_factor(a, G, FACTOR)), _factor(b, G, FACTOR)
         total = tl.dot(a, b, total, input_precision=G.precision, out_dtype=TOTAL)
 
     depth = depth[:, None]
