@@ -148,15 +148,15 @@ def test_an_unlisted_gpu_borrows_the_rates_of_its_own_generation(kind, capabilit
 
 @pytest.mark.compiled
 def test_the_t4_takes_kernels_for_deterministic_sums_alone():
-    def compiled(dtype="float32", **settings):
+    def call(dtype, **settings):
         total = functools.partial(jaxops.segment_sum, num_segments=16, **settings)
-        return cross_compile(total, abstract((512, 1 << 14), dtype), abstract((512,), "int32"), gpu="T4")
+        return total, abstract((512, 1 << 14), dtype), abstract((512,), "int32")
 
-    repeatable = compiled(deterministic=True)
+    repeatable = cross_compile(*call("float32", deterministic=True), gpu="T4")
     assert repeatable.kernels and repeatable.temporary_bytes < 4 << 20
     assert all(".target sm_75" in each.ptx and not each.spilled_bytes for each in repeatable.kernels)
-    assert not compiled(indices_are_sorted=True).kernels
-    assert not compiled("bfloat16", deterministic=True).kernels
+    for other in (call("float32", indices_are_sorted=True), call("bfloat16", deterministic=True)):
+        assert jaxops.explain(*other, device="T4").operations[0].backend == "xla"
 
 
 def test_import_is_light_and_works_without_triton():
