@@ -40,6 +40,12 @@ class Sum(NamedTuple):
     has_addend: bool
 
 
+class Walk(NamedTuple):
+    keeps_left: bool
+    tiles: int
+    length: int
+
+
 def _declines(problem: Problem[Contraction], gpu: Gpu) -> str | None:
     if other := [dtype for dtype in problem.dtypes if dtype not in KERNEL_FLOATS]:
         return f"the kernel serves float16, bfloat16, float32 and float64, not {other[0]}"
@@ -85,7 +91,7 @@ def _preparation(tiles: Tiles, operand: int, view: Any) -> str:
 
 
 def _run(problem: Problem[Contraction], tiles: Tiles, launcher: Launcher, *operands: jax.Array) -> jax.Array:
-    from jaxops._backends.triton.dense.kernels import jaxops_contract
+    from jaxops._backends.triton.dense.kernels import jaxops_contract, jaxops_contract_walking
     from jaxops._backends.triton.dense.views import views
 
     spec = problem.spec
@@ -110,7 +116,10 @@ def _run(problem: Problem[Contraction], tiles: Tiles, launcher: Launcher, *opera
     dtypes = {"FACTOR": triton_dtype(layout.arithmetic.dtype), "TOTAL": triton_dtype(total)}
     output = result if whole else ArrayType((tiles.splits, *result.shape), total)
     constants = {**seen, "SUM": loop, **dtypes}
-    launch = Launch(jaxops_contract, tiles.programs, (output,), constants, tiles.warps, tiles.stages)
+    if tiles.along:
+        constants["WALK"] = Walk(tiles.along == "N", tiles.line, tiles.walk)
+    kernel = jaxops_contract_walking if tiles.along else jaxops_contract
+    launch = Launch(kernel, tiles.programs, (output,), constants, tiles.warps, tiles.stages)
     factors = (rhs, lhs) if tiles.swapped else (lhs, rhs)
     (out,) = launcher(launch, (*factors, *(epilogue if whole else [None] * 3)))
     return out if whole else apply_epilogue(spec, jnp.sum(out, 0), *epilogue)

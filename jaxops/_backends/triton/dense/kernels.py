@@ -79,6 +79,31 @@ def _prepared(factor: tl.tensor, PREPARATION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _finish(
+    total: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    addend: tl.tensor,
+    out: tl.tensor,
+    tile: tl.tensor,
+    OUT: tl.constexpr,
+    ADDEND: tl.constexpr,
+    SUM: tl.constexpr,
+    TOTAL: tl.constexpr,
+) -> None:
+    if SUM.scaled:
+        total *= tl.load(alpha).to(TOTAL)
+    if SUM.has_addend:
+        offsets, inside = _tile_offsets(tile, tile, ADDEND)
+        total = _reorder(total, OUT) + tl.load(beta).to(TOTAL) * tl.load(addend + offsets, inside).to(TOTAL)
+        result = total.to(out.dtype.element_ty)
+    else:
+        result = _reorder(total.to(out.dtype.element_ty), OUT)
+    offsets, inside = _tile_offsets(tile, tile, OUT)
+    tl.store(out + offsets, result, inside)
+
+
+@triton.jit
 def jaxops_contract(
     lhs: tl.tensor,
     rhs: tl.tensor,
@@ -115,15 +140,40 @@ def jaxops_contract(
     if not SUM.as_matrices:
         total = tl.sum(total, 0)
 
-    if SUM.scaled:
-        total *= tl.load(alpha).to(TOTAL)
-    if SUM.has_addend:
-        offsets, inside = _tile_offsets(program, program, ADDEND)
-        total = _reorder(total, OUT) + tl.load(beta).to(TOTAL) * tl.load(addend + offsets, inside).to(TOTAL)
-        result = total.to(out.dtype.element_ty)
-    else:
-        result = _reorder(total.to(out.dtype.element_ty), OUT)
-    offsets, inside = _tile_offsets(program, program, OUT)
     if SUM.splits > 1:
-        offsets += split.to(offsets.dtype) * SUM.result_size
-    tl.store(out + offsets, result, inside)
+        out += split.to(tl.int64) * SUM.result_size
+    _finish(total, alpha, beta, addend, out, program, OUT, ADDEND, SUM, TOTAL)
+
+
+@triton.jit
+def jaxops_contract_walking(
+    lhs: tl.tensor,
+    rhs: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    addend: tl.tensor,
+    out: tl.tensor,
+    LHS: tl.constexpr,
+    RHS: tl.constexpr,
+    OUT: tl.constexpr,
+    ADDEND: tl.constexpr,
+    SUM: tl.constexpr,
+    FACTOR: tl.constexpr,
+    TOTAL: tl.constexpr,
+    WALK: tl.constexpr,
+) -> None:
+    """For a sum of one step. A program keeps one factor, and walks over several tiles of the other."""
+    walkers: tl.constexpr = (WALK.tiles + WALK.length - 1) // WALK.length
+    line = tl.program_id(0) // walkers * WALK.tiles
+    first = line + tl.program_id(0) % walkers * WALK.length
+    if WALK.keeps_left:
+        left = _prepared(_load_factor(lhs, first, first * 0, LHS, FACTOR), SUM.preparation[0])
+    else:
+        right = _prepared(_load_factor(rhs, first, first * 0, RHS, FACTOR), SUM.preparation[1])
+    for tile in range(first, tl.minimum(first + WALK.length, line + WALK.tiles)):
+        if WALK.keeps_left:
+            right = _prepared(_load_factor(rhs, tile, tile * 0, RHS, FACTOR), SUM.preparation[1])
+        else:
+            left = _prepared(_load_factor(lhs, tile, tile * 0, LHS, FACTOR), SUM.preparation[0])
+        total = tl.dot(left, right, input_precision=SUM.precision, out_dtype=TOTAL)
+        _finish(total, alpha, beta, addend, out, tile, OUT, ADDEND, SUM, TOTAL)

@@ -161,7 +161,7 @@ class Scattering:
                 SECOND=triton_dtype(second),
             )
             source, order = _stored(totals, edges, jaxops_scatter_sorted), None
-            current = dataclasses.replace(self, tiles=edge_tiles(self.tiles, layout.width))
+            current = dataclasses.replace(self, tiles=edge_tiles(RUNS, edges.length, layout.width))
         return x
 
 

@@ -72,7 +72,7 @@ def run_tilings(layout: Layout, method: str, words: int, gpu: Gpu) -> list[Tiles
     return list(dict.fromkeys(tilings))
 
 
-def edge_tiles(tiles: Tiles, width: int) -> Tiles:
+def edge_tiles(method: str, entries: int, width: int) -> Tiles:
     """For the edges that chunks leave. They are few, so latency rules: a program takes one tall tile."""
-    columns = min(ceil_power_of_two(width), 8)
-    return Tiles(tiles.method, min(2048 // columns, 512), columns, 4)
+    rows = min(ceil_power_of_two(entries), 512 if width <= 4 else 256)
+    return Tiles(method, rows, min(ceil_power_of_two(width), 2048 // rows), 4)

@@ -119,7 +119,7 @@ def jaxops_grouped_rows(
 def jaxops_grouped_matrices(
     left: tl.tensor, right: tl.tensor, s0: tl.tensor, s1: tl.tensor,
     i0: tl.tensor, i1: tl.tensor, i2: tl.tensor, i3: tl.tensor,
-    order: tl.tensor, pieces: tl.tensor, out: tl.tensor, extra: tl.tensor,
+    order: tl.tensor, pieces: tl.tensor, out: tl.tensor, extra: tl.tensor, owners: tl.tensor,
     EXTRA: tl.constexpr, G: tl.constexpr, TILE: tl.constexpr, FACTOR: tl.constexpr, TOTAL: tl.constexpr,
 ) -> None:
     """The sum over a piece of left^T right. A group's first piece goes to `out`, its others to `extra`."""
@@ -151,6 +151,8 @@ def jaxops_grouped_matrices(
     if len(EXTRA.column) > 0:
         spare = _rows(extra, (), number - group - 1, batch, EXTRA)
         tl.store(spare + (depth * G.width + column), total, mask & ~is_first)
+        tl.store(owners + (number - group - 1), group, ~is_first & (batch + block == 0))
     else:
         tl.store(extra, 0, tl.program_id(0) == 0)
+        tl.store(owners, 0, tl.program_id(0) == 0)
 # fmt: on

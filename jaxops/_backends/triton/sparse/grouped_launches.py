@@ -12,6 +12,7 @@ from jax import lax
 
 from jaxops._backends.triton.launch import Launch, Launcher, triton_dtype
 from jaxops._backends.triton.rows.backend import SCATTER, scatter_tilings
+from jaxops._backends.triton.sparse.buckets import ordered_pieces
 from jaxops._backends.triton.sparse.launches import padded
 from jaxops._backends.triton.sparse.tiling import MATRICES, ROWS_BY_ATOMICS, ROWS_BY_SORTING, GroupedTiles
 from jaxops._core.arrays import ArrayType, Labelled, accumulator_dtype, cast, ceil_div, sum_to, types_of
@@ -94,8 +95,9 @@ class _Launches:
         self.layout, self.tiles, self.launcher = layout, tiles, launcher
         self.spec = layout.problem.spec
         self.factors, self.indices, orders = self.spec.unpack(operands)
-        keys, self.order = layout.ordering.in_order(self.indices, orders)
-        self.pieces = layout.ordering.pieces(keys, tiles.longest)
+        self.order, self.pieces = ordered_pieces(
+            layout.ordering, self.indices, orders, tiles.longest, launcher
+        )
         arithmetic = layout.arithmetic
         assert isinstance(arithmetic, Arithmetic)
         self.arithmetic, self.total = arithmetic, accumulator_dtype(arithmetic.dtype)
@@ -127,7 +129,7 @@ class _Launches:
         kernel: Any,
         blocks: int,
         main: Sequence[int],
-        pieces: Pieces,
+        pieces: jax.Array,
         last: Sequence[Any],
         outputs: Any,
         **more: Any,
@@ -140,15 +142,14 @@ class _Launches:
             "TOTAL": triton_dtype(self.total),
             **more,
         }
-        programs = len(pieces.group) * self.grouped.batches * blocks
+        programs = len(pieces) * self.grouped.batches * blocks
         in_place = any(array is not None for array in last)
         launch = Launch(kernel, programs, outputs, constants, tiles.warps, tiles.stages, in_place)
         scales = padded([factors[at] for at in self.layout.scales], 2)
-        table = jnp.stack(pieces, -1)
-        inputs = [*(factors[at] for at in main), *scales, *padded(self.indices), self.order, table, *last]
+        inputs = [*(factors[at] for at in main), *scales, *padded(self.indices), self.order, pieces, *last]
         return self.launcher(launch, inputs)
 
-    def _rows(self, pieces: Pieces, out: ArrayType, access: Access, old: Any = None) -> jax.Array:
+    def _rows(self, pieces: jax.Array, out: ArrayType, access: Access, old: Any = None) -> jax.Array:
         from jaxops._backends.triton.sparse.grouped_kernels import jaxops_grouped_rows
 
         grouping = self.layout.grouping
@@ -181,40 +182,39 @@ class _Launches:
     def rows_by_sorting(self) -> jax.Array:
         axes, longest = self.layout.axes, self.tiles.longest
         window = axes.batch if self.grouped.scores else (*axes.batch, *axes.column)
-        count = len(self.pieces.group)
+        count = len(self.pieces)
         slabs = ceil_div(count, max(SLAB_ELEMENTS // (longest * axes.size(window)), 1))
         term, scratch, access = self._scratch(ceil_div(count, slabs) * longest, window)
         kept = (self.slot, *(label for label in window if label in self.spec.output))
 
         def add_slab(total: jax.Array, pieces: Pieces) -> tuple[jax.Array, None]:
             at, _ = self.layout.ordering.of_pieces(pieces, longest, (), self.indices, self.order)
-            rows = Labelled(sum_to(self._rows(pieces, scratch, access), term, kept), kept)
+            rows = Labelled(sum_to(self._rows(jnp.stack(pieces, -1), scratch, access), term, kept), kept)
             return self._add(total, rows, at, False), None
 
         zeros = jnp.zeros(self.layout.problem.result.shape, self.total)
-        return lax.scan(add_slab, zeros, self.pieces.in_steps(ceil_div(count, slabs)))[0]
+        return lax.scan(add_slab, zeros, Pieces(*self.pieces.T).in_steps(ceil_div(count, slabs)))[0]
 
     def matrices(self) -> jax.Array:
         from jaxops._backends.triton.sparse.grouped_kernels import jaxops_grouped_matrices
 
         axes, grouping, tiles = self.layout.axes, self.layout.grouping, self.tiles
-        extras = len(self.pieces.group) - grouping.groups
+        extras = len(self.pieces) - grouping.groups
         term, extra, access = self._scratch(
             max(extras, 1), (*axes.batch, *axes.depth, *axes.column) * bool(extras)
         )
         outputs = (
             ArrayType(self.layout.problem.result.shape, self.total if extras else self.spec.dtype),
             extra,
+            ArrayType((max(extras, 1),), np.dtype("int32")),
         )
         blocks = ceil_div(self.grouped.depth, tiles.depth) * ceil_div(self.grouped.width, tiles.columns)
         main = (grouping.left, grouping.right)
-        out, rest = self._launch(
+        out, rest, owners = self._launch(
             jaxops_grouped_matrices, blocks, main, self.pieces, [], outputs, EXTRA=access
         )
         if not extras:
             return out
-        groups = self.pieces.group
-        owners = groups[1:][jnp.nonzero(groups[1:] == groups[:-1], size=extras)]
         return self._add(
             out, Labelled(rest, term), self.layout.ordering.of_groups(Labelled(owners, ())), True
         )
