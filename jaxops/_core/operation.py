@@ -42,6 +42,8 @@ class Problem(Generic[SpecT]):
     platform: str = "cuda"
     # XLA's partitioner will spread it over devices.
     partitioned: bool = False
+    # The positions of the operands that XLA could compute on the fly, but must store for a kernel.
+    computed: frozenset[int] = frozenset()
 
     def part(self, spec: OtherT, operands: Iterable[Any]) -> "Problem[OtherT]":
         """Another problem that is solved on the way to this one, under the same conditions."""

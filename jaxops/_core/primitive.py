@@ -11,7 +11,7 @@ import jax
 from jax.interpreters import mlir, xla
 from jax.sharding import NamedSharding
 
-from jaxops._core import sharding
+from jaxops._core import producers, sharding
 from jaxops._core.arrays import types_of
 from jaxops._core.backend import FALLBACK, fallback_lowering, load_backend
 from jaxops._core.devices import Target, gpu_target, platform_target
@@ -41,10 +41,13 @@ def decide(
     result: Any,
     target: Target,
     devices: int,
+    computed: frozenset[int],
     obstacle: str | None = None,
 ) -> Decision:
     """`devices` counts those that share the operation; inside shard_map each has its own, so it is 1."""
-    whole = local = Problem(spec, types_of(avals), options.deterministic, target.platform, devices > 1)
+    whole = local = Problem(
+        spec, types_of(avals), options.deterministic, target.platform, devices > 1, computed
+    )
     mesh, partition = result.sharding.mesh, None
     if devices > math.prod(mesh.shape[axis] for axis in mesh.explicit_axes):
         obstacle = (
@@ -88,7 +91,8 @@ def _lower(operation: Operation, ctx: Any, *operands: Any, spec: Spec, options: 
     )
     obstacle = "jax.export cannot hold a kernel call" if module.lowering_parameters.for_export else None
     devices = _sharing_devices(module.axis_context)
-    question = (operation, spec, options, ctx.avals_in, result, target, devices)
+    computed = producers.computed_values(module, operands)
+    question = (operation, spec, options, ctx.avals_in, result, target, devices, computed)
     decision = decide(*question, obstacle)
     try:
         return _lower_as_decided(operation, ctx, operands, options, decision)
@@ -126,7 +130,9 @@ def _lower_as_decided(
         stack.enter_context(jax.numpy_dtype_promotion("standard"))
         stack.enter_context(jax.numpy_rank_promotion("allow"))
         ctx = ctx.replace(avals_in=invariant(ctx.avals_in), avals_out=invariant(ctx.avals_out))
-        return mlir.lower_fun(run, multiple_results=False)(ctx, *operands)
+        results = mlir.lower_fun(run, multiple_results=False)(ctx, *operands)
+    producers.note_results(ctx.module_context, ctx.primitive.name, results)
+    return results
 
 
 def _abstract_eval(

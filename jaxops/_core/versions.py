@@ -1,7 +1,7 @@
 """What depends on the versions installed."""
 
 import importlib.metadata
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 else:
     Primitive = type(jax.lax.add_p)
 
-__all__ = ["Primitive", "installed_version"]
+__all__ = ["INLINE", "Primitive", "installed_version"]
 
 
 def installed_version(package: str) -> str:
@@ -19,3 +19,7 @@ def installed_version(package: str) -> str:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return "not installed"
+
+
+# Inline while tracing, so that a primitive sits beside what makes its operands. From 0.11, True waits longer.
+INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True

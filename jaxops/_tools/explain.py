@@ -12,6 +12,7 @@ from jax.interpreters import partial_eval
 from jaxops._core import devices
 from jaxops._core.operation import Operation
 from jaxops._core.primitive import OPERATIONS, Decision, decide
+from jaxops._core.producers import computed_variables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,12 +56,14 @@ class Site:
     decision: Decision
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
+def _equations(jaxpr: Any) -> Iterator[tuple[Any, frozenset[int]]]:
+    """Each of a jaxops primitive, with the positions of its computed operands."""
     from jax.extend.core import jaxprs_in_params  # on import it would load Pallas
 
+    producers = {id(result): equation for equation in jaxpr.eqns for result in equation.outvars}
     for equation in jaxpr.eqns:
         if equation.primitive in OPERATIONS:
-            yield equation
+            yield equation, computed_variables(producers, equation.invars)
         for inner in jaxprs_in_params(equation.params):
             yield from _equations(inner)
 
@@ -115,7 +118,7 @@ def target_of(device: Any) -> devices.Target:
 
 
 def sites(jaxpr: Any, inputs: Sequence[Any], target: devices.Target) -> Iterator[Site]:
-    for equation in _equations(jaxpr):
+    for equation, computed in _equations(jaxpr):
         operation, params, result = OPERATIONS[equation.primitive], equation.params, equation.outvars[0].aval
         mesh = result.sharding.mesh  # type: ignore[attr-defined]
         shared_by = math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
@@ -124,7 +127,7 @@ def sites(jaxpr: Any, inputs: Sequence[Any], target: devices.Target) -> Iterator
         yield Site(
             equation,
             operation,
-            decide(operation, params["spec"], params["options"], avals, result, target, count),
+            decide(operation, params["spec"], params["options"], avals, result, target, count, computed),
         )
 
 

@@ -17,11 +17,12 @@ from jaxops._core.arrays import as_operand
 from jaxops._core.options import check_flag, current_options
 from jaxops._core.precision import resolve_precision
 from jaxops._core.sharding import as_named_sharding
+from jaxops._core.versions import INLINE
 
 _parse_text = functools.lru_cache(4096)(parse_text)
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)
+@functools.partial(jax.jit, static_argnums=0, inline=INLINE)
 def _einsum(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, addend: Any) -> jax.Array:
     with jax.named_scope(str(request.equation)):
         return evaluate(request, *jax.tree.map(jax.numpy.asarray, (operands, alpha, beta, addend)))

@@ -35,6 +35,7 @@ from jaxops._core.sharding import (
     restricted_sharding,
     shard_counts,
 )
+from jaxops._core.versions import INLINE
 from jaxops._ops.index.keys import is_inside
 from jaxops._ops.index.primitive import Places
 from jaxops._ops.index.spec import Addressing, Slice
@@ -183,7 +184,7 @@ def _read_block(caller: str, places: Places, x: jax.Array, fill: bytes | None, p
         )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=INLINE)
 def _read(
     request: Request, fill: bytes | None, x: Any, indices: Sequence[Any], traced_fill: Any
 ) -> jax.Array:
@@ -307,7 +308,7 @@ def _python_integer_for(caller: str, update: int, dtype: np.dtype, reduction: Re
     return np.array(update, dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=INLINE)
 def _write(
     request: Request, reduction: Reduction, include_self: bool, x: Any, indices: Sequence[Any], updates: Any
 ) -> jax.Array:

@@ -15,6 +15,7 @@ from jaxops._api.indices import as_indices
 from jaxops._core.arrays import Labelled, accumulator_dtype, as_operand, cast
 from jaxops._core.options import Options
 from jaxops._core.reductions import ADD, EXP, MEAN, Reduction
+from jaxops._core.versions import INLINE
 from jaxops._ops.index.keys import clamped, finite_below, is_inside
 from jaxops._ops.index.primitive import Places
 from jaxops._ops.index.spec import PAIR, Addressing
@@ -59,7 +60,7 @@ def _softmax_jvp(
     return y, jnp.where(y == 0, 0, y * (d_data - places.read(mean)))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=INLINE)
 def _reduce(
     request: Request, reduction: Reduction, segments: Any, data: Any, indices: Sequence[Any]
 ) -> jax.Array:
