@@ -11,11 +11,11 @@ import jax
 from jax.interpreters import mlir, xla
 from jax.sharding import NamedSharding
 
-from jaxops._core import sharding
+from jaxops._core import producers, sharding
 from jaxops._core.arrays import types_of
 from jaxops._core.backend import FALLBACK, fallback_lowering, load_backend
 from jaxops._core.devices import Target, gpu_target, platform_target
-from jaxops._core.dispatch import Choice, choose
+from jaxops._core.dispatch import Choice, choose, first_line, warn_of_fallback
 from jaxops._core.operation import Operation, Problem, Spec
 from jaxops._core.options import Options
 from jaxops._core.recording import Sighting, is_recording, record
@@ -41,10 +41,13 @@ def decide(
     result: Any,
     target: Target,
     devices: int,
+    computed: frozenset[int],
     obstacle: str | None = None,
 ) -> Decision:
     """`devices` counts those that share the operation; inside shard_map each has its own, so it is 1."""
-    whole = local = Problem(spec, types_of(avals), options.deterministic, target.platform, devices > 1)
+    whole = local = Problem(
+        spec, types_of(avals), options.deterministic, target.platform, devices > 1, computed
+    )
     mesh, partition = result.sharding.mesh, None
     if devices > math.prod(mesh.shape[axis] for axis in mesh.explicit_axes):
         obstacle = (
@@ -88,9 +91,24 @@ def _lower(operation: Operation, ctx: Any, *operands: Any, spec: Spec, options: 
     )
     obstacle = "jax.export cannot hold a kernel call" if module.lowering_parameters.for_export else None
     devices = _sharing_devices(module.axis_context)
-    decision = decide(operation, spec, options, ctx.avals_in, result, target, devices, obstacle)
-    choice = decision.choice
+    computed = producers.computed_values(module, operands)
+    question = (operation, spec, options, ctx.avals_in, result, target, devices, computed)
+    decision = decide(*question, obstacle)
+    try:
+        return _lower_as_decided(operation, ctx, operands, options, decision)
+    except Exception as error:  # compilers fail in every way
+        if options.backend != "auto" or decision.choice.backend == FALLBACK:
+            raise
+        kernel = f"the {decision.choice.backend} kernel for {operation.name} {decision.problem}"
+        warn_of_fallback(fault := f"{kernel} did not compile ({first_line(error)})")
+    return _lower_as_decided(operation, ctx, operands, options, decide(*question, fault))
 
+
+def _lower_as_decided(
+    operation: Operation, ctx: Any, operands: Sequence[Any], options: Options, decision: Decision
+) -> Any:
+    choice, (result,) = decision.choice, ctx.avals_out
+    mesh = result.sharding.mesh
     run = implementation(operation, decision.problem, choice, options.interpret)
     if choice.device and is_recording():
         run = record(Sighting(operation, decision.problem, options, choice.device, choice.backend), run)
@@ -112,7 +130,9 @@ def _lower(operation: Operation, ctx: Any, *operands: Any, spec: Spec, options: 
         stack.enter_context(jax.numpy_dtype_promotion("standard"))
         stack.enter_context(jax.numpy_rank_promotion("allow"))
         ctx = ctx.replace(avals_in=invariant(ctx.avals_in), avals_out=invariant(ctx.avals_out))
-        return mlir.lower_fun(run, multiple_results=False)(ctx, *operands)
+        results = mlir.lower_fun(run, multiple_results=False)(ctx, *operands)
+    producers.note_results(ctx.module_context, ctx.primitive.name, results)
+    return results
 
 
 def _abstract_eval(

@@ -1,6 +1,6 @@
 """When the Triton kernel serves a contraction, and how it is launched."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +9,13 @@ from jaxops._backends.triton.dense import cost
 from jaxops._backends.triton.dense.tiles import Tiles
 from jaxops._backends.triton.dense.tiling import ranked_tiles
 from jaxops._backends.triton.launch import KERNEL_FLOATS, MAX_PROGRAMS, Launch, Launcher, triton_dtype
+from jaxops._backends.triton.turing import turing_refusal
 from jaxops._core.arrays import ArrayType, accumulator_dtype, ceil_div
 from jaxops._core.backend import Kernel, Verdict, tilings_unless
 from jaxops._core.devices import Gpu
 from jaxops._core.operation import Problem
 from jaxops._ops.dense.epilogue import apply_epilogue
-from jaxops._ops.dense.layout import LHS, arithmetic_of, layout_of
+from jaxops._ops.dense.layout import LHS, RHS, arithmetic_of, layout_of
 from jaxops._ops.dense.spec import Contraction
 
 # Under this, tensors stay in the cache and launches dominate, so fusing with neighbours matters more.
@@ -28,8 +29,7 @@ class Sum(NamedTuple):
 
     shape: tuple[int, ...]
     as_matrices: bool
-    # Triton would transpose it in 4-byte copies. Any arithmetic on it makes them 16, via registers.
-    left_in_registers: bool
+    preparation: tuple[str, ...]  # of each factor: "round", "touch" or "none"
     precision: str
     steps: int
     splits: int
@@ -40,6 +40,12 @@ class Sum(NamedTuple):
     has_addend: bool
 
 
+class Walk(NamedTuple):
+    keeps_left: bool
+    tiles: int
+    length: int
+
+
 def _declines(problem: Problem[Contraction], gpu: Gpu) -> str | None:
     if other := [dtype for dtype in problem.dtypes if dtype not in KERNEL_FLOATS]:
         return f"the kernel serves float16, bfloat16, float32 and float64, not {other[0]}"
@@ -47,7 +53,7 @@ def _declines(problem: Problem[Contraction], gpu: Gpu) -> str | None:
         return refusal
     if max(problem.result.size, layout_of(problem).extents["K"]) > 64 * MAX_PROGRAMS:
         return "the result or the sum has over 2^37 elements"
-    return None
+    return turing_refusal(problem, gpu, has_dot=True)
 
 
 def _tilings(problem: Problem[Contraction], gpu: Gpu) -> tuple[Tiles, ...]:
@@ -72,8 +78,20 @@ def _verdict(problem: Problem[Contraction], gpu: Gpu) -> Verdict:
     return Verdict(ours * MARGIN < theirs, reason)
 
 
+def _preparation(tiles: Tiles, operand: int, view: Any) -> str:
+    """Any arithmetic on a factor sends it through registers on its way to the tensor cores."""
+    layout = tiles.layout
+    if not layout.is_matrix_work:
+        return "none"
+    if layout.arithmetic.mode == "tf32" and layout.itemsizes[operand] > 2:
+        return "round"
+    # Triton fails on some permuted factors that go straight to shared memory.
+    is_permuted = len(view.order) > 2
+    return "touch" if is_permuted or (operand == LHS and layout.lies_across_the_sum(LHS)) else "none"
+
+
 def _run(problem: Problem[Contraction], tiles: Tiles, launcher: Launcher, *operands: jax.Array) -> jax.Array:
-    from jaxops._backends.triton.dense.kernels import jaxops_contract
+    from jaxops._backends.triton.dense.kernels import jaxops_contract, jaxops_contract_walking
     from jaxops._backends.triton.dense.views import views
 
     spec = problem.spec
@@ -81,10 +99,11 @@ def _run(problem: Problem[Contraction], tiles: Tiles, launcher: Launcher, *opera
     layout, result, whole = tiles.layout, problem.result, tiles.splits == 1
     total = accumulator_dtype(layout.arithmetic.dtype)
     groups = "KBMN" if not layout.is_matrix_work else "BMN" if tiles.shape["B"] > 1 else "MN"
+    seen = views(tiles)
     loop = Sum(
         shape=tuple(tiles.shape[group] for group in groups),
         as_matrices=layout.is_matrix_work,
-        left_in_registers=layout.lies_across_the_sum(LHS),
+        preparation=tuple(_preparation(tiles, t, seen[name]) for t, name in ((LHS, "LHS"), (RHS, "RHS"))),
         precision=layout.arithmetic.mode,
         steps=tiles.steps,
         splits=tiles.splits,
@@ -96,8 +115,11 @@ def _run(problem: Problem[Contraction], tiles: Tiles, launcher: Launcher, *opera
     )
     dtypes = {"FACTOR": triton_dtype(layout.arithmetic.dtype), "TOTAL": triton_dtype(total)}
     output = result if whole else ArrayType((tiles.splits, *result.shape), total)
-    constants = {**views(tiles), "SUM": loop, **dtypes}
-    launch = Launch(jaxops_contract, tiles.programs, (output,), constants, tiles.warps, tiles.stages)
+    constants = {**seen, "SUM": loop, **dtypes}
+    if tiles.along:
+        constants["WALK"] = Walk(tiles.along == "N", tiles.line, tiles.walk)
+    kernel = jaxops_contract_walking if tiles.along else jaxops_contract
+    launch = Launch(kernel, tiles.programs, (output,), constants, tiles.warps, tiles.stages)
     factors = (rhs, lhs) if tiles.swapped else (lhs, rhs)
     (out,) = launcher(launch, (*factors, *(epilogue if whole else [None] * 3)))
     return out if whole else apply_epilogue(spec, jnp.sum(out, 0), *epilogue)

@@ -70,3 +70,9 @@ def run_tilings(layout: Layout, method: str, words: int, gpu: Gpu) -> list[Tiles
         chunk = min(chunk, max(ceil_power_of_two(entries), SHORTEST_CHUNK))
         tilings.append(Tiles(method, rows, columns, 1, max(chunk // rows, 1), streams))
     return list(dict.fromkeys(tilings))
+
+
+def edge_tiles(method: str, entries: int, width: int) -> Tiles:
+    """For the edges that chunks leave. They are few, so latency rules: a program takes one tall tile."""
+    rows = min(ceil_power_of_two(entries), 512 if width <= 4 else 256)
+    return Tiles(method, rows, min(ceil_power_of_two(width), 2048 // rows), 4)
