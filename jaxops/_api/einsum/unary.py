@@ -1,54 +1,50 @@
-"""The steps of an einsum that touch one array. XLA fuses them with their neighbours."""
+"""The steps of an einsum that touch one array."""
 
-import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._core.arrays import Labelled, accumulator_dtype, align, cast
+from jaxops._core.arrays import Labelled, align
+from jaxops._core.backend import backends_for
 from jaxops._core.labels import Term, distinct
+from jaxops._core.options import Options
+from jaxops._core.primitive import OPERATIONS, bind
 from jaxops._core.sharding import is_sharded
+from jaxops._ops.dense.unary import Unary, in_lax, on_diagonal, unary_p
+
+# Unless a backend is named, a smaller array stays with JAX's own operations.
+LEAST_ELEMENTS = 2**16
 
 
-def _on_diagonal(term: Term, shape: Sequence[Any]) -> jax.Array:
-    """Where the axes that share a label are at the same position."""
-    position = functools.partial(lax.broadcasted_iota, jnp.int32, shape)
-    pairs = ((axis, term.index(label)) for axis, label in enumerate(term) if term.index(label) != axis)
-    return functools.reduce(lax.bitwise_and, (position(a) == position(b) for a, b in pairs))
+def _takes_primitive(array: Any, spec: Unary, options: Options) -> bool:
+    are_floats = all(jnp.issubdtype(dtype, jnp.inexact) for dtype in (array.dtype, spec.dtype))
+    if spec.term == spec.output or not are_floats or jax.typeof(array).weak_type:
+        return False
+    if spec.unsplittable and is_sharded([array]):
+        return False
+    if options.backend == "auto":
+        return isinstance(array.size, int) and array.size >= LEAST_ELEMENTS
+    return options.backend in backends_for(OPERATIONS[unary_p])
 
 
-def _diagonals(value: Labelled) -> Labelled:
+def keep_only(value: Labelled, needed: Collection[str], order: Term, dtype: Any, options: Options) -> Labelled:
+    """Take the diagonal of each repeated label, and sum the labels not `needed` for a result of `dtype`.
+
+    The labels that are left come in `order`.
+    """
     array, term = value
-    if distinct(term) != term and is_sharded([array]):  # a reshape would have to move data
-        repeats = [axis for axis, label in enumerate(term) if term.index(label) != axis]
-        kept = jnp.where(_on_diagonal(term, array.shape), array, jnp.zeros((), array.dtype))
-        return Labelled(kept.sum(repeats, array.dtype), distinct(term))
-    while repeated := [label for label in term if term.count(label) > 1]:
-        first = term.index(repeated[0])
-        second = term.index(repeated[0], first + 1)
-        term = (*term[:first], *term[first + 1 : second], *term[second + 1 :], repeated[0])
-        size, others = array.shape[first], jnp.moveaxis(array, (first, second), (-2, -1))
-        array = lax.slice_in_dim(others.reshape(*others.shape[:-2], size * size), 0, None, size + 1, axis=-1)
-    return Labelled(array, term)
-
-
-def keep_only(value: Labelled, needed: Collection[str], dtype: Any) -> Labelled:
-    """Take the diagonal of each repeated label, and sum the labels not `needed` for a result of `dtype`."""
-    array, term = _diagonals(value)
-    if not (summed := [axis for axis, label in enumerate(term) if label not in needed]):
-        return Labelled(array, term)
-    with jax.numpy_dtype_promotion("standard"):
-        wide = (
-            dtype
-            if array.dtype.itemsize < 2 and dtype != jnp.bool_
-            else jnp.promote_types(array.dtype, dtype)
-        )
-    add = lax.reduce_or if wide == jnp.bool_ else lax.reduce_sum
-    total = cast(add(cast(array, accumulator_dtype(wide)), summed), wide)
-    return Labelled(total, tuple(label for label in term if label in needed))
+    kept, wide = tuple(label for label in distinct(order) if label in needed), array.dtype
+    if len(kept) < len(set(term)):
+        with jax.numpy_dtype_promotion("standard"):
+            is_narrow = array.dtype.itemsize < 2 and dtype != jnp.bool_
+            wide = dtype if is_narrow else jnp.promote_types(array.dtype, dtype)
+    spec = Unary(term, kept, jnp.dtype(wide))
+    if _takes_primitive(array, spec, options):
+        return Labelled(bind(unary_p, [array], spec, options), kept)
+    return Labelled(in_lax(spec, array), kept)
 
 
 def spread_to(value: Labelled, output: Term) -> jax.Array:
@@ -58,5 +54,5 @@ def spread_to(value: Labelled, output: Term) -> jax.Array:
         return array
     shape = [array.shape[distinct(output).index(label)] for label in output]
     return jnp.where(
-        _on_diagonal(output, shape), lax.expand_dims(array, repeats), jnp.zeros_like(array, shape=())
+        on_diagonal(output, shape), lax.expand_dims(array, repeats), jnp.zeros_like(array, shape=())
     )

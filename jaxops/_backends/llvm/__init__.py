@@ -7,7 +7,7 @@ from jaxops._core.devices import Cpu
 
 BACKEND = Backend(
     runs_on=Cpu,
-    kernels={"einsum": dense.KERNEL},
+    kernels={"einsum": dense.KERNEL, "unary_einsum": dense.KERNEL},
     device_refusal=lambda cpu: None,
     launcher=lambda cpu, interpret: launch_kernel,
     toolchain_fault=lambda cpu, interpret: toolchain_fault(),

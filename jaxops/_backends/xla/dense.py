@@ -11,6 +11,7 @@ from jaxops._core.arrays import accumulator_dtype, align
 from jaxops._core.operation import Problem
 from jaxops._ops.dense.epilogue import apply_epilogue
 from jaxops._ops.dense.spec import Contraction
+from jaxops._ops.dense.unary import Unary, in_lax
 
 
 def _product_dtype(dtype: np.dtype, factors: set[np.dtype]) -> np.dtype:
@@ -44,3 +45,7 @@ def contract(problem: Problem[Contraction], *operands: jax.Array) -> jax.Array:
     dtype = _product_dtype(dtype, {lhs.dtype, rhs.dtype})
     total = lax.dot_general(lhs, rhs, (summed_axes, batch_axes), spec.precision, dtype)  # type: ignore[arg-type]
     return apply_epilogue(spec, align(total, product_term(*terms), spec.output), *epilogue)
+
+
+def unary(problem: Problem[Unary], array: jax.Array) -> jax.Array:
+    return in_lax(problem.spec, array)

@@ -14,32 +14,37 @@ from jaxops._core.backend import Kernel, Verdict, tilings_unless
 from jaxops._core.devices import Cpu
 from jaxops._core.operation import Problem
 from jaxops._ops.dense.spec import Contraction
+from jaxops._ops.dense.unary import Unary
 
 DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 
 
-def work_of(problem: Problem[Contraction]) -> Work:
+def work_of(problem: Problem[Contraction | Unary]) -> Work:
     spec = problem.spec
+    if isinstance(spec, Unary):
+        axes = strided_axes((spec.term, (), spec.output), problem.sizes)
+        return Work(axes, (problem.operands[0].dtype.name, None, spec.dtype.name, None))
     lhs, rhs, _, _, addend = spec.unpack(problem.operands)
     axes = strided_axes((spec.lhs, spec.rhs, spec.output, spec.addend or ()), problem.sizes)
     dtypes = (array and array.dtype.name for array in (lhs, rhs, problem.result, addend))
     return Work(axes, tuple(dtypes), spec.scaled)
 
 
-def declines(problem: Problem[Contraction], cpu: Cpu) -> str | None:
-    names, precision = [dtype.name for dtype in problem.dtypes], problem.spec.precision
+def declines(problem: Problem[Contraction | Unary], cpu: Cpu) -> str | None:
+    names = [dtype.name for dtype in problem.dtypes]
     if others := [name for name in names if name not in DTYPES]:
         return f"the kernel takes floats of 16 bits or more, not {others[0]}"
     if "float16" in names and not processor().converts_float16:
         return "this CPU has no instructions for float16"
     if problem.result.dtype.kind != "c" and any(dtype.kind == "c" for dtype in problem.dtypes):
         return "the kernel does not discard imaginary parts"
+    precision = problem.spec.precision if isinstance(problem.spec, Contraction) else ()
     if not isinstance(precision, tuple) and precision != lax.DotAlgorithmPreset.DEFAULT:
         return f"the dot algorithm {precision} is not implemented"
     return None
 
 
-def _tilings(problem: Problem[Contraction], cpu: Cpu) -> list[Tiles]:
+def _tilings(problem: Problem[Contraction | Unary], cpu: Cpu) -> list[Tiles]:
     return tilings(work_of(problem), processor().vectors)
 
 
@@ -48,7 +53,7 @@ def _verdict(problem, cpu):
 
 
 def run(
-    problem: Problem[Contraction], tiles: Tiles, launch: Callable[..., jax.Array], *operands: jax.Array
+    problem: Problem[Contraction | Unary], tiles: Tiles, launch: Callable[..., jax.Array], *operands: jax.Array
 ) -> jax.Array:
     """Tiles are named only where they were tuned. Another CPU plans for itself."""
     work = work_of(problem)
