@@ -108,7 +108,9 @@ def _prepare(request: Request, values: list[Any], output: Term, dtype: np.dtype,
     needed = {label for label, count in uses.items() if count > 1}
 
     def prepared(value: Labelled, conjugate: bool) -> Labelled:
-        array, term = keep_only(value, needed, output if len(values) == 1 else value.term, sums, request.options)
+        array, term = keep_only(
+            value, needed, output if len(values) == 1 else value.term, sums, request.options
+        )
         # A kernel widens floats as it loads them; other mixtures meet in the result's dtype.
         mixes_kinds = jnp.issubdtype(dtype, jnp.floating) and not jnp.issubdtype(array.dtype, jnp.inexact)
         if jax.typeof(array).weak_type or (mixes_kinds and request.dtype is None):
@@ -188,7 +190,10 @@ def evaluate(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, a
     values = _prepare(request, values, output, dtype, unrounded)
     epilogue = None
     in_kernel = len(values) > 1 and not one_hots and distinct(output) == output
-    is_one_kind = any(jnp.issubdtype(dtype, kind) and jnp.issubdtype(final, kind) for kind in (jnp.floating, jnp.complexfloating))
+    is_one_kind = any(
+        jnp.issubdtype(dtype, kind) and jnp.issubdtype(final, kind)
+        for kind in (jnp.floating, jnp.complexfloating)
+    )
     if extras and in_kernel and is_one_kind and not is_sharded([*operands, *extras]):
         labelled = (
             None

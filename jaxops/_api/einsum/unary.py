@@ -30,7 +30,9 @@ def _takes_primitive(array: Any, spec: Unary, options: Options) -> bool:
     return options.backend in backends_for(OPERATIONS[unary_p])
 
 
-def keep_only(value: Labelled, needed: Collection[str], order: Term, dtype: Any, options: Options) -> Labelled:
+def keep_only(
+    value: Labelled, needed: Collection[str], order: Term, dtype: Any, options: Options
+) -> Labelled:
     """Take the diagonal of each repeated label, and sum the labels not `needed` for a result of `dtype`.
 
     The labels that are left come in `order`.

@@ -8,8 +8,9 @@ from jax import lax
 
 from jaxops._backends.llvm.dense.tiles import Tiles
 from jaxops._backends.llvm.dense.tiling import tilings
+from jaxops._backends.llvm.dense.verdict import verdict
 from jaxops._backends.llvm.dense.work import Work, strided_axes
-from jaxops._backends.llvm.toolchain import processor
+from jaxops._backends.llvm.toolchain import is_tested_platform, processor
 from jaxops._core.backend import Kernel, Verdict, tilings_unless
 from jaxops._core.devices import Cpu
 from jaxops._core.operation import Problem
@@ -48,12 +49,17 @@ def _tilings(problem: Problem[Contraction | Unary], cpu: Cpu) -> list[Tiles]:
     return tilings(work_of(problem), processor().vectors)
 
 
-def _verdict(problem, cpu):
-    return Verdict(False, "it is taken only when named")
+def _verdict(problem: Problem[Contraction | Unary], cpu: Cpu) -> Verdict:
+    if not is_tested_platform():
+        return Verdict(False, 'off x86-64 Linux it is untested, and runs only with backend="llvm"')
+    return verdict(work_of(problem), processor())
 
 
 def run(
-    problem: Problem[Contraction | Unary], tiles: Tiles, launch: Callable[..., jax.Array], *operands: jax.Array
+    problem: Problem[Contraction | Unary],
+    tiles: Tiles,
+    launch: Callable[..., jax.Array],
+    *operands: jax.Array,
 ) -> jax.Array:
     """Tiles are named only where they were tuned. Another CPU plans for itself."""
     work = work_of(problem)

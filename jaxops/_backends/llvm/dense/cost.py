@@ -18,40 +18,40 @@ IDLE_SHARE = 0.15
 class Weights(NamedTuple):
     """Cycles for each thing named, unless it is a share or a size. Fitted to timings of random plans."""
 
-    block: float = 48
-    tile: float = 3.6
-    term: float = 3.2
-    load: float = 0.2
-    moved_vector: float = 2.9
-    moved_piece: float = 1.1
+    block: float = 53
+    tile: float = 5.7
+    term: float = 0.25
+    load: float = 0.3
+    moved_vector: float = 2.5
+    moved_piece: float = 0.6
     shuffle: float = 0.29
-    loaded_piece: float = 0.82
-    stored_vector: float = 0.73
+    loaded_piece: float = 0.72
+    stored_vector: float = 1.1
     stored_piece: float = 1.3
-    partial_vector: float = 0.79
-    reduction: float = 0.94
-    prefetch: float = 3.3
-    level2_line: float = 0.82
-    level2_run: float = 0.69
-    level3_line: float = 2.7
-    level3_run: float = 4.7
-    cached_line: float = 3.8
-    cached_run: float = 2.7
+    partial_vector: float = 0.77
+    reduction: float = 0.6
+    prefetch: float = 2.0
+    level2_line: float = 0.73
+    level2_run: float = 0.81
+    level3_line: float = 3.6
+    level3_run: float = 3.6
+    cached_line: float = 1.7
+    cached_run: float = 2.8
     memory_line: float = 10
-    memory_run: float = 36
-    scattered_line: float = 1.4
-    written_line: float = 26
+    memory_run: float = 21
+    scattered_line: float = 0.68
+    written_line: float = 30
     written_run: float = 11
-    scattered_write: float = 0.34
-    level2_write: float = 1.8
-    streams: float = 18
-    written_streams: float = 30
-    unpacked_share: float = 0.89
-    prefetched_share: float = 0.18
-    overlap_share: float = 0.79
-    level1_share: float = 0.81
-    level2_share: float = 0.55
-    level3_bytes: float = 31_000_000
+    scattered_write: float = 0.47
+    level2_write: float = 2.1
+    streams: float = 31
+    written_streams: float = 52
+    unpacked_share: float = 1.1
+    prefetched_share: float = 0.13
+    overlap_share: float = 0.36
+    level1_share: float = 1.1
+    level2_share: float = 1.5
+    level3_bytes: float = 22_000_000
 
 
 @functools.lru_cache(4096)
@@ -101,7 +101,7 @@ class Estimate:
         self.arithmetic = self.tiles * (
             weights.tile + lengths["K"] * (term + weights.term + loads * weights.load)
         )
-        self.wanted = min(WANTED_TASKS, (work.products / 16 + sum(work.nbytes) / 8) / CYCLES_PER_TASK)
+        self.wanted = min(WANTED_TASKS, work.rough_cycles / CYCLES_PER_TASK)
         splits = splits or max(math.ceil(self.wanted / blocks.result_blocks), 1)
         self.steps = ceil_div(blocks.steps, splits)
         self.splits = ceil_div(blocks.steps, self.steps)

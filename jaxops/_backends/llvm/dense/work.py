@@ -82,6 +82,12 @@ class Work:
     def products(self) -> int:
         return math.prod(self.extents.values())
 
+    @property
+    def rough_cycles(self) -> float:
+        """On one core that does 16 float32 multiply-adds, and moves 8 bytes, in a cycle."""
+        weight = self.arithmetic.itemsize / 4 * (1 + (self.arithmetic.kind == "c"))
+        return self.products * weight / 16 + sum(self.nbytes) / 8
+
     @functools.cached_property
     def list_order(self) -> dict[str, list[int]]:
         """Each group's axes, innermost first, as they lie in the largest tensor that holds them."""

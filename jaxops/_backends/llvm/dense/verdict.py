@@ -1,0 +1,58 @@
+"""Whether "auto" takes the CPU kernel. It asks only about shapes, so it costs a small step nothing."""
+
+from jaxops._backends.llvm.cpus import LINE_BYTES, Processor
+from jaxops._backends.llvm.dense.work import HOLDERS, LHS, OUT, RHS, Work
+from jaxops._core.backend import Verdict
+
+# About a million float32 multiplications. Below it, a kernel saves microseconds and takes 0.1 s to compile.
+LEAST_CYCLES = 50_000
+# From this extent on, XLA's own matmul is near the peak too, and fuses with what is around it.
+LARGE_EXTENT = 256
+# With more products than this for each byte, instructions for bfloat16 may outweigh XLA's copies.
+MATRIX_WORK = 16
+# XLA's loops over more axes than this spend their time on indices.
+FEW_AXES = 4
+
+
+def _is_matrix(work: Work, tensor: int) -> bool:
+    """Whether a batched matmul could take the tensor as it lies."""
+    groups = [work.axes[at].group for at, _ in work.axes_of[tensor]]
+    return "B" not in groups[:-1] and all(len(work.groups[group]) <= 1 for group in groups)
+
+
+def _elementwise_verdict(work: Work) -> Verdict:
+    """XLA fuses this with its neighbours, and may never store the result, so only a bad layout pays."""
+    largest = max((OUT, LHS, RHS), key=work.nbytes.__getitem__)
+    large = [tensor for tensor in (LHS, RHS, OUT) if 4 * work.nbytes[tensor] >= work.nbytes[largest]]
+    innermost = [work.axes[work.axes_of[tensor][0][0]] for tensor in large if work.axes_of[tensor]]
+    is_across = any(
+        axis.strides[tensor] * work.itemsizes[tensor] >= LINE_BYTES for axis in innermost for tensor in large
+    )
+    if is_across and len(work.axes) > 2 + (not work.dtypes[RHS]):
+        return Verdict(True, "XLA would take one number at a time from each cache line")
+    if (
+        len(work.axes) > FEW_AXES
+        and len(large) > 1
+        and any(x.size * work.itemsizes[largest] < LINE_BYTES for x in innermost)
+    ):
+        return Verdict(True, "XLA would loop over many short axes")
+    return Verdict(False, "XLA fuses elementwise work and plain sums with their neighbours")
+
+
+def verdict(work: Work, processor: Processor) -> Verdict:
+    extents, nbytes = work.extents, sum(work.nbytes)
+    if work.rough_cycles < LEAST_CYCLES:
+        return Verdict(False, "it is too small to repay a kernel's compilation")
+    if not work.dtypes[RHS] or extents["K"] == 1 or extents["M"] == extents["N"] == 1:
+        return _elementwise_verdict(work)
+    has_instructions = bool({"amx-bf16", "avx512bf16"} & processor.features)
+    if has_instructions and work.dtypes[LHS] == "bfloat16" and work.products > MATRIX_WORK * nbytes:
+        return Verdict(False, "XLA can use this CPU's bfloat16 instructions")
+    if not all(_is_matrix(work, tensor) for tensor in HOLDERS["B"]):
+        return Verdict(True, "XLA would make transposed copies")
+    if work.arithmetic.kind != "c" and min(extents[group] for group in "MNK") >= LARGE_EXTENT:
+        return Verdict(False, "it is a plain, large matmul, which XLA does as well")
+    is_native = work.dtypes[LHS] == work.dtypes[RHS] in ("float32", "float64")
+    if is_native and extents["B"] == 1 and 1 in (extents["M"], extents["N"]):
+        return Verdict(False, "it is a plain product with a vector, which XLA does as well")
+    return Verdict(True, "a kernel made for these extents is faster than XLA's general matmul")
