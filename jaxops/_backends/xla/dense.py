@@ -25,17 +25,26 @@ def _product_dtype(dtype: np.dtype, factors: set[np.dtype]) -> np.dtype:
     return dtype
 
 
+def _is_fixed_on_gpu(problem: Problem[Contraction]) -> bool:
+    return problem.platform == "cuda" and all(isinstance(size, int) for size in problem.sizes.values())
+
+
 def contract(problem: Problem[Contraction], *operands: jax.Array) -> jax.Array:
     spec = problem.spec
     lhs, rhs, *epilogue = spec.unpack(operands)
     batch = [label for label in spec.output if label in spec.lhs and label in spec.rhs]
     summed = sorted(set(spec.lhs) - set(spec.output))
+    if _is_fixed_on_gpu(problem):  # where the operands' orders differ, the smaller is transposed
+        summed.sort(key=(spec.rhs if rhs.size > lhs.size else spec.lhs).index)
 
     def product_term(*terms: Any) -> tuple[str, ...]:
         return (*batch, *(label for term in terms for label in term if label not in (*batch, *summed)))
 
     terms = (spec.lhs, spec.rhs)
-    if product_term(*terms) != spec.output:  # the other order may need no transpose
+    swaps = product_term(*terms) != spec.output  # the other order may need no transpose
+    if swaps and product_term(*terms[::-1]) != spec.output and _is_fixed_on_gpu(problem):
+        swaps = rhs.size > lhs.size  # XLA folds more transposes into the left operand
+    if swaps:
         lhs, rhs, terms = rhs, lhs, terms[::-1]
     summed_axes, batch_axes = (
         tuple([term.index(x) for x in group] for term in terms) for group in (summed, batch)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxops._backends.triton.dense import cost
+from jaxops._backends.triton.dense import cost, rival
 from jaxops._backends.triton.dense.tiles import Tiles
 from jaxops._backends.triton.dense.tiling import ranked_tiles
 from jaxops._backends.triton.launch import KERNEL_FLOATS, MAX_PROGRAMS, Launch, Launcher, triton_dtype
@@ -22,6 +22,7 @@ from jaxops._ops.dense.spec import Contraction
 SMALLEST_BYTES = 4 << 20
 # A kernel call keeps XLA from fusing across it, so it must win by a margin.
 MARGIN = 1.15
+NEGLIGIBLE = 0.025  # of the bytes
 
 
 class Sum(NamedTuple):
@@ -66,14 +67,20 @@ def _verdict(problem: Problem[Contraction], gpu: Gpu) -> Verdict:
         return Verdict(False, f"under {SMALLEST_BYTES >> 20} MiB, launches cost more than transposes")
     if min(layout.extents[group] for group in "MNK") == 1:
         return Verdict(False, "XLA fuses a product with no matrix in it, and copies nothing")
-    if not (copied := cost.copied_by_xla(layout)):
+    if not (copied := rival.copied_by_xla(layout)):
         return Verdict(False, "it is a plain matmul, which XLA runs without a copy")
-    moving, computing = cost.roofline_seconds(layout, gpu)
+    moving, computing = rival.roofline_seconds(layout, gpu)
     if computing > moving:
         return Verdict(False, "it is compute-bound, where cuBLAS outweighs the transposes")
-    ours, theirs = cost.kernel_seconds(_tilings(problem, gpu)[0]), cost.xla_seconds(layout, gpu)
+    computed = [operand for operand in (LHS, RHS) if operand in problem.computed]
+    # XLA may also fuse what follows into its transposes, which leaves nothing to pay for this.
+    if sum(layout.nbytes[t] for t in computed if t not in copied) > NEGLIGIBLE * sum(layout.nbytes):
+        return Verdict(False, "XLA computes an operand inside its matmul, which a kernel would need stored")
+    stores = sum(rival.pass_seconds(layout, operand, gpu) for operand in computed)
+    ours, theirs = stores + cost.kernel_seconds(_tilings(problem, gpu)[0]), rival.xla_seconds(layout, gpu)
     copies = sum(layout.nbytes[tensor] for tensor in copied) / 2**20
-    times = f"{ours * 1e6:.0f} us against {theirs * 1e6:.0f} us"
+    storing = ", its operands stored first," * bool(computed)
+    times = f"{ours * 1e6:.0f} us{storing} against {theirs * 1e6:.0f} us"
     reason = f"modelled at {times} for XLA, which transposes {copies:.0f} MiB"
     return Verdict(ours * MARGIN < theirs, reason)
 

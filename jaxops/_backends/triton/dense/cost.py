@@ -1,12 +1,11 @@
-"""Two models of time: one ranks tiles, and a coarser one sets the kernel against XLA."""
+"""Two models of the kernel's time: one ranks tiles, and a coarser one is set against XLA's."""
 
-import itertools
 import math
 
 from jaxops._backends.triton.dense.tiles import Tiles
 from jaxops._core.arrays import ceil_div
-from jaxops._core.devices import CACHE_SPEEDUP, LAUNCH_SECONDS, LINE_BYTES, MEMORY_LATENCY, SECTOR_BYTES, Gpu
-from jaxops._ops.dense.layout import GROUPS, LHS, OUT, RHS, TENSORS, Layout
+from jaxops._core.devices import CACHE_SPEEDUP, LAUNCH_SECONDS, LINE_BYTES, MEMORY_LATENCY, SECTOR_BYTES
+from jaxops._ops.dense.layout import GROUPS, OUT, RHS, TENSORS
 
 STEP_SECONDS = 40e-9  # the address arithmetic and barriers of one trip round the loop
 # The share of a tensor core's peak that a Triton kernel is assumed to reach; XLA is credited with all.
@@ -72,40 +71,3 @@ def kernel_seconds(tiles: Tiles) -> float:
     )
     busy = max(touched / tiles.gpu.bandwidth, _arithmetic_seconds(tiles) / KERNEL_EFFICIENCY)
     return LAUNCH_SECONDS + busy * max(tiles.gpu.cores / tiles.programs, 1) + _scratch_seconds(tiles)
-
-
-def copied_by_xla(layout: Layout) -> list[int]:
-    """The fewest tensors that must be transposed to leave a matmul. XLA strides over batch axes."""
-
-    def order(tensor: int, group: str) -> list[str]:
-        return [axis.name for axis in layout.axes_of[tensor] if axis.group == group]
-
-    def is_matrix(tensor: int) -> bool:
-        groups = [group for group, _ in itertools.groupby(axis.group for axis in layout.axes_of[tensor])]
-        return groups[0] != "B" and all(groups.count(group) <= 1 for group in "MNK")
-
-    def agree(first: int, second: int) -> bool:
-        shared = (group for group in "MNK" if first in GROUPS[group] and second in GROUPS[group])
-        return all(order(first, group) == order(second, group) for group in shared)
-
-    usable = (
-        kept
-        for count in range(len(TENSORS) + 1)
-        for kept in itertools.combinations(filter(is_matrix, (LHS, RHS, OUT)), count)
-        if all(itertools.starmap(agree, itertools.combinations(kept, 2)))
-    )
-    best = max(usable, key=lambda kept: sum(layout.nbytes[tensor] for tensor in kept))
-    return [tensor for tensor in TENSORS if tensor not in best]
-
-
-def roofline_seconds(layout: Layout, gpu: Gpu) -> tuple[float, float]:
-    """The least time that the bytes take, and that the flops take."""
-    return sum(layout.nbytes) / gpu.bandwidth, layout.flops / layout.arithmetic.rate(gpu)
-
-
-def xla_seconds(layout: Layout, gpu: Gpu) -> float:
-    """A matmul at the roofline, and a read and a write of each transposed tensor."""
-    copies = sum(
-        LAUNCH_SECONDS + 2 * layout.nbytes[tensor] / gpu.bandwidth for tensor in copied_by_xla(layout)
-    )
-    return LAUNCH_SECONDS + max(roofline_seconds(layout, gpu)) + copies

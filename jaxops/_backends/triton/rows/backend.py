@@ -11,9 +11,10 @@ from jaxops._core.devices import Gpu
 from jaxops._core.operation import Problem
 from jaxops._core.reductions import ADD, ARGMAX, ARGMIN, EXP, MAX, MIN, MUL, UPDATE
 from jaxops._ops.index.keys import MOST_ENTRIES
-from jaxops._ops.index.layout import layout_of
+from jaxops._ops.index.layout import Layout, layout_of
 from jaxops._ops.index.spec import Gather, Scatter
 
+UPDATES = 1  # among the operands
 # Under this, the two or three launches of a reduction cost more than XLA's atomics do.
 SMALLEST_BYTES = 4 << 20
 # From this width on, sorting the indices costs less than a second pass over the rows.
@@ -60,6 +61,11 @@ def scatter_tilings(problem: Problem[Scatter], gpu: Gpu) -> list[Tiles]:
     return [tiles for method in methods for tiles in run_tilings(layout, method, words, gpu)]
 
 
+def xla_combines_runs(layout: Layout) -> bool:
+    """On sorted indices it does so if a row fills over half a warp and a target has over two entries."""
+    return layout.width > 16 and layout.values.length > 2 * layout.space.count
+
+
 def _scatter_verdict(problem: Problem[Scatter], gpu: Gpu) -> Verdict:
     layout, method = layout_of(problem), _methods(problem)[0]
     row_bytes = layout.width * layout.itemsize
@@ -71,6 +77,10 @@ def _scatter_verdict(problem: Problem[Scatter], gpu: Gpu) -> Verdict:
         return ONLY_DETERMINISTIC
     if layout.values.length * row_bytes < SMALLEST_BYTES:
         return Verdict(False, f"under {SMALLEST_BYTES >> 20} MiB, launches cost more than atomics")
+    if _HAS_ATOMIC[problem.spec.reduction] and UPDATES in problem.computed:
+        return Verdict(False, "XLA computes the updates inside its scatter, where a kernel needs them stored")
+    if method == RUNS and _HAS_ATOMIC[problem.spec.reduction] and xla_combines_runs(layout):
+        return Verdict(False, "XLA too combines sorted rows in registers, and fuses with its neighbours")
     if method == RUNS:
         return Verdict(True, "sorted rows combine in registers, where XLA's atomics would collide")
     if method == SORTED_RUNS and row_bytes >= WIDE_ROW_BYTES:
