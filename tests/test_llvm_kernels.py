@@ -114,7 +114,9 @@ def check_random_kernel(random, vectors):
     with np.errstate(over="ignore"):
         expected = np.asarray(expected if dtypes[OUT] in COMPLEX else expected.real).astype(work.dtype(OUT))
     result = jax.ShapeDtypeStruct(expected.shape, expected.dtype)
-    for found in run_guarded(generate(tiles), processor, result, operands, random):
+    program = generate(tiles)
+    assert "alloca" not in str(program.module)  # XLA's threads have small stacks
+    for found in run_guarded(program, processor, result, operands, random):
         assert (found == expected).all(), f"{terms} {sizes} {dtypes}: {tiles}"
 
 
