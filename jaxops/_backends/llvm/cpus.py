@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 LINE_BYTES = 64
+PAGE_BYTES = 4096
 KIB = 1024
 # Shuffles within this many bytes are cheap on every CPU, and a load can fill any such part of a register.
 SHUFFLE_BYTES = 16

@@ -11,14 +11,13 @@ from llvmlite import ir
 
 from jaxops._backends.llvm import structs
 from jaxops._backends.llvm.code import WORD, Code, Int
-from jaxops._backends.llvm.cpus import LINE_BYTES
+from jaxops._backends.llvm.cpus import LINE_BYTES, PAGE_BYTES
 from jaxops._backends.llvm.structs import At
 
 MAX_BUFFERS = 16
 # A thread's scratch memory starts with this many zero bytes, and lasts for all the tasks that it takes.
 SCRATCH_HEADER_BYTES = LINE_BYTES
 BUCKETS = 1024
-PAGE_BYTES = 4096
 HUGE_PAGE_BYTES = 2**21
 MADV_HUGEPAGE = 14
 

@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from jaxops._backends.llvm.cpus import LINE_BYTES, Vectors, transposable
-from jaxops._backends.llvm.dense.footprint import contiguous, footprint, miss_rate, neighbours, piece_length
+from jaxops._backends.llvm.dense.footprint import footprint, miss_rate, neighbours, piece_length
 from jaxops._backends.llvm.dense.tiles import KEPT_BYTES, Blocks, Tiles, ceil_div
 from jaxops._backends.llvm.dense.work import LHS, OUT, RHS
 
@@ -18,38 +18,41 @@ IDLE_SHARE = 0.15
 class Weights(NamedTuple):
     """Cycles for each thing named, unless it is a share or a size. Fitted to timings of random plans."""
 
-    block: float = 49
-    tile: float = 5.6
-    term: float = 0.21
-    load: float = 0.32
-    moved_vector: float = 2.7
-    moved_piece: float = 0.78
-    shuffle: float = 0.25
-    loaded_piece: float = 0.78
+    block: float = 50
+    tile: float = 4.9
+    term: float = 0.19
+    load: float = 0.31
+    moved_vector: float = 2.4
+    moved_piece: float = 0.74
+    shuffle: float = 0.26
+    loaded_piece: float = 0.77
     stored_vector: float = 0.81
     stored_piece: float = 1.5
-    partial_vector: float = 0.8
+    partial_vector: float = 0.77
     reduction: float = 0.75
-    prefetch: float = 2.0
-    level2_line: float = 0.72
-    level2_run: float = 0.7
-    level3_line: float = 3.8
-    level3_run: float = 3.4
+    prefetch: float = 2.2
+    level2_line: float = 0.62
+    level2_run: float = 0.72
+    level3_line: float = 4.0
+    level3_run: float = 3.2
     cached_line: float = 2.1
-    cached_run: float = 2.5
-    memory_line: float = 9.4
-    memory_run: float = 17
-    scattered_line: float = 0.57
-    written_line: float = 27
-    written_run: float = 11
-    scattered_write: float = 0.57
-    level2_write: float = 2.1
-    streams: float = 28
-    written_streams: float = 42
-    unpacked_share: float = 1.1
-    prefetched_share: float = 0.16
-    overlap_share: float = 0.34
-    level1_share: float = 1.1
+    cached_run: float = 2.2
+    memory_line: float = 9.9
+    memory_run: float = 15
+    page: float = 60
+    written_page: float = 20
+    partial_line: float = 1
+    scattered_line: float = 0.67
+    written_line: float = 28
+    written_run: float = 8.7
+    scattered_write: float = 0.47
+    level2_write: float = 2.0
+    streams: float = 31
+    written_streams: float = 60
+    unpacked_share: float = 1.0
+    prefetched_share: float = 0.1
+    overlap_share: float = 0.33
+    level1_share: float = 0.96
     level2_share: float = 1.5
     level3_bytes: float = 26_000_000
 
@@ -158,7 +161,9 @@ class Estimate:
         busy = self.arithmetic * weights.overlap_share * (self.steps if is_result else 1)
         lost = miss_rate(whole.room + self.block_room, 2 * self.level2)
         exposed = weights.prefetched_share * plain + lost * whole.lines * weights.level3_line
-        return plain, exposed + streaming**2 / (streaming + busy) + whole.lines * weights.prefetch
+        # A prefetch waits for its page to be looked up, as a load does.
+        walks = whole.pages * far * (weights.written_page if is_result else weights.page)
+        return plain + walks, walks + exposed + streaming**2 / (streaming + busy) + whole.lines * weights.prefetch
 
     def _rereading(self, lines: float, runs: float, room: float) -> float:
         weights = self.weights
@@ -177,8 +182,8 @@ class Estimate:
         rereads = self.tiles * (1 - 1 / self.counts[other])
         panel = footprint(work, operand, self.tile_extents)
         room = footprint(work, operand, self._swept(between)).room if between else panel.room
-        packed_panel = contiguous(packed_bytes / self.counts["B"] / self.counts[own])
-        packed_room = packed_panel.room * math.prod([self.counts[group] for group in between])
+        panel_bytes = packed_bytes / self.counts["B"] / self.counts[own]
+        packed_room = panel_bytes * math.prod([self.counts[group] for group in between])
         others = (
             depth * self.tile[1 - operand] * size * (blocks.width if blocks.is_vector(1 - operand) else 1)
         )
@@ -201,7 +206,7 @@ class Estimate:
         packed += self._rereading(
             lines, 0, self.steps * self.block_room if repeats > 1 else packed_bytes + self.whole[operand].room
         )
-        packed += rereads * self._rereading(packed_panel.lines, 0, packed_room + others)
+        packed += rereads * self._rereading(panel_bytes / LINE_BYTES, 0, packed_room + others)
 
         extra_loads = (width // piece - 1) * is_vector + (work.itemsizes[operand] != size)
         direct = self.tiles * depth * self.tile[operand] * extra_loads * weights.loaded_piece
@@ -245,7 +250,7 @@ class Estimate:
         if blocks.steps > 1:
             lines = sums * width * size / LINE_BYTES
             cycles += self.steps * (
-                sums * weights.partial_vector + 2 * self._rereading(lines, 0, self.block_room)
+                sums * weights.partial_vector + 2 * weights.partial_line * self._rereading(lines, 0, self.block_room)
             )
             if self.splits > 1:
                 far = miss_rate(lines * LINE_BYTES * self.splits * blocks.result_blocks, weights.level3_bytes)

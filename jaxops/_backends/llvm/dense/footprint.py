@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxops._backends.llvm.cpus import LINE_BYTES
+from jaxops._backends.llvm.cpus import LINE_BYTES, PAGE_BYTES
 from jaxops._backends.llvm.dense.work import Work
 
 # Addresses this far apart share a set of the first cache.
@@ -16,18 +16,17 @@ class Footprint(NamedTuple):
     lines: float
     # The cache that it needs. Strides that are powers of two leave most of the sets unused.
     room: float
-
-
-def contiguous(nbytes: float, runs: int = 1) -> Footprint:
-    return Footprint(runs, nbytes / LINE_BYTES, nbytes)
+    pages: float
 
 
 def footprint(work: Work, tensor: int, extents: Sequence[float]) -> Footprint:
     itemsize, run, runs, spacing, span = work.itemsizes[tensor], 1.0, 1.0, WAY_BYTES, 1.0
+    pages = 1.0
     for at, stride in work.axes_of[tensor]:
         if (extent := extents[at]) == 1:
             continue
         span += (extent - 1) * stride
+        pages = min(pages * extent, 1 + (span - 1) * itemsize / PAGE_BYTES, pages * (1 + (extent - 1) * stride * itemsize / PAGE_BYTES))
         if runs == 1 and (stride == run or stride * itemsize <= LINE_BYTES):
             run = span
         else:
@@ -36,7 +35,7 @@ def footprint(work: Work, tensor: int, extents: Sequence[float]) -> Footprint:
     # A run may start part of the way through a line.
     nbytes = max(run * itemsize + LINE_BYTES - min(spacing, LINE_BYTES), LINE_BYTES)
     room = nbytes if runs == 1 else min(runs * max(nbytes, spacing), span * itemsize + LINE_BYTES)
-    return Footprint(runs, runs * nbytes / LINE_BYTES, room)
+    return Footprint(runs, runs * nbytes / LINE_BYTES, room, pages)
 
 
 def miss_rate(room: float, capacity: float) -> float:
