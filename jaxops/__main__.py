@@ -13,7 +13,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m jaxops",
         description="Check jaxops against NumPy or, given an equation, set it beside jnp.einsum.",
-        epilog='example: python -m jaxops "abcd,cm->abmd" a=64 b=64 c=32 d=64 m=16',
+        epilog='example: python -m jaxops "abcd,cm->dmba" a=64 b=64 c=32 d=64 m=16',
     )
     parser.add_argument("equation", nargs="?", help="an einsum equation, in quotes")
     parser.add_argument("sizes", nargs="*", metavar="LABEL=SIZE", help="one for each label")

@@ -252,7 +252,7 @@ ENTRY %main (x: bf16[8,4]) -> pred[8] {
 
 @pytest.mark.compiled
 def test_compile_only_sees_the_transpose_that_the_kernel_saves(tmp_path):
-    case = einsum_case("suite", "mode", "abcd,cm->abmd", {"a": 64, "b": 64, "c": 32, "d": 64, "m": 16})
+    case = einsum_case("suite", "mode", "abcd,cm->dmba", {"a": 64, "b": 64, "c": 32, "d": 64, "m": 16})
     row = compiled_row(case, "H100")
     assert row["failed"] == {}
     ours, theirs = row["compiled"]["jaxops"], row["compiled"]["jax"]

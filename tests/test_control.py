@@ -16,7 +16,7 @@ from jaxops._core import devices, dispatch
 from jaxops._core.options import Options, current_options
 from tests.backends import abstract, has_gpu
 
-mode_product = functools.partial(jaxops.einsum, "abcd,cm->abmd")
+mode_product = functools.partial(jaxops.einsum, "abcd,cm->dmba")
 LARGE = (abstract((64, 64, 32, 64)), abstract((32, 16)))
 ONES = np.ones((2, 2), "float32")
 
@@ -70,7 +70,7 @@ def test_explain_for_a_named_device(device, backend):
     record = jaxops.explain(mode_product, *LARGE, device=device)
     (operation,) = record.operations
     assert (operation.backend, operation.tiles is None) == (backend, backend == "xla")
-    assert all(text in str(record) for text in (operation.plan, operation.reason, 'einsum("abcd,cm->abmd")'))
+    assert all(text in str(record) for text in (operation.plan, operation.reason, 'einsum("abcd,cm->dmba")'))
 
 
 def test_explain_takes_static_arguments_and_refuses_unknown_devices():

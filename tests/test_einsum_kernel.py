@@ -52,10 +52,10 @@ def test_adjacent_labels_are_merged():
 
 
 BANDWIDTH_BOUND = [
-    ("abcd,cm->abmd", "a=128 b=128 c=64 d=128 m=32"),
+    ("abcd,cm->dmba", "a=128 b=128 c=64 d=128 m=32"),
     ("xky,nk->nyx", "x=320 y=320 k=320 n=24"),  # two stride-1 labels among the rows
     ("pkqr,sktu->utrqsp", "p=24 q=20 r=24 s=20 t=20 u=24 k=24"),  # three different stride-1 labels
-    ("ikb,kjb->ijb", "i=32 j=32 k=32 b=16384"),  # the batch label has stride 1
+    ("kilb,kljb->jib", "i=32 j=32 k=4 l=8 b=16384"),  # the batch label has stride 1
 ]
 
 
@@ -154,8 +154,9 @@ def test_precision_decides_on_tensor_cores():
 def test_offsets_are_wide_only_past_2_to_the_31():
     def is_wide(rows):
         call = call_of("abc,bm->amc", f"a={rows} b=64 c=1024 m=16", jnp.bfloat16)
-        assert min(sector_use(*call).values()) >= 0.8  # runs the last programs, with addresses checked
-        return "shl.b64" in cross_compile(*call).kernels[0].ptx.split("wgmma")[0]
+        with jaxops.options(backend="triton"):
+            assert min(sector_use(*call).values()) >= 0.8  # runs the last programs, with addresses checked
+            return "shl.b64" in cross_compile(*call).kernels[0].ptx.split("wgmma")[0]
 
     assert is_wide(2**15 + 1) and not is_wide(2**14)
 

@@ -66,14 +66,15 @@ def test_runs_cross_three_launches_and_several_column_blocks(triton, rng):
 
 @pytest.mark.parametrize("reduction", [name for name in REDUCTIONS if name != "mean"])
 @pytest.mark.parametrize("rows", [4, 400])
-def test_the_xla_lowering_for_a_t4_is_right_and_has_no_colliding_float_writes(
+def test_the_xla_lowering_for_a_gpu_is_right_and_has_no_colliding_float_writes(
     rng, monkeypatch, reduction, rows
 ):
     monkeypatch.setattr("jaxops._backends.xla.ordered_scatter.CHUNK_ELEMENTS", 64)
     x, indices, updates = normal(rng, (2, rows, 3)), rng.integers(0, 5, (2, 23)), normal(rng, (2, 23, 3))
     settings = {"reduction": reduction, "deterministic": True, "wrap_negative_indices": False}
     write = jax.vmap(functools.partial(jaxops.scatter, **settings))
-    (site,) = sites(*trace(write, (x, indices, updates)), named_target("T4"))
+    with jaxops.options(backend="xla"):
+        (site,) = sites(*trace(write, (x, indices, updates)), named_target("T4"))
     lowering = jax.jit(implementation(site.operation, site.decision.problem, site.decision.choice, False))
     expected = [write_at(a, take_positions(a, i), u, reduction) for a, i, u in zip(x, indices, updates)]
     assert_close(lowering(x, updates, indices), np.stack(expected))
@@ -166,7 +167,9 @@ def test_a_donated_array_is_updated_in_place():
     [
         (lambda rows, ids: jaxops.gather(rows, ids), "xla"),
         (segment("sum", 9), "xla"),
-        (segment("sum", 9, indices_are_sorted=True), "triton"),
+        (segment("sum", 9, indices_are_sorted=True), "xla"),
+        (segment("sum", 2**21, indices_are_sorted=True), "triton"),
+        (lambda rows, ids: jaxops.segment_sum(2 * rows, ids, 2**21, indices_are_sorted=True), "xla"),
         (segment("sum", 9, deterministic=True), "triton"),
         (segment("logsumexp", 9), "triton"),
     ],

@@ -76,7 +76,7 @@ def test_compiled_at_full_size(name, gpu, deterministic):
 )
 def test_matrix_work_fits_smaller_gpus(gpu, dtype, precision):
     example = abstract_example(*EXAMPLES["experts"], FULL_SIZE["experts"][0] | {"i": 520}, dtype)
-    with jax.default_matmul_precision(precision):
+    with jax.default_matmul_precision(precision), jaxops.options(backend="triton"):
         kernels = cross_compile(
             example.value_and_gradients, example.indices, example.data, abstract((8192, 512), dtype), gpu=gpu
         ).kernels
@@ -87,8 +87,20 @@ def test_matrix_work_fits_smaller_gpus(gpu, dtype, precision):
 @pytest.mark.compiled
 def test_matrix_work_on_unaligned_rows_does_not_spill():
     example = abstract_example(*EXAMPLES["experts"], FULL_SIZE["experts"][0] | {"i": 515}, "bfloat16")
-    kernels = cross_compile(example.ours, example.indices, example.data).kernels
+    with jaxops.options(backend="triton"):
+        kernels = cross_compile(example.ours, example.indices, example.data).kernels
     assert [(kernel.uses_tensor_cores, kernel.spilled_bytes) for kernel in kernels] == [(True, 0)]
+
+
+@pytest.mark.parametrize(
+    ("depth", "dtype", "precision", "reason"),
+    [(515, "bfloat16", "default", "2 bytes at a time"), (512, "float32", "highest", "no tensor cores")],
+)
+def test_auto_leaves_slow_matrix_work_to_xla(depth, dtype, precision, reason):
+    example = abstract_example(*EXAMPLES["experts"], FULL_SIZE["experts"][0] | {"i": depth}, dtype)
+    with jax.default_matmul_precision(precision):
+        (step,) = jaxops.explain(example.ours, example.indices, example.data, device="H100").operations
+    assert step.backend == "xla" and reason in step.reason
 
 
 @pytest.mark.compiled

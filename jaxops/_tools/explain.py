@@ -148,7 +148,7 @@ def explain(fn: Callable[..., Any], *args: Any, device: Any = None) -> Explanati
     `device` is a `jax.Device`, or a name such as "H100" or "cpu" that this machine need not have.
 
     >>> x, w = jax.ShapeDtypeStruct((64, 64, 32, 64), "float32"), jnp.ones((32, 16))
-    >>> record = jaxops.explain(lambda x, w: jaxops.einsum("abcd,cm->abmd", x, w), x, w, device="H100")
+    >>> record = jaxops.explain(lambda x, w: jaxops.einsum("abcd,cm->dmba", x, w), x, w, device="H100")
     >>> record.operations[0].backend
     'triton'
     """

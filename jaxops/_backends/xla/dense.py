@@ -1,5 +1,6 @@
 """A contraction in jax.lax."""
 
+import itertools
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxops._core.arrays import accumulator_dtype, align
+from jaxops._core.labels import Term
 from jaxops._core.operation import Problem
 from jaxops._ops.dense.epilogue import apply_epilogue
 from jaxops._ops.dense.spec import Contraction
@@ -25,8 +27,15 @@ def _product_dtype(dtype: np.dtype, factors: set[np.dtype]) -> np.dtype:
     return dtype
 
 
-def _is_fixed_on_gpu(problem: Problem[Contraction]) -> bool:
-    return problem.platform == "cuda" and all(isinstance(size, int) for size in problem.sizes.values())
+def _foldable_operand(problem: Problem[Contraction]) -> Term | None:
+    """The larger operand's labels, if a GPU's matmul can read it where it lies."""
+    spec, sizes = problem.spec, problem.sizes
+    if problem.platform != "cuda" or not all(isinstance(size, int) for size in sizes.values()):
+        return None
+    larger = spec.rhs if problem.operands[1].size > problem.operands[0].size else spec.lhs
+    runs = [kept for kept, _ in itertools.groupby(x in spec.output for x in larger if sizes[x] > 1)]
+    has_batch = any(sizes[x] > 1 for x in {*spec.lhs} & {*spec.rhs} & {*spec.output})
+    return larger if runs.count(False) == 1 and not has_batch else None
 
 
 def contract(problem: Problem[Contraction], *operands: jax.Array) -> jax.Array:
@@ -34,16 +43,16 @@ def contract(problem: Problem[Contraction], *operands: jax.Array) -> jax.Array:
     lhs, rhs, *epilogue = spec.unpack(operands)
     batch = [label for label in spec.output if label in spec.lhs and label in spec.rhs]
     summed = sorted(set(spec.lhs) - set(spec.output))
-    if _is_fixed_on_gpu(problem):  # where the operands' orders differ, the smaller is transposed
-        summed.sort(key=(spec.rhs if rhs.size > lhs.size else spec.lhs).index)
+    if foldable := _foldable_operand(problem):
+        summed.sort(key=foldable.index)
 
     def product_term(*terms: Any) -> tuple[str, ...]:
         return (*batch, *(label for term in terms for label in term if label not in (*batch, *summed)))
 
     terms = (spec.lhs, spec.rhs)
     swaps = product_term(*terms) != spec.output  # the other order may need no transpose
-    if swaps and product_term(*terms[::-1]) != spec.output and _is_fixed_on_gpu(problem):
-        swaps = rhs.size > lhs.size  # XLA folds more transposes into the left operand
+    if swaps and foldable and product_term(*terms[::-1]) != spec.output:
+        swaps = foldable == spec.rhs  # XLA folds a transpose into the left operand only
     if swaps:
         lhs, rhs, terms = rhs, lhs, terms[::-1]
     summed_axes, batch_axes = (

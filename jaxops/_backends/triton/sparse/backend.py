@@ -80,15 +80,31 @@ def _tilings(problem: Problem[Sparse], gpu: Gpu) -> list[Any]:
     return [tiles for method in methods for tiles in tiling.run_tilings(layout, places, method, words, gpu)]
 
 
+def _grouped_verdict(layout: GroupedLayout) -> Verdict:
+    spec, axes = layout.problem.spec, layout.axes
+    if axes.size((*spec.entries, *spec.window)) <= CHUNK_ELEMENTS:
+        return Verdict(False, "so few products cost less than sorting the rows by their matrix")
+    assert isinstance(layout.arithmetic, Arithmetic)
+    widths = (
+        tiling.load_bytes(axes, spec.tensors[at], dtype.itemsize)
+        for at, dtype in zip(layout.factors, layout.factor_dtypes)
+    )
+    # XLA's repeatable sum costs more than a slow kernel does.
+    if not (_must_repeat(layout.problem) and spec.scatters):
+        if not layout.arithmetic.on_tensor_cores:
+            return Verdict(False, "at this precision the kernel has no tensor cores, and XLA has cuBLAS")
+        if min(widths) < 4:
+            return Verdict(False, "its rows are not aligned, so the kernel would load 2 bytes at a time")
+    return Verdict(True, "rows that share a matrix go through tensor cores, with no copy of them")
+
+
 def _verdict(problem: Problem[Sparse], gpu: Gpu) -> Verdict:
     spec = problem.spec
     sizes = spec.sizes(problem.operands)
     if is_turing(gpu) and not (_must_repeat(problem) and spec.scatters):
         return ONLY_DETERMINISTIC
-    if _grouped_layout(problem) and volume((*spec.entries, *spec.window), sizes) <= CHUNK_ELEMENTS:
-        return Verdict(False, "so few products cost less than sorting the rows by their matrix")
-    if _grouped_layout(problem):
-        return Verdict(True, "rows that share a matrix go through tensor cores, with no copy of them")
+    if grouped := _grouped_layout(problem):
+        return _grouped_verdict(grouped)
     method = _tilings(problem, gpu)[0].method
     if method == STORES:
         if spec.pools and gathered_elements(spec, sizes) * spec.dtype.itemsize >= SMALLEST_BYTES:

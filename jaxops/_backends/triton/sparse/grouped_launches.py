@@ -79,9 +79,14 @@ class GroupedLayout:
         return [at for at in range(self.output) if at not in main]
 
     @property
-    def factor_dtypes(self) -> list[np.dtype]:
+    def factors(self) -> tuple[int, int]:
+        """The two tensors that meet on the tensor cores."""
         other = self.grouping.right if self.grouping.matrix == self.output else self.grouping.matrix
-        return [self.problem.dtypes[at] for at in (self.grouping.left, other)]
+        return self.grouping.left, other
+
+    @property
+    def factor_dtypes(self) -> list[np.dtype]:
+        return [self.problem.dtypes[at] for at in self.factors]
 
     @property
     def arithmetic(self) -> Arithmetic | str:

@@ -1,5 +1,6 @@
 """How a contraction with indices is cut into programs."""
 
+import math
 from typing import NamedTuple
 
 from jaxops._backends.triton.dense.tiles import VECTOR_BYTES
@@ -72,10 +73,11 @@ def run_tilings(
     return [ProductTiles(cut, depth) for cut in cuts]
 
 
-def _moves_in_vectors(axes: Axes, term: Term, itemsize: int) -> bool:
-    """Whether a tile of the tensor lies in aligned runs of memory, so that one address serves a vector."""
+def load_bytes(axes: Axes, term: Term, itemsize: int) -> int:
+    """What one address serves: more than an element where a tile lies in aligned runs of memory."""
     innermost = next(label for label in reversed(term) if axes.sizes[label] > 1)
-    return innermost in (*axes.depth, *axes.column) and axes.sizes[innermost] * itemsize % VECTOR_BYTES == 0
+    is_run = innermost in (*axes.depth, *axes.column)
+    return math.gcd(axes.sizes[innermost] * itemsize, VECTOR_BYTES) if is_run else itemsize
 
 
 def grouped_tilings(
@@ -85,7 +87,7 @@ def grouped_tilings(
     length, depth, width, batch = map(axes.size, (axes.row, axes.depth, axes.column, axes.batch))
     terms = (axes.spec.tensors[at] for at in (grouping.left, grouping.matrix, grouping.right))
     # Large tiles outgrow the registers if each element has its own address, or each product several steps.
-    is_lean = all(_moves_in_vectors(axes, term, itemsize) for term in terms) and (
+    is_lean = all(load_bytes(axes, term, itemsize) == VECTOR_BYTES for term in terms) and (
         arithmetic.dtype.itemsize == 2 or arithmetic.mode == "tf32"
     )
     side = 128 if is_lean else 64 if arithmetic.on_tensor_cores else 32
