@@ -15,6 +15,10 @@ from jaxops._tools.explain import target_of
 
 # Relative to the largest expected magnitude: a few roundings of each dtype.
 TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 1e-5, "complex64": 1e-5}
+# The backends that serve every operation, every dense contraction, and whatever is aligned and wide.
+GENERAL = ("xla", "triton")
+DENSE = GENERAL
+ALIGNED = (*GENERAL, "pallas")
 _CALLS = {"triton": "triton_kernel_call", "pallas": "mosaic_gpu"}
 
 
@@ -44,23 +48,15 @@ class Backend:
     def options(self, **more):
         return jaxops.options(backend=self.name, interpret=self.interpreted, **more)
 
-    def run(self, fn, *args, precision="highest", **options):
-        """Pallas serves aligned cases only, so a test that it declines is skipped."""
-        try:
-            return self.insist(fn, *args, precision=precision, **options)
-        except ValueError as refusal:
-            if str(refusal).startswith('backend="pallas" cannot run'):
-                pytest.skip("Pallas declines it")
-            raise
-
-    def insist(self, fn, *args, precision="highest", **options):
+    def run(self, fn, *args, precision="highest", reaches_kernel=True, **options):
+        """`reaches_kernel` is False where there is no primitive, or only empty arrays. That is checked."""
         with self.options(**options), jax.default_matmul_precision(precision):
             jitted = jax.jit(fn)
-            used = {op.backend for op in jaxops.explain(jitted, *args).operations if "empty" not in op.reason}
-            assert used <= {self.name}
+            used = {op.backend for op in jaxops.explain(jitted, *args).operations}
+            assert self.name in used if reaches_kernel else used <= {"xla"}
             lowered = jitted.lower(*args)
             marker = "callback" if self.interpreted else _CALLS.get(self.name)
-            assert marker is None or not used or marker in lowered.as_text()
+            assert marker is None or not reaches_kernel or marker in lowered.as_text()
             return jax.block_until_ready(lowered.compile()(*args))
 
 

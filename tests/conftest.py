@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -11,12 +12,22 @@ import numpy as np
 import pytest
 
 from benchmarks import cross_compile
-from tests.backends import Backend
+from tests import sampling
+from tests.backends import GENERAL, Backend, has_gpu
 
 jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    meanings = "; ".join(f"{name}: {meaning}" for name, meaning in sampling.CHOICES.items())
+    parser.addoption("--cases", choices=sampling.CHOICES, help=meanings)
+
+
+def pytest_collection_modifyitems(config, items):
+    dropped = set(sampling.left_out(items, config.getoption("cases")))
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
     for item in items:
         if {"backend", "triton", "pallas"} & set(item.fixturenames):
             item.add_marker(pytest.mark.values)
@@ -24,7 +35,31 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs jax-triton and JAX's CUDA plugin"))
 
 
-@pytest.fixture(params=["xla", "triton", "pallas"])
+def pytest_collection_finish():
+    # JAX's caches hold millions of objects, which every full collection would walk.
+    gc.freeze()
+    gc.set_threshold(50_000, 50, 100)
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # else Triton reports leaks at exit
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        mark = metafunc.definition.get_closest_marker("backends")
+        metafunc.parametrize("backend", mark.args if mark else GENERAL, indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def quick_compiles(request, monkeypatch):
+    """Compiling takes most of a small test's time. Code that is made for a GPU is optimised as usual."""
+    is_for_gpu = request.node.get_closest_marker("compiled") or has_gpu(0)
+    jax.config.update("jax_disable_most_optimizations", not is_for_gpu)
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(not is_for_gpu))  # for child processes
+
+
+@pytest.fixture
 def backend(request):
     return Backend.or_skip(request.param)
 

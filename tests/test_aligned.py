@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.backends import assert_close, normal, operands_of, widened
+from tests.backends import ALIGNED, assert_close, normal, operands_of, widened
 from tests.test_einsum_kernel import sized
 
+pytestmark = pytest.mark.backends(*ALIGNED)
 # TF32 keeps as many bits as float16.
 TF32 = 2e-3
 
@@ -26,6 +27,7 @@ def random_aligned_contraction(rng):
     return "{},{}->{}".format(*terms), sizes
 
 
+@pytest.mark.sample(triton=2, pallas=2)
 @pytest.mark.parametrize(
     ("equation", "sizes", "dtype"),
     [
@@ -37,10 +39,11 @@ def random_aligned_contraction(rng):
 )
 def test_contractions(backend, rng, equation, sizes, dtype):
     operands = operands_of(rng, equation, sized(sizes), dtype)
-    found = backend.insist(functools.partial(jaxops.einsum, equation), *operands, precision="default")
+    found = backend.run(functools.partial(jaxops.einsum, equation), *operands, precision="default")
     assert_close(found, np.einsum(equation, *map(widened, operands)), TF32 if dtype == "float32" else None)
 
 
+@pytest.mark.sample(triton=1, pallas=1)
 @pytest.mark.parametrize("seed", range(6))
 def test_random_contractions(backend, seed):
     rng = np.random.default_rng(seed)
@@ -49,22 +52,23 @@ def test_random_contractions(backend, seed):
     einsum = functools.partial(jaxops.einsum, equation, preferred_element_type="float32")
     expected = np.einsum(equation, *map(widened, operands), optimize=True)
     assert_close(
-        backend.insist(einsum, *operands, precision="default"), expected, TF32 if seed % 3 == 2 else None
+        backend.run(einsum, *operands, precision="default"), expected, TF32 if seed % 3 == 2 else None
     )
 
 
+@pytest.mark.sample(triton=2, pallas=2)
 @pytest.mark.parametrize("shape", [(), (80,), (72, 1), (2, 1, 1), (2, 72, 80)])
 def test_the_epilogue(backend, rng, shape):
     a, b, c = (normal(rng, each, "bfloat16") for each in ((72, 2, 32), (2, 32, 80), shape))
     einsum = functools.partial(jaxops.einsum, "mbk,bkn->bmn", beta=-3)
-    found = backend.insist(lambda a, b, c, alpha: einsum(a, b, alpha=alpha, addend=c), a, b, c, 0.5)
+    found = backend.run(lambda a, b, c, alpha: einsum(a, b, alpha=alpha, addend=c), a, b, c, 0.5)
     assert_close(found, 0.5 * np.einsum("mbk,bkn->bmn", widened(a), widened(b)) - 3 * widened(c))
 
 
 def test_contraction_under_vmap_and_grad(backend, rng):
     q, k, seed = (normal(rng, shape, "float16") for shape in ((48, 2, 32), (64, 32), (2, 48, 64)))
     scores = jax.vmap(functools.partial(jaxops.einsum, "qd,kd->qk"), (1, None))
-    found = backend.insist(jax.grad(lambda q, k: (scores(q, k) * seed).sum(), (0, 1)), q, k)
+    found = backend.run(jax.grad(lambda q, k: (scores(q, k) * seed).sum(), (0, 1)), q, k)
     q, k, seed = map(widened, (q, k, seed))
     assert_close(found, (np.einsum("hqk,kd->qhd", seed, k), np.einsum("hqk,qhd->kd", seed, q)))
 
@@ -75,7 +79,7 @@ def test_contraction_under_vmap_and_grad(backend, rng):
 )
 def test_gather_rows(backend, rng, count, width, dtype, mode):
     x, indices = normal(rng, (20, width), dtype), rng.integers(-24, 24, count)
-    found = backend.insist(lambda x, i: jaxops.gather(x, i, mode=mode, fill_value=7), x, indices)
+    found = backend.run(lambda x, i: jaxops.gather(x, i, mode=mode, fill_value=7), x, indices)
     wrapped = np.where(indices < 0, indices + 20, indices)
     expected = x[wrapped.clip(0, 19)]
     expected[(wrapped != wrapped.clip(0, 19)) & (mode == "fill")] = 7
@@ -93,19 +97,19 @@ def test_scatter_rows(backend, rng, reduction, dtype, targets):
     expected = widened(x)
     for index, row in zip(indices[indices < 60], updates[indices < 60]):
         expected[index] = row + expected[index] * (reduction == "add")
-    assert_close(backend.insist(scatter, x, indices, updates), expected)
+    assert_close(backend.run(scatter, x, indices, updates), expected)
 
 
 def test_rows_behind_slices_and_batches(backend, rng):
     x, indices = normal(rng, (5, 3, 6, 2, 32)), rng.integers(0, 5, (3, 4))
     read = jax.vmap(lambda x, i: jaxops.getitem(x, (i, slice(None, None, -2))), (1, 0))
     expected = np.stack([x[:, batch][indices[batch], ::-2] for batch in range(3)])
-    np.testing.assert_array_equal(backend.insist(read, x, indices), expected)
+    np.testing.assert_array_equal(backend.run(read, x, indices), expected)
 
 
 def test_a_row_read_many_times_has_the_whole_gradient(backend):
     table, indices = jnp.zeros((2, 128), "bfloat16"), np.ones(300, int)
-    found = backend.insist(jax.grad(lambda x: jaxops.gather(x, indices).sum()), table)
+    found = backend.run(jax.grad(lambda x: jaxops.gather(x, indices).sum()), table)
     np.testing.assert_array_equal(found, np.broadcast_to([[0], [300]], (2, 128)))
 
 
@@ -117,5 +121,5 @@ def test_the_gradient_of_a_write(backend, rng):
         np.array([4, 1]),
     )
     write = functools.partial(jaxops.scatter, unique_indices=True)
-    found = backend.insist(jax.grad(lambda x, u: (write(x, indices, u) * seed).sum(), (0, 1)), x, updates)
+    found = backend.run(jax.grad(lambda x, u: (write(x, indices, u) * seed).sum(), (0, 1)), x, updates)
     assert_close(found, (np.where(np.isin(np.arange(6), indices)[:, None], 0, seed), seed[indices]))

@@ -63,13 +63,13 @@ def test_a_named_backend_needs_a_gpu_or_the_interpreter():
 
 
 @pytest.mark.parametrize(
-    ("device", "backend"),
+    ("device", "expected"),
     [("H100", "triton"), ("a100", "triton"), ("Tesla T4", "xla"), ("cpu", "xla"), ("tpu", "xla")],
 )
-def test_explain_for_a_named_device(device, backend):
+def test_explain_for_a_named_device(device, expected):
     record = jaxops.explain(mode_product, *LARGE, device=device)
     (operation,) = record.operations
-    assert (operation.backend, operation.tiles is None) == (backend, backend == "xla")
+    assert (operation.backend, operation.tiles is None) == (expected, expected == "xla")
     assert all(text in str(record) for text in (operation.plan, operation.reason, 'einsum("abcd,cm->abmd")'))
 
 

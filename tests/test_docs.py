@@ -58,4 +58,12 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_names_everything_public():
     reference = (ROOT / "docs/api.md").read_text("utf-8")
-    assert [name for name in jaxops.__all__ if not re.search(rf"\b{name}\b", reference)] == []
+    signatures = "\n".join(re.findall(r"```text\n(.*?)```", reference, re.DOTALL))
+    prose = re.sub(r"```.*?```", "", reference, flags=re.DOTALL)
+    mentions = {*re.findall(r"`(\w+)[(`]", prose), *re.findall(r"^(\w+)\(", signatures, re.MULTILINE)}
+    # A function is named with its arguments, and a class or a member of a family by itself.
+    with_arguments = set(re.findall(r"(?:`|^)(\w+)\(", f"{prose}\n{signatures}", re.MULTILINE))
+    is_bare = re.compile(r"[A-Z]|segment_|dots_saveable").match
+    assert [
+        name for name in jaxops.__all__ if name not in (mentions if is_bare(name) else with_arguments)
+    ] == []

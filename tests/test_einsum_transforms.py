@@ -5,7 +5,9 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
-from tests.backends import assert_close, normal, operands_of
+from tests.backends import DENSE, assert_close, normal, operands_of
+
+pytestmark = pytest.mark.backends(*DENSE)
 
 
 def scaled_by_jnp(equation, a, b, alpha, addend, beta):
@@ -49,12 +51,14 @@ EQUATION, SHAPES = "bji,jkb->kbi", [(2, 3, 4), (3, 5, 2), (), (2, 1), ()]
 OURS, THEIRS = (functools.partial(f, EQUATION) for f in (scaled_by_jaxops, scaled_by_jnp))
 
 
+@pytest.mark.sample(triton=4)
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transformations_agree_with_jnp(backend, rng, name):
     args = [normal(rng, shape) for shape in SHAPES]
     assert_close(backend.run(TRANSFORMS[name](OURS), *args), jax.jit(TRANSFORMS[name](THEIRS))(*args))
 
 
+@pytest.mark.sample(5)
 @pytest.mark.parametrize("complex_at", [ALL, (0,), (1,), (2,), (3,)])
 @pytest.mark.parametrize("conj", [False, True])
 def test_complex_gradients(rng, complex_at, conj):
@@ -93,7 +97,7 @@ def test_gradients_through_every_kind_of_step(backend, rng, equation):
     ours, theirs = (
         jax.grad(loss(lambda xs, m=m: m.einsum(equation, *xs, precision="highest"))) for m in (jaxops, jnp)
     )
-    assert_close(backend.run(ours, operands), theirs(operands))
+    assert_close(backend.run(ours, operands, reaches_kernel=len(operands) > 1), theirs(operands))
 
 
 def test_gradients_keep_their_operands_dtypes(backend, rng):

@@ -7,7 +7,9 @@ import opt_einsum
 import pytest
 
 import jaxops
-from tests.backends import assert_close, normal, operands_of, shapes_of, widened
+from tests.backends import DENSE, assert_close, normal, operands_of, shapes_of, widened
+
+pytestmark = pytest.mark.backends(*DENSE)
 
 GRAMMAR = [
     ("ij,jk", [(3, 4), (4, 5)]),
@@ -35,10 +37,16 @@ GRAMMAR = [
 ]
 
 
+def multiplies(operands):
+    return len(operands) > 1 and all(operand.size for operand in operands)
+
+
 @pytest.mark.parametrize(("equation", "shapes"), GRAMMAR)
 def test_grammar(backend, rng, equation, shapes):
     operands = [normal(rng, shape) for shape in shapes]
-    found = backend.run(functools.partial(jaxops.einsum, equation), *operands)
+    found = backend.run(
+        functools.partial(jaxops.einsum, equation), *operands, reaches_kernel=multiplies(operands)
+    )
     assert_close(found, np.einsum(equation, *map(widened, operands)))
 
 
@@ -64,12 +72,15 @@ def random_equation(rng, operands, extents):
     return f"{','.join(terms)}->{output}", {label: int(rng.choice(extents)) for label in labels}
 
 
+@pytest.mark.sample(triton=10)
 @pytest.mark.parametrize("seed", range(30))
 def test_random_equations(backend, seed):
     rng = np.random.default_rng(seed)
     equation, sizes = random_equation(rng, rng.integers(1, 5), [1, 2, 3, 4, 5])
     operands = operands_of(rng, equation, sizes)
-    found = backend.run(functools.partial(jaxops.einsum, equation), *operands)
+    found = backend.run(
+        functools.partial(jaxops.einsum, equation), *operands, reaches_kernel=multiplies(operands)
+    )
     assert_close(found, np.einsum(equation, *map(widened, operands)))
 
 
@@ -85,6 +96,7 @@ def random_contraction(rng, choices=((1, 1), (9,), (17,), (3, 5), (4, 6), (8, 2)
     return "{},{}->{}".format(*("".join(rng.permutation(term)) for term in terms)), sizes
 
 
+@pytest.mark.sample(16)
 @pytest.mark.parametrize("seed", range(32))
 def test_random_layouts(backend, x64, seed):
     rng = np.random.default_rng(seed)
@@ -181,6 +193,7 @@ def test_small_integers_widen_before_they_are_summed():
     assert jaxops.einsum("ij,jk->", hundreds, hundreds.T, preferred_element_type="int32") == 360_000
 
 
+@pytest.mark.sample(triton=2)
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("equation", ["i,i->", "i->", "ai,ib->ab"])
 def test_16_bit_floats_accumulate_in_float32(backend, dtype, equation):
@@ -188,9 +201,13 @@ def test_16_bit_floats_accumulate_in_float32(backend, dtype, equation):
         np.ones([{"i": 4096}.get(x, 8) for x in term], jnp.dtype(dtype))
         for term in equation.split("->")[0].split(",")
     ]
-    assert np.all(backend.run(functools.partial(jaxops.einsum, equation), *ones) == 4096)
+    assert np.all(
+        backend.run(functools.partial(jaxops.einsum, equation), *ones, reaches_kernel=multiplies(ones))
+        == 4096
+    )
 
 
+@pytest.mark.sample(triton=4)
 @pytest.mark.parametrize("addend_shape", [(), (9,), (5, 1, 1), (5, 17, 9)])
 @pytest.mark.parametrize("summed", [3, 20, 2100])
 def test_alpha_beta_and_addend(backend, rng, addend_shape, summed):
@@ -211,7 +228,12 @@ def test_alpha_applies_before_rounding(backend):
 def test_a_literal_zero_beta_ignores_the_addend(backend, equation, zero):
     operands = [np.eye(2, dtype="float32")] * (equation.count(",") + 1)
     nans = np.full((2, 2), np.nan, "float32")
-    found = backend.run(lambda c, *x: jaxops.einsum(equation, *x, addend=c, beta=zero), nans, *operands)
+    found = backend.run(
+        lambda c, *x: jaxops.einsum(equation, *x, addend=c, beta=zero),
+        nans,
+        *operands,
+        reaches_kernel=multiplies(operands),
+    )
     np.testing.assert_array_equal(found, np.eye(2))
 
 
@@ -233,6 +255,7 @@ def test_conj(rng, conj):
     assert_close(jaxops.einsum("ij,jk", *operands, conj=conj, precision="highest"), a @ b)
 
 
+@pytest.mark.sample(triton=5)
 @pytest.mark.parametrize(
     "shapes",
     [((4,), (4,)), ((4,), (2, 4, 3)), ((2, 3, 4), (4,)), ((2, 1, 3, 4), (5, 4, 2)), ((3, 4), (2, 4, 5))],
@@ -258,6 +281,8 @@ def test_interleaved_labels_keep_their_identity_and_order(labels, shape):
 )
 def test_alpha_scales_a_sum_before_it_is_rounded(backend, equation, alpha):
     operands = [np.full(shape, 100, np.float16) for shape in shapes_of(equation, {"i": 2, "j": 1000})]
-    found = backend.run(lambda *xs: jaxops.einsum(equation, *xs, alpha=alpha), *operands)
+    found = backend.run(
+        lambda *xs: jaxops.einsum(equation, *xs, alpha=alpha), *operands, reaches_kernel=multiplies(operands)
+    )
     totals = np.einsum(equation.replace("->ii", "->i"), *map(np.float64, operands))
     assert_close(found, alpha * (np.diag(totals) if equation.endswith("ii") else totals), 2e-3)

@@ -92,6 +92,7 @@ def gather_gradient(table, ids, rows):
     return jax.vjp(lambda table: jaxops.gather(table, ids, deterministic=True), table)[1](rows)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.compiled
 @pytest.mark.parametrize("gpu", ["H100", "T4"])
 @pytest.mark.parametrize(
@@ -115,6 +116,7 @@ ROW_KERNELS = {
 }
 
 
+@pytest.mark.sample(7)
 @pytest.mark.compiled
 @pytest.mark.parametrize(("dtype", "width"), [("float32", 100), ("bfloat16", 4096)])
 @pytest.mark.parametrize("name", ROW_KERNELS)
@@ -129,6 +131,7 @@ def test_row_kernels_use_16_byte_accesses_and_do_not_spill(name, dtype, width):
         assert all(16 in kernel.store_widths for kernel in kernels)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.compiled
 @pytest.mark.parametrize("dtype", ["int8", "uint32", "int64", "float64", "bool"])
 def test_narrow_rows_of_other_dtypes_compile(x64, dtype):
@@ -139,17 +142,25 @@ def test_narrow_rows_of_other_dtypes_compile(x64, dtype):
     assert len(kernels) >= 4 and not any(kernel.spilled_bytes for kernel in kernels)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.compiled
 @pytest.mark.parametrize("name", ["gather", "atomic add", "sorted"])
 def test_over_2_to_the_31_elements(name):
     from benchmarks.sectors import sector_use
 
-    args = abstract((2**24 + 8, 128)), abstract((2**24 + 8,), "int32"), abstract((2**24 + 8, 128))
+    def arguments(rows):
+        return abstract((rows, 128)), abstract((rows,), "int32"), abstract((rows, 128))
+
+    def has_wide_offsets(rows):
+        """Any kernel widens its offsets to bytes. Here a row's number is scaled to elements in 64 bits."""
+        ptx = cross_compile(ROW_KERNELS[name], *arguments(rows)).kernels[0].ptx
+        return bool(re.search(r"shl\.b64\s[^;]*, (7|9);|(mul|mad)\.wide\.[su]32\s[^;]*, (128|512)[,;]", ptx))
+
     with jaxops.options(backend="triton"):
-        assert re.search(
-            r"(shl\.b64|mul\.wide\.[su]32|mad\.wide)", cross_compile(ROW_KERNELS[name], *args).kernels[0].ptx
-        )
-        assert sector_use(ROW_KERNELS[name], *args)  # runs the last programs, with addresses checked
+        assert has_wide_offsets(2**24 + 8) and not has_wide_offsets(1000)
+        assert sector_use(
+            ROW_KERNELS[name], *arguments(2**24 + 8)
+        )  # runs the last programs, with addresses checked
 
 
 @pytest.mark.compiled
@@ -162,7 +173,7 @@ def test_a_donated_array_is_updated_in_place():
 
 
 @pytest.mark.parametrize(
-    ("call", "backend"),
+    ("call", "expected"),
     [
         (lambda rows, ids: jaxops.gather(rows, ids), "xla"),
         (segment("sum", 9), "xla"),
@@ -171,5 +182,5 @@ def test_a_donated_array_is_updated_in_place():
         (segment("logsumexp", 9), "triton"),
     ],
 )
-def test_what_auto_takes(call, backend):
-    assert [op.backend for op in jaxops.explain(call, ROWS, IDS, device="H100").operations] == [backend]
+def test_what_auto_takes(call, expected):
+    assert [op.backend for op in jaxops.explain(call, ROWS, IDS, device="H100").operations] == [expected]

@@ -36,6 +36,7 @@ def node_cases():
         return [case for case in collect_testcases(None) if len(case.model.graph.node) == 1]
 
 
+@pytest.mark.sample(triton=3)
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_node_cases(backend, x64, operator):
     cases = [case for case in node_cases() if case.model.graph.node[0].op_type == operator]
@@ -48,6 +49,8 @@ def test_node_cases(backend, x64, operator):
             name: value.decode() if isinstance(value, bytes) else value for name, value in values.items()
         }
         ((inputs, (expected,)),) = case.data_sets
-        found = backend.run(functools.partial(OPERATORS[operator], **attributes), *inputs)
+        found = backend.run(
+            functools.partial(OPERATORS[operator], **attributes), *inputs, reaches_kernel=len(inputs) > 1
+        )
         assert found.dtype == expected.dtype, case.name
         assert_close(found, expected)

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("pallas")
 ROWS = (abstract((1000, 512)), abstract((50,), "int32"), abstract((50, 512)))
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("equation", "sizes", "dtype", "shape"),
     [
@@ -37,13 +38,13 @@ def test_large_tiles_one_after_another(pallas, rng, monkeypatch, equation, sizes
 
     monkeypatch.setattr(pallas_backend, "ranked_tiles", of_shape)
     operands = operands_of(rng, equation, sized(sizes), dtype)
-    found = pallas.insist(functools.partial(jaxops.einsum, equation), *operands, precision="default")
+    found = pallas.run(functools.partial(jaxops.einsum, equation), *operands, precision="default")
     assert_close(found, np.einsum(equation, *map(widened, operands)), TF32 if dtype == "float32" else None)
 
 
 def test_64_bit_mode_changes_nothing(pallas, rng, x64):
     x, indices = normal(rng, (16, 128), "float16"), np.array([3, 1, 3] * 8)
-    found = pallas.insist(lambda x, i: jaxops.matmul(jaxops.gather(x, i), x, transpose_b=True), x, indices)
+    found = pallas.run(lambda x, i: jaxops.matmul(jaxops.gather(x, i), x, transpose_b=True), x, indices)
     assert_close(found, widened(x)[indices] @ widened(x).T)
 
 
@@ -52,8 +53,8 @@ def test_the_interpreter_reports_a_race_and_recovers(pallas):
     x, updates = np.zeros((40, 64), "float32"), np.ones((40, 64), "float32")
     write = functools.partial(jaxops.scatter, unique_indices=True)
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?i)race"):
-        pallas.insist(write, x, np.arange(40) % 39, updates)
-    np.testing.assert_array_equal(pallas.insist(write, x, np.arange(40), updates), updates)
+        pallas.run(write, x, np.arange(40) % 39, updates)
+    np.testing.assert_array_equal(pallas.run(write, x, np.arange(40), updates), updates)
 
 
 @pytest.mark.skipif(not has_gpu(90), reason="the interpreter lacks the reducing store")
@@ -61,7 +62,7 @@ def test_the_interpreter_reports_a_race_and_recovers(pallas):
 def test_reducing_stores_that_collide_lose_nothing(pallas, dtype):
     indices = np.arange(1 << 14) % 4
     add = functools.partial(jaxops.scatter, reduction="add")
-    found = pallas.insist(add, np.zeros((4, 256), dtype), indices, np.ones((len(indices), 256), dtype))
+    found = pallas.run(add, np.zeros((4, 256), dtype), indices, np.ones((len(indices), 256), dtype))
     assert np.all(found == 1 << 12)
 
 
@@ -120,6 +121,7 @@ def only_kernel(fn, *args, **options):
     return program, kernel
 
 
+@pytest.mark.sample(3)
 @pytest.mark.compiled
 @pytest.mark.parametrize(
     "call",
