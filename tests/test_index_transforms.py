@@ -1,5 +1,7 @@
+import fractions
 import functools
 import itertools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +31,7 @@ def test_gather_and_scatter_add_are_adjoint(backend, rng, mode):
     assert_close(backend.run(sides, x, y), [expected] * 3)
 
 
+@pytest.mark.sample(triton=3)
 @pytest.mark.parametrize("include_self", [True, False])
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_first_and_second_derivatives(backend, rng, x64, reduction, include_self):
@@ -51,6 +54,7 @@ def test_first_and_second_derivatives(backend, rng, x64, reduction, include_self
     assert_close(found[2], numerical_gradient(gradient, packed, 1e-4), 1e-5)
 
 
+@pytest.mark.sample(triton=2)
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_gradients_through_slices_and_broadcast_updates(backend, rng, x64, reduction):
     key, packed = np.s_[::-2, [1, 1, 0], 1:], normal(rng, 21, "float64")
@@ -92,6 +96,7 @@ def test_ties_share_the_gradient(backend, include_self, expected):
     assert_close(backend.run(jax.grad(total), np.array([5.0, 0, 5, 5, 1])), np.array(expected))
 
 
+@pytest.mark.sample(triton=2)
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_a_dropped_nan_reaches_no_gradient(backend, reduction):
     total = jax.grad(lambda x, u: jaxops.scatter(x, [0, 5], u, 0, reduction).sum(), (0, 1))
@@ -99,6 +104,7 @@ def test_a_dropped_nan_reaches_no_gradient(backend, reduction):
     assert np.isfinite(d_x).all() and d_updates[1] == 0
 
 
+@pytest.mark.sample(xla=12, triton=6)
 @pytest.mark.parametrize(
     "axes", [axes for axes in itertools.product([None, 1], [None, 0], [None, 2]) if axes != (None,) * 3]
 )
@@ -139,3 +145,75 @@ def test_deterministic_reaches_the_gradient_of_a_gather():
     total = jax.grad(lambda x: jaxops.gather(x, INDICES, deterministic=True).sum())
     (operation,) = jaxops.explain(total, np.ones((4, 2), "float32"), device="H100").operations
     assert operation.name == "scatter" and "sort the indices" in operation.tiles
+
+
+def others_products(values):
+    """By exact fractions, for finite values."""
+    whole = math.prod(map(fractions.Fraction, values))
+    return np.array([float(whole / fractions.Fraction(value)) for value in values])
+
+
+@pytest.mark.sample(triton=1)
+@pytest.mark.parametrize(
+    "factors",
+    [
+        [1e-30, -1e-30, 1e20],  # the product underflows
+        [1e20, 1e20, -1e10, 1e-5],  # it overflows, as does the last gradient
+        [1e30, 1e30, 1e-30, 1e-30, 3],  # only on the way
+        [1.4] * 300 + [-1 / 1.4] * 301,  # so do the mantissas
+    ],
+    ids=len,
+)
+def test_the_gradient_of_a_product_out_of_range(backend, factors):
+    data, ids = np.float32(factors), np.zeros(len(factors), int)
+    found = backend.run(jax.grad(lambda x: jaxops.segment_prod(x, ids, 1)[0]), data)
+    with np.errstate(over="ignore"):
+        expected = others_products(data.tolist()).astype("float32")
+    np.testing.assert_allclose(found, expected, rtol=1e-6 * len(factors), atol=np.finfo("float32").tiny)
+
+
+@pytest.mark.sample(triton=1)
+@pytest.mark.parametrize("unique", [False, True])
+def test_the_gradient_of_a_product_beside_infinities_and_nan(backend, unique):
+    def total(x, updates):
+        return jaxops.scatter(x, [2, 3, 4, 5], updates, 0, "mul", unique_indices=unique).sum()
+
+    x, updates = np.float32([np.inf, np.nan, 2, -np.inf, 0, np.nan]), np.float32([3, 5, np.inf, 7])
+    found = backend.run(jax.grad(total, (0, 1)), x, updates)
+    assert_close(found, (np.append([1, 1], updates), x[2:]))
+
+
+def test_the_gradient_of_a_complex_product(rng):
+    data, ids = normal(rng, 6, "complex64"), np.array([0, 0, 0, 1, 1, 1])
+    data[4] = 0
+    found = jax.jit(jax.jacfwd(lambda x: jaxops.segment_prod(x, ids, 2).sum(), holomorphic=True))(data)
+    assert_close(found, np.array([np.prod(data[(ids == ids[at]) & (np.arange(6) != at)]) for at in range(6)]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "call"),
+    [
+        ("float32", lambda at, x: at(x)[INDICES[:3]].multiply(np.float32([2, 3, 5]))),
+        ("int32", lambda at, x: at(x)[INDICES[:3]].get()),
+        ("int32", lambda at, x: at(x)[INDICES[:3]].add(x)),
+    ],
+    ids=["mul", "gather", "add"],
+)
+def test_what_is_linear_transposes(backend, dtype, call):
+    x, cotangent = np.zeros(3, dtype), np.array([1, 10, 100], dtype)
+    matrix = np.stack([call(lambda x: jnp.asarray(x).at, unit) for unit in np.eye(3, dtype=dtype)])
+    assert_close(
+        backend.run(lambda y: jax.linear_transpose(functools.partial(call, jaxops.at), x)(y), cotangent),
+        [matrix @ cotangent],
+    )
+
+
+def test_a_product_transposes_in_unique_updates_and_serves_gmres():
+    x = np.float32([2, 3, 4])
+    scale = functools.partial(jaxops.scatter, reduction="mul")
+    (found,) = jax.linear_transpose(lambda u: scale(x, [2, 0], u, unique_indices=True), x[:2])(10 * x)
+    assert found.tolist() == [160, 40]
+    with pytest.raises(TypeError, match="not linear"):
+        jax.linear_transpose(lambda u: scale(x, [2, 2], u), x[:2])(x)
+    solved, _ = jax.scipy.sparse.linalg.gmres(lambda v: scale(v, [0, 0, 2], x), jnp.float32([6, 1, 4]))
+    assert_close(solved, np.ones(3), 1e-4)

@@ -13,6 +13,7 @@ INDEX_DTYPES = ["int8", "uint8", "int16", "int32", "uint32", "int64"]
 DTYPES = ["float32", "bfloat16", "int32", "float16", "int8", "uint32", "bool"]
 
 
+@pytest.mark.sample(triton=14)
 @pytest.mark.parametrize("seed", range(42))
 def test_random_gathers_and_scatters(backend, seed):
     rng = np.random.default_rng(seed)
@@ -42,7 +43,7 @@ def test_random_gathers_and_scatters(backend, seed):
         )
         return jaxops.gather(x, indices, fill_value=1, **settings), written
 
-    gathered, written = backend.run(both, x, indices, updates)
+    gathered, written = backend.run(both, x, indices, updates, reaches_kernel=indices.size > 0)
     assert gathered.dtype == written.dtype == x.dtype
     np.testing.assert_array_equal(gathered, read_at(x, positions, 1))
     assert_close(written, write_at(x, positions, updates, reduction, include_self))
@@ -87,6 +88,7 @@ KEYS = [
 ]  # fmt: skip
 
 
+@pytest.mark.sample(triton=14)
 @pytest.mark.parametrize("number", range(len(KEYS)))
 def test_numpy_keys(backend, rng, number):
     key, reduction, x = KEYS[number], list(REDUCTIONS)[number % 6], normal(rng, (3, 4, 5))
@@ -96,7 +98,7 @@ def test_numpy_keys(backend, rng, number):
         return jaxops.getitem(x, key), jaxops.setitem(x, key, updates, reduction, include_self=include_self)
 
     expected = write_at(x, positions_of(x)[key], updates, reduction, include_self)
-    assert_close(backend.run(both, x, updates), (x[key], expected))
+    assert_close(backend.run(both, x, updates, reaches_kernel=updates.size > 0), (x[key], expected))
 
 
 def test_slices_alone_are_left_to_xla(backend):
@@ -107,6 +109,7 @@ def test_slices_alone_are_left_to_xla(backend):
         assert not jaxops.explain(jax.value_and_grad(corners), np.ones((3, 4), "float32")).operations
 
 
+@pytest.mark.sample(xla=9, triton=6)
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize(("shape", "axis"), [((6, 4, 2), 0), ((2, 7, 1), 1), ((1, 1, 1), -1)])
 def test_elements(backend, rng, reduction, shape, axis):
@@ -180,6 +183,31 @@ def test_raise_under_jit_vmap_and_grad():
         run(np.ones((1, 3)), np.array([[-4], [2]])).block_until_ready()
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, i: jaxops.gather(x, i, mode="raise"),
+        lambda x, i: jaxops.gather(x[:, :0], i, mode="raise"),
+        lambda x, i: jaxops.scatter(x, i, 1.0, mode="raise"),
+        lambda x, i: jaxops.segment_max(x.T, i, 1, mode="raise"),
+        jax.grad(lambda x, i: jaxops.gather(x, i, mode="raise").sum()),
+    ],
+)
+def test_raise_where_xla_needs_no_indices(call):
+    run, x = jax.jit(call), np.float32([[5, 6]])
+    with pytest.raises(Exception, match="index 9 is out of range for axis 0 of size 1"):
+        run(x, np.array([7, 9])).block_until_ready()
+    assert np.isfinite(run(x, np.array([0, 0]))).all()
+
+
+@pytest.mark.parametrize("shape", [(0,), (3, 0), (0, 2)])
+def test_an_empty_mask_selects_nothing(shape):
+    x, mask = np.ones((3, 2), "float32"), np.zeros(shape, bool)
+    assert jaxops.getitem(x, mask).shape == x[mask].shape
+    assert_close(jaxops.setitem(x, mask, 7.0), x)
+
+
+@pytest.mark.sample(triton=9)
 @pytest.mark.parametrize("promise", [{}, {"deterministic": True}, {"indices_are_sorted": True}])
 @pytest.mark.parametrize("reduction", ["min", "max"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])

@@ -48,12 +48,14 @@ def steps(equation, kinds, sizes):
     return [step.name for step in jaxops.explain(example.ours, example.indices, example.data).operations]
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("name", FULL_SIZE)
 def test_temporaries_on_the_default_device(name):
     for (fn, *arguments), limit in zip(full_size(name), (256 << 20, 512 << 20)):
         assert jax.jit(fn).lower(*arguments).compile().memory_analysis().temp_size_in_bytes <= limit
 
 
+@pytest.mark.sample(3)
 @pytest.mark.compiled
 @pytest.mark.parametrize(("gpu", "deterministic"), [("H100", False), ("H100", True), ("T4", False)])
 @pytest.mark.parametrize("name", FULL_SIZE)
@@ -69,6 +71,7 @@ def test_compiled_at_full_size(name, gpu, deterministic):
             assert not any(re.search(r"\b(red|atom)\.global", kernel.ptx) for kernel in compiled.kernels)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.compiled
 @pytest.mark.parametrize(
     ("gpu", "dtype", "precision"),
@@ -91,6 +94,7 @@ def test_matrix_work_on_unaligned_rows_does_not_spill():
     assert [(kernel.uses_tensor_cores, kernel.spilled_bytes) for kernel in kernels] == [(True, 0)]
 
 
+@pytest.mark.sample(2)
 @pytest.mark.compiled
 @pytest.mark.parametrize("name", ["sparse_times_dense", "edge_scores", "experts"])
 def test_prepared_one_hots_are_not_sorted_again(name):
@@ -106,7 +110,9 @@ def test_prepared_one_hots_are_not_sorted_again(name):
 
     compiled = cross_compile(fn, prepared, data, cotangent)
     assert compiled.kernels
-    assert not re.search(r" sort\(|cub", compiled.hlo.split("StackFrames")[-1].replace("cubin", ""))
+    # A sort is left in the loop that mends a false order, which a true one never enters.
+    sorts = [line for line in compiled.hlo.splitlines() if re.search(r" sort\(|__cub\$", line)]
+    assert sorts and all("true_order)/while/body" in line for line in sorts)
 
 
 @pytest.mark.parametrize("name", FULL_SIZE)
@@ -155,6 +161,7 @@ def test_a_long_chain_of_hops(rng):
     assert_close(jaxops.einsum(*operands, [hops, "f"]), np.linalg.matrix_power(adjacency, hops) @ x)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", ["sparse_times_dense", "edge_types"])
 def test_deterministic_in_any_order_of_programs(triton, rng, name):
     from jaxops._backends.triton.interpret import grid_order

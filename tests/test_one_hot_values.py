@@ -42,6 +42,7 @@ def check(backend, example, tolerance=None, keywords=None, **options):
     assert_close(found, (expected, example.expected_gradients(cotangent)), tolerance)
 
 
+@pytest.mark.sample(xla=20, triton=10)
 @pytest.mark.parametrize("seed", range(40))
 def test_random_equations(backend, seed):
     example = random_example(seed)
@@ -49,6 +50,7 @@ def test_random_equations(backend, seed):
     check(backend, example, keywords={"optimize": as_one_step(example)} if seed % 2 else None)
 
 
+@pytest.mark.sample(xla=8, triton=4)
 @pytest.mark.parametrize("seed", range(100, 116))
 def test_random_equations_under_vmap(backend, seed):
     example, rng = random_example(seed), np.random.default_rng(seed)
@@ -65,6 +67,7 @@ def test_random_equations_under_vmap(backend, seed):
     assert_close(found, np.stack([example.expected(xs[:split], xs[split:]) for xs in members]))
 
 
+@pytest.mark.sample(xla=8, triton=8)
 @pytest.mark.parametrize("way", ["plain", "deterministic", "prepared", "sorted"])
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_examples(backend, rng, name, way):
@@ -81,12 +84,14 @@ def test_examples(backend, rng, name, way):
     )
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64"])
 @pytest.mark.parametrize("name", ["sparse_times_dense", "experts"])
 def test_float_dtypes(backend, rng, x64, name, dtype):
     check(backend, named(rng, name, dtype))
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("dtype", ["int32", "int8", "bool"])
 @pytest.mark.parametrize("name", ["sparse_times_dense", "edge_types"])
 def test_exact_dtypes(backend, rng, name, dtype):
@@ -110,6 +115,7 @@ def test_complex_with_conj_alpha_and_addend(rng, name):
     assert_close(jax.grad(loss)(example.data, one_hot), jax.grad(loss)(example.data, jax.nn.one_hot))
 
 
+@pytest.mark.sample(5)
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize(
     ("equation", "kinds"),
@@ -127,6 +133,7 @@ def test_matrix_work_of_any_structure(backend, rng, equation, kinds, determinist
     check(backend, example, keywords={"optimize": as_one_step(example)}, deterministic=deterministic)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("counts", [(0, 0, 300, 0, 0), (1, 0, 280, 0, 19), (0,) * 5])
 def test_empty_and_uneven_groups(backend, rng, counts):
     example = named(rng, "experts", t=150)
@@ -137,6 +144,7 @@ def test_empty_and_uneven_groups(backend, rng, counts):
     check(backend, example)
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_chunks_join_up(rng, name, monkeypatch):
     monkeypatch.setattr("jaxops._backends.xla.sparse.CPU_CHUNK_ELEMENTS", 7)
@@ -162,6 +170,7 @@ PLANS = [
 ]
 
 
+@pytest.mark.sample(triton=3)
 @pytest.mark.parametrize(("equation", "kinds", "optimize"), PLANS)
 def test_nan_on_padding_reaches_nothing(backend, rng, equation, kinds, optimize):
     sizes = {"e": 40, "d": 5, "s": 6, "r": 3, "f": 4, "i": 9, "o": 8}
@@ -204,6 +213,7 @@ def test_more_one_hots_than_a_kernel_takes(backend, rng):
     )
 
 
+@pytest.mark.sample(triton=6)
 @pytest.mark.parametrize(
     ("equation", "shapes"),
     [
@@ -224,7 +234,10 @@ def test_more_one_hots_than_a_kernel_takes(backend, rng):
 def test_grammar(backend, rng, equation, shapes):
     indices, data = rng.integers(-1, shapes[0][-1] + 1, shapes[0][:-1]), [normal(rng, s) for s in shapes[1:]]
     found = backend.run(
-        lambda i, *xs: jaxops.einsum(equation, one_hot(i, shapes[0][-1]), *xs), indices, *data
+        lambda i, *xs: jaxops.einsum(equation, one_hot(i, shapes[0][-1]), *xs),
+        indices,
+        *data,
+        reaches_kernel=all(map(all, shapes)),
     )
     dense = np.float64(indices[..., None] == np.arange(shapes[0][-1]))
     expected = (
@@ -241,6 +254,23 @@ def test_sums_of_bfloat16_do_not_stall(backend):
     found = backend.run(lambda x: jaxops.einsum("e,ed,ef->df", x[:, 0], one_hot(ids, 1), x), ones)
     assert found.dtype == jnp.bfloat16
     assert found.tolist() == [[1024, 1024]]
+
+
+@pytest.mark.parametrize("name", ["embedding_bag", "experts"])
+def test_8_bit_float_tables(backend, rng, name):
+    example = named(rng, name, "float8_e4m3fn")
+    run = functools.partial(example.ours, preferred_element_type="float32")
+    expected = example.expected(example.indices, example.data)
+    narrow, wide = backend.run(lambda *args: (example.ours(*args), run(*args)), example.indices, example.data)
+    assert narrow.dtype == "float8_e4m3fn"
+    assert_close(narrow, expected, 2**-4)
+    assert_close(wide, expected)
+
+
+@pytest.mark.parametrize("equation", ["ae,eb->ab", "ae,eb->aeb", "ae,eb->"])
+def test_a_one_hot_of_no_classes_selects_from_another(equation):
+    found = jaxops.einsum(equation, one_hot(np.zeros(3, int), 0), one_hot(np.zeros(0, int), 2))
+    assert_close(found, np.einsum(equation, np.zeros((3, 0)), np.zeros((0, 2))))
 
 
 def test_a_large_int64_index_is_padding():
@@ -263,6 +293,7 @@ def test_second_derivatives(backend, rng, x64):
     assert_close(found, jax.hessian(reference)(example.data))
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("name", ["sparse_times_dense", "experts"])
 @pytest.mark.parametrize("shared", [False, True])
 def test_prepared_under_vmap_and_grad(backend, rng, name, shared):

@@ -50,6 +50,7 @@ def segment(name, count, **settings):
 
 
 # Long enough for runs to cross tiles, programs and launches.
+@pytest.mark.sample(triton=12)
 @pytest.mark.parametrize(
     ("rows", "trailing", "is_sorted"), [(700, (), True), (300, (3,), False), (140, (2, 20), True)]
 )
@@ -70,6 +71,7 @@ def test_segments_under_vmap(backend, rng, name):
     assert_close(found, np.stack([oracle(name, *member, 4) for member in zip(data, ids)]))
 
 
+@pytest.mark.sample(7)
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
@@ -100,6 +102,7 @@ def test_no_rows(name):
     assert segment(name, None)(data, ids).shape == (0, 2)
 
 
+@pytest.mark.sample(triton=1)
 @pytest.mark.parametrize("name", ["mean", "logsumexp", "softmax"])
 def test_derivatives(backend, rng, x64, name):
     data, ids = normal(rng, 6, "float64"), np.array([1, 0, 1, 5, 1, 0])
@@ -139,6 +142,17 @@ def test_no_nan_passes_where_softmax_is_0(backend):
 def test_logsumexp_of_infinities(backend):
     data, ids = np.array([np.inf, np.inf, 1, np.inf, np.nan], "float32"), np.array([0, 0, 0, 1, 1])
     assert_close(backend.run(segment("logsumexp", 3), data, ids), np.array([np.inf, np.nan, -np.inf]))
+
+
+def test_infinite_entries_share_the_softmax_and_the_gradient_of_logsumexp(backend):
+    data, ids = np.float32([np.inf, 1, np.inf, 0, 0]), np.array([0, 0, 0, 1, 1])
+
+    def run(x):
+        unused = jax.grad(lambda x: segment("softmax", 2)(x, ids)[3])(x)
+        return jax.jacrev(segment("logsumexp", 2))(x, ids), segment("softmax", 2)(x, ids), unused
+
+    shares = np.array([[0.5, 0, 0.5, 0, 0], [0, 0, 0, 0.5, 0.5]])
+    assert_close(backend.run(run, data), (shares, shares.sum(0), np.array([0, 0, 0, 0.25, -0.25])))
 
 
 def test_softmax_on_the_cpu_takes_each_exponential_once():

@@ -48,6 +48,11 @@ def accumulator_dtype(dtype: Any) -> np.dtype:
     return np.dtype("float32") if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
 
 
+def cotangent_dtype(aval: Any, cotangent: Any) -> np.dtype:
+    """As in JAX, moving and adding integers transposes to integers, though their type says float0."""
+    return cotangent.dtype if aval.dtype == jax.dtypes.float0 else aval.dtype
+
+
 def cast(array: Any, dtype: Any) -> jax.Array:
     """Convert, keeping a weak type where nothing changes, and the real part where `dtype` is real."""
     if array.dtype == dtype:

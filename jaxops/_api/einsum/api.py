@@ -69,6 +69,7 @@ def _call(
         _conj_flags(conj, len(arrays), equation),
         current_options(deterministic),
         reads_addend=isinstance(beta, jax.Array) or bool(beta != 0),
+        trusts_order=tuple(isinstance(array, OneHot) and array.is_vouched_for for array in arrays),
     )
     if addend is None:
         return _einsum(request, arrays, alpha, None, None)

@@ -50,6 +50,7 @@ class Request:
     conj: tuple[bool, ...]
     options: Options
     reads_addend: bool
+    trusts_order: tuple[bool, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,6 +103,15 @@ def _check_addend(equation: Equation, addend: Any, shape: tuple[Any, ...]) -> No
         raise equation.error(f"addend of shape {addend.shape} does not broadcast to the result's, {shape}")
 
 
+def _working_dtype(dtype: np.dtype, dense: Sequence[Any]) -> np.dtype:
+    """That of every sum and step before the result's. It holds the operands' floats, whatever `dtype` is."""
+    floats = [x.dtype for x in dense if jnp.issubdtype(x.dtype, jnp.inexact)]
+    if jnp.issubdtype(dtype, jnp.inexact):  # a weak type has given way to it
+        floats = [x.dtype for x in dense if x.dtype in floats and not jax.typeof(x).weak_type]
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*map(accumulator_dtype, (dtype, *floats)))
+
+
 def _prepare(request: Request, values: list[Any], output: Term, dtype: np.dtype, sums: np.dtype) -> list[Any]:
     """Leave each dense operand with distinct labels that something else needs."""
     uses = collections.Counter(label for term in (*(v.term for v in values), output) for label in set(term))
@@ -111,8 +121,11 @@ def _prepare(request: Request, values: list[Any], output: Term, dtype: np.dtype,
         array, term = keep_only(value, needed, sums)
         # A kernel widens floats as it loads them; other mixtures meet in the result's dtype.
         mixes_kinds = jnp.issubdtype(dtype, jnp.floating) and not jnp.issubdtype(array.dtype, jnp.inexact)
-        if jax.typeof(array).weak_type or (mixes_kinds and request.dtype is None):
+        if mixes_kinds and request.dtype is None:
             array = cast(array, dtype)
+        elif jax.typeof(array).weak_type or (mixes_kinds and dtype.itemsize < 4):
+            is_as_given = len(term) == len(distinct(value.term)) and not mixes_kinds
+            array = cast(array, dtype if is_as_given and jnp.issubdtype(dtype, jnp.inexact) else sums)
         return Labelled(array.conj() if conjugate and jnp.iscomplexobj(array) else array, term)
 
     return [x if isinstance(x, Selector) else prepared(x, flag) for x, flag in zip(values, request.conj)]
@@ -148,10 +161,7 @@ def _contract_all(
         waiting = {at: selector for at, selector in waiting.items() if at not in step.inputs}
         # Steps that are no work for matrix units stay with the primitive that the one-hots need anyway.
         if present or (hots and (dtype.itemsize == 1 or not jnp.issubdtype(dtype, jnp.inexact))):
-            is_count = len(present) == len(inputs) and not is_last
-            result = stepper.contract(
-                inputs, step.output, accumulator_dtype(dtype) if is_count else dtype, placed
-            )
+            result = stepper.contract(inputs, step.output, dtype, placed)
         else:
             spec = Contraction(inputs[0].term, inputs[1].term, step.output, dtype, request.precision)
             operands = [value.array for value in inputs]
@@ -178,14 +188,15 @@ def evaluate(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, a
         beta = addend = None
 
     values = [
-        selector_of(x, term, sizes)
+        selector_of(x.checked(trusted), term, sizes)
         if isinstance(x, OneHot)
         else drop_broadcast_axes(Labelled(x, term), sizes)
-        for x, term in zip(operands, equation.inputs)
+        for x, term, trusted in zip(operands, equation.inputs, request.trusts_order)
     ]
     # What alpha will scale is rounded only afterwards.
     unrounded = accumulator_dtype(dtype) if extras else dtype
-    values = _prepare(request, values, output, dtype, unrounded)
+    working = _working_dtype(dtype, dense)
+    values = _prepare(request, values, output, dtype, working)
     epilogue = None
     in_kernel = len(values) > 1 and not one_hots and distinct(output) == output
     is_real = jnp.issubdtype(dtype, jnp.floating) and jnp.issubdtype(final, jnp.floating)
@@ -197,7 +208,9 @@ def evaluate(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, a
         )
         epilogue = _Epilogue(alpha, beta, labelled, final)
 
-    dtypes = (dtype, unrounded)
+    # Only a dense step sums floats that are wider than its result, and only into floats.
+    narrows = working != accumulator_dtype(dtype) and (one_hots or not jnp.issubdtype(dtype, jnp.inexact))
+    dtypes = (working, working if narrows else unrounded)
     result = spread_to(_contract_all(request, values, output, sizes, dtypes, weak_type, epilogue), output)
     if not epilogue:
         result = cast(result, unrounded)

@@ -13,8 +13,9 @@ from jaxops._api.einsum.loops import Hot, Loops
 from jaxops._api.einsum.plan import sparse_cost
 from jaxops._api.einsum.sparse_plan import WIDEST_STEP
 from jaxops._api.operands.one_hot import OneHot
-from jaxops._core.arrays import Labelled, align, cast, drop_broadcast_axes
-from jaxops._core.labels import Label, Term, distinct, fresh_label
+from jaxops._api.operands.order import ascending
+from jaxops._core.arrays import Labelled, accumulator_dtype, align, cast, drop_broadcast_axes
+from jaxops._core.labels import Label, Term, distinct, fresh_label, volume
 from jaxops._core.options import Options
 from jaxops._core.precision import Precision
 from jaxops._core.primitive import bind
@@ -89,6 +90,8 @@ class Stepper:
             if loops.behind(entries) == entries:
                 return align(array, entries, term)
             at = [position(label, term) for label in entries]
+            if array.size == 0:
+                return jnp.full(jnp.broadcast_shapes(*(each.shape for each in at)), -1, array.dtype)
             inferred = infer_sharding("einsum", [term] * len(at), term, list(map(jax.typeof, at)))
             placed = inferred if is_sharded([array, *at]) else None
             lookup = array.at[tuple(at)]
@@ -114,6 +117,8 @@ class Stepper:
             if set(spec.given) <= set(addressed) and set(spec.reach(addressed)) == set(read):
                 addressing = dataclasses.replace(spec.addressing(addressed), read=read)
                 is_sorted = [index.sorted_along for index in spec.indices] == [addressing.entries]
+                if is_sorted:  # XLA takes the promise to cover the padding
+                    indices = [ascending(indices[0], spec.indices[0].classes)]
                 places = Places(dataclasses.replace(addressing, is_sorted=is_sorted), indices, self.options)
                 if addressed is term:
                     return cast(places.read(factor, out_sharding=placed), spec.dtype)
@@ -133,11 +138,22 @@ class Stepper:
             return self.contract([*selectors, *as_counts], output, np.dtype("int32"), placed) != 0
         loops = Loops([selector.hot for selector in selectors])
         indices = loops.indices([tuple(self.sizes)])
+        most = volume(distinct(*(index.term for index in indices)), self.sizes)
+        if (
+            not factors
+            and jnp.issubdtype(dtype, jnp.inexact)
+            and not (isinstance(most, int) and most >= 2**31)
+        ):
+            return cast(
+                self.contract(selectors, output, np.dtype("int32"), placed), dtype
+            )  # counts are exact
         spec = Sparse(tuple(factor.term for factor in factors), indices, output, dtype, self.precision)
         is_exact = not jnp.issubdtype(dtype, jnp.inexact)
         operands = [
             *(
-                cast(x, dtype) if is_exact or not jnp.issubdtype(x.dtype, jnp.inexact) else x
+                cast(x, accumulator_dtype(dtype))
+                if is_exact or not jnp.issubdtype(x.dtype, jnp.inexact)
+                else x
                 for x, _ in factors
             ),
             *self._index_arrays(selectors, loops),

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypedDict
 
@@ -13,14 +12,14 @@ from jax.typing import ArrayLike
 
 import jaxops._ops.index.derivatives  # noqa: F401  (registers the scatter's JVP)
 from jaxops._api.indexing.bounds import apply_mode, check_mode, raise_if_outside
+from jaxops._api.indexing.fill import checked_fill
+from jaxops._api.indexing.updates import python_integer_for, reduce_into, updates_for
 from jaxops._api.indices import narrowed
 from jaxops._core.arrays import (
     Labelled,
-    accumulator_dtype,
     align,
     as_operand,
     broadcasts_to,
-    cast,
     drop_broadcast_axes,
 )
 from jaxops._core.labels import Term
@@ -29,9 +28,6 @@ from jaxops._core.reductions import ADD, MAX, MEAN, MIN, MUL, UPDATE, Reduction
 from jaxops._core.sharding import (
     as_named_sharding,
     in_agreement,
-    infer_sharding,
-    is_sharded,
-    only_splits,
     restricted_sharding,
     shard_counts,
 )
@@ -41,7 +37,6 @@ from jaxops._ops.index.primitive import Places
 from jaxops._ops.index.spec import Addressing, Slice
 
 REDUCTIONS = {reduction.name: reduction for reduction in (UPDATE, ADD, MUL, MEAN, MIN, MAX)}
-_OF_BOOLS = {ADD: MAX, MUL: MIN, MEAN: MIN}  # as in NumPy, a sum is "or" and a product "and"
 
 
 class Settings(TypedDict, total=False):
@@ -144,15 +139,6 @@ def check_selection(
     ), indices
 
 
-def _default_fill(dtype: np.dtype) -> Any:
-    """That of `jnp.take`."""
-    if jnp.issubdtype(dtype, jnp.inexact):
-        return np.nan
-    if dtype == jnp.bool_:
-        return True
-    return jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.signedinteger) else jnp.iinfo(dtype).max
-
-
 def _read_block(caller: str, places: Places, x: jax.Array, fill: bytes | None, placed: Any) -> jax.Array:
     """With no entries to walk, slices are left to JAX: XLA's gather would need a start for each step."""
     addressing, like = places.addressing, jax.typeof(x)
@@ -201,7 +187,7 @@ def _read(
         inside = is_inside(places.addressing, x.shape, places.indices, term)
         labels = tuple(label if size != 1 else "" for label, size in zip(term, inside.shape))
         _, inside = in_agreement([Labelled(values, term), Labelled(inside, labels)])
-        values = jnp.where(inside, values, cast(traced_fill, x.dtype))
+        values = jnp.where(inside, values, traced_fill)
     values = align(values, term, request.shown)
     return jax.reshard(values, request.out_sharding) if request.out_sharding else values
 
@@ -210,102 +196,8 @@ def read(selection: Selection, x: Any, fill_value: Any = None, **settings: Any) 
     _check_keywords(selection.caller, settings, ReadSettings)
     x = as_operand(x, "x")
     request, indices = check_selection(selection, x, **settings)
-    dtype = jax.dtypes.result_type(x)
-    fill = (
-        _default_fill(dtype)
-        if fill_value is None
-        else as_operand(fill_value, f"{selection.caller}: fill_value")
-    )
-    if np.shape(fill):
-        raise ValueError(
-            f"{selection.caller}: fill_value must be a scalar, but its shape is {np.shape(fill)}"
-        )
-    if isinstance(fill, jax.core.Tracer):
-        return _read(request, None, x, indices, fill)
-    try:
-        stored = np.array(np.asarray(fill).item(), dtype)
-    except (ValueError, OverflowError, TypeError):
-        raise ValueError(f"{selection.caller}: fill_value {fill} does not fit x's dtype, {dtype}") from None
-    return _read(request, stored.tobytes(), x, indices, None)
-
-
-def _integer_mean(places: Places, x: Any, updates: Labelled, count: Any, include_self: bool) -> jax.Array:
-    """Long division of the sum, in digits so short that no digit's sum can overflow."""
-    addressing, limits = places.addressing, jnp.iinfo(x.dtype)
-    sizes = addressing.sizes(x, places.indices)
-    most = 1 + math.prod(sizes[label] for label in addressing.entries if label not in addressing.batch)
-    wide = jax.dtypes.canonicalize_dtype("uint64")
-    digit_bits = min(
-        8 * wide.itemsize - min(most.bit_length() if isinstance(most, int) else 31, 31), limits.bits
-    )
-    # Measured from the lowest value nothing is negative, so division floors.
-    offset, mask = (np.array(value, wide) for value in (-limits.min, (1 << digit_bits) - 1))
-    old, new = (cast(array, wide) + offset for array in (x, updates.array))
-    count = count.astype(wide)
-    mean = rest = jnp.zeros((), wide)
-    for shift in reversed(range(0, limits.bits, digit_bits)):
-        total = places.total(jax.typeof(x), (new >> shift) & mask, updates.term, wide)
-        total += (old >> shift) & mask if include_self else 0
-        carried = rest << digit_bits
-        rest = carried % count + total % count
-        mean = (mean << digit_bits) + carried // count + total // count + rest // count
-        rest %= count
-    return cast(mean - offset, x.dtype)
-
-
-def mean_into(places: Places, x: Any, updates: Labelled, include_self: bool) -> jax.Array:
-    like, wide = jax.typeof(x), accumulator_dtype(x.dtype)
-    landed = places.counts(like)
-    count = jnp.maximum(landed + int(include_self), 1)
-    if jnp.issubdtype(x.dtype, jnp.inexact):
-        total = places.total(like, *updates, wide)
-        mean = MEAN.finish(total + cast(x, wide) if include_self else total, count.astype(wide))
-        return jnp.where(landed > 0, cast(mean, x.dtype), x)
-    return jnp.where(landed > 0, _integer_mean(places, x, updates, count, include_self), x)
-
-
-def reduce_into(
-    places: Places, x: Any, updates: Labelled, reduction: Reduction, placed: Any, **flags: bool
-) -> jax.Array:
-    if x.dtype == jnp.bool_ and reduction is not UPDATE:
-        logical = _OF_BOOLS.get(reduction, reduction)
-        as_bytes = Labelled(cast(updates.array, jnp.uint8), updates.term)
-        return reduce_into(places, cast(x, jnp.uint8), as_bytes, logical, placed, **flags) != 0
-    operands = [x, updates.array, *places.indices]
-    if reduction is not ADD and (placed or is_sharded(operands)):
-        # Means and derivatives combine the operands elementwise, with the result and with reads of it.
-        terms = (places.addressing.x, updates.term, *places.addressing.indices)
-        result = placed or infer_sharding("scatter", terms, terms[0], list(map(jax.typeof, operands)))
-        x = jax.reshard(x, only_splits(result))
-        places, updates = places.agreeing(updates, result)
-    if reduction is MEAN:
-        mean = mean_into(places, x, updates, flags["include_self"])
-        return jax.reshard(mean, placed) if placed else mean
-    return places.write(x, updates.array, updates.term, reduction, placed, **flags)
-
-
-def _updates_for(caller: str, updates: Any, dtype: np.dtype, reduction: Reduction) -> jax.Array:
-    """In x's dtype, except that floats are rounded to 16 bits only after they are accumulated."""
-    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
-    given, held = ([jnp.issubdtype(d, kind) for kind in kinds].index(True) for d in (updates.dtype, dtype))
-    if given > max(held, 1):
-        raise TypeError(f"{caller}: updates of {updates.dtype} do not fit x of {dtype}; cast one of them")
-    accumulates = reduction.rounds and updates.dtype != dtype
-    return cast(updates, accumulator_dtype(dtype) if accumulates else dtype)
-
-
-def _python_integer_for(caller: str, update: int, dtype: np.dtype, reduction: Reduction) -> Any:
-    """jit would take it for an int32, which may hold less than x does, or more."""
-    if jnp.issubdtype(dtype, jnp.inexact):
-        return float(update)
-    if dtype == jnp.bool_:
-        return bool(update)
-    limits = jnp.iinfo(dtype)
-    if reduction in (ADD, MUL):  # these wrap around anyway
-        update = (update - limits.min) % (1 << limits.bits) + limits.min
-    if not limits.min <= update <= limits.max:
-        raise ValueError(f"{caller}: the update {update} does not fit x's dtype, {dtype}")
-    return np.array(update, dtype)
+    fill, traced_fill = checked_fill(selection.caller, fill_value, jax.dtypes.result_type(x))
+    return _read(request, fill, x, indices, traced_fill)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=INLINE)
@@ -322,7 +214,7 @@ def _write(
             f"{request.caller}: updates of shape {updates.shape} do not broadcast to {shape}, "
             f"the shape that these indices select from x of shape {x.shape}"
         )
-    updates = _updates_for(request.caller, updates, x.dtype, reduction)
+    updates = updates_for(request.caller, updates, x.dtype, reduction)
     labelled = drop_broadcast_axes(Labelled(updates, shown[len(shown) - updates.ndim :]), sizes)
     return reduce_into(places, x, labelled, reduction, request.out_sharding, include_self=include_self)
 
@@ -340,6 +232,7 @@ def write(
         raise TypeError(f'{caller}: complex numbers have no order, so no "{reduction}"')
     request, indices = check_selection(selection, x, **settings)
     updates = as_operand(updates, f"{caller}: updates")
+    include_self = check_flag("include_self", include_self)
     if type(updates) is int:
-        updates = _python_integer_for(caller, updates, jax.dtypes.result_type(x), reduction)
-    return _write(request, reduction, check_flag("include_self", include_self), x, indices, updates)
+        updates = python_integer_for(caller, updates, jax.dtypes.result_type(x), reduction, include_self)
+    return _write(request, reduction, include_self, x, indices, updates)

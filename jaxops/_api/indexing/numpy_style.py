@@ -64,7 +64,8 @@ def _with_axes(caller: str, shape: tuple[Any, ...], key: Any) -> Iterator[tuple[
             yield None, np.zeros(int(item), np.int32)
         else:
             masked = [next(axes) for _ in item.shape]
-            if item.shape != (covered := tuple(shape[axis] for axis in masked)):
+            covered = tuple(shape[axis] for axis in masked)
+            if any(own not in (0, size) for own, size in zip(item.shape, covered)):  # as in NumPy
                 raise IndexError(
                     f"{caller}: a mask of shape {item.shape} cannot index axes of sizes {covered}"
                 )

@@ -1,7 +1,6 @@
 """`one_hot`: index arrays that stand in an einsum for the matrices they describe."""
 
 import dataclasses
-import functools
 import operator
 from typing import Any, NoReturn
 
@@ -10,21 +9,14 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxops._api.indices import as_indices, narrowed
+from jaxops._api.operands.order import sorting_order, true_order
 from jaxops._core.options import check_flag
 from jaxops._core.sharding import is_sharded
-from jaxops._ops.index.keys import sort_keys
+
+_LEAVES, _STATIC = ("indices", "order"), ("num_classes", "sorted_rank", "prepared_shape")
 
 
-@jax.jit
-def _sorting_order(indices: jax.Array) -> jax.Array:
-    return sort_keys(indices.ravel())[1].reshape(indices.shape)
-
-
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["indices", "order"],
-    meta_fields=["num_classes", "sorted_rank", "prepared_shape"],
-)
+@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class OneHot:
     """What `one_hot` returns: a pytree to hand to `einsum`."""
@@ -32,9 +24,42 @@ class OneHot:
     indices: Any
     num_classes: Any
     order: Any = None
-    # Stacking or slicing the leaves, as vmap and scan do, may void an order. These tell when.
+    # The rank and shape of which an order was claimed. No claim is made of a larger stack, or of a slice.
     sorted_rank: int | None = None
     prepared_shape: tuple[int, ...] | None = None
+
+    # Only `one_hot` and `prepare` vouch for an order. One that is rebuilt from leaves may have had anything
+    # done to them, and jit's rebuilding cannot be told from tree.map's.
+    is_vouched_for = False
+
+    def __post_init__(self) -> None:
+        count = _class_count(self.num_classes)
+        indices = jnp.asarray(narrowed(as_indices(self.indices, "one_hot: indices"), count, "one_hot"))
+        vars(self).update(indices=indices, num_classes=count)
+
+    def tree_flatten_with_keys(self) -> tuple[list[Any], tuple[Any, ...]]:
+        leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]
+        return leaves, tuple(getattr(self, name) for name in _STATIC)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, leaves: Any) -> "OneHot":
+        hot = object.__new__(cls)  # the leaves need not be arrays
+        vars(hot).update(zip((*_LEAVES, *_STATIC), (*leaves, *static)))
+        return hot
+
+    def _vouched_for(self) -> "OneHot":
+        vars(self).update(is_vouched_for=True)
+        return self
+
+    def checked(self, trusts_order: bool) -> "OneHot":
+        """An equal one-hot whose indices are wide enough, and whose claims of order are all true."""
+        plain = OneHot(self.indices, self.num_classes)
+        if trusts_order:
+            return dataclasses.replace(self, indices=plain.indices)
+        if not (self.is_sorted or self.is_prepared) or is_sharded([self.indices]):
+            return plain
+        order = true_order(plain.indices, self.num_classes, self.order if self.is_prepared else None)
+        return dataclasses.replace(plain, order=order, prepared_shape=order.shape)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -50,20 +75,22 @@ class OneHot:
 
     @property
     def is_prepared(self) -> bool:
-        return self.prepared_shape == self.indices.shape
+        return self.order is not None and self.prepared_shape == self.indices.shape == self.order.shape
 
     def todense(self, dtype: DTypeLike | None = None) -> jax.Array:
         """The array that this stands for, by default of floats."""
-        return jax.nn.one_hot(self.indices, self.num_classes, dtype=float if dtype is None else dtype)
+        indices = OneHot(self.indices, self.num_classes).indices
+        return jax.nn.one_hot(indices, self.num_classes, dtype=float if dtype is None else dtype)
 
     def prepare(self) -> "OneHot":
         """An equal one-hot that carries its sort order, so that no call or gradient sorts it again.
 
         One that is sorted already, or split over an explicit mesh, has no use for an order and gets none.
         """
-        if self.is_sorted or self.is_prepared or is_sharded([self.indices]):
-            return self
-        return OneHot(self.indices, self.num_classes, _sorting_order(self.indices), None, self.indices.shape)
+        hot = self.checked(self.is_vouched_for)
+        if not (hot.is_sorted or hot.is_prepared or is_sharded([hot.indices])):
+            hot = OneHot(hot.indices, hot.num_classes, sorting_order(hot.indices), None, hot.indices.shape)
+        return hot._vouched_for()
 
     def __jax_array__(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(
@@ -104,7 +131,7 @@ def one_hot(indices: Any, num_classes: int, *, indices_are_sorted: bool = False)
     >>> print(jaxops.einsum("blv,v->b", jaxops.one_hot(tokens, 3), table))
     [101.  10.]
     """
-    count = _class_count(num_classes)
-    indices = jnp.asarray(narrowed(as_indices(indices, "one_hot: indices"), count, "one_hot"))
-    is_sorted = check_flag("indices_are_sorted", indices_are_sorted)
-    return OneHot(indices, count, sorted_rank=indices.ndim if is_sorted else None)
+    hot = OneHot(indices, num_classes)
+    if check_flag("indices_are_sorted", indices_are_sorted):
+        hot = dataclasses.replace(hot, sorted_rank=hot.indices.ndim)
+    return hot._vouched_for()

@@ -30,7 +30,8 @@ class SegmentReduction(Protocol):
 _SHARED_DOC = """
     Ids outside `[0, num_segments)` are padding, unless `mode` says otherwise as in `scatter`.
     `num_segments` is needed under jit, and is otherwise the largest id plus one. `indices_are_sorted`
-    and `unique_indices` are unchecked promises. `bucket_size` is accepted for `jax.ops`'s sake and unused.
+    and `unique_indices` are unchecked promises. With a `bucket_size`, a sum, product or mean of floats
+    takes that many rows at a time and then combines the results, which rounds less.
 """
 
 
@@ -53,6 +54,7 @@ def _segment_function(name: str, reduction: Reduction, summary: str, example: st
             data,
             segment_ids,
             num_segments,
+            bucket_size,
             mode=mode,
             indices_are_sorted=indices_are_sorted,
             unique_indices=unique_indices,

@@ -10,13 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._api.indexing import selections
-from jaxops._api.indexing.access import Request, check_selection, reduce_into
+from jaxops._api.indexing.access import Request, check_selection
+from jaxops._api.indexing.updates import reduce_into
 from jaxops._api.indices import as_indices
-from jaxops._core.arrays import Labelled, accumulator_dtype, as_operand, cast
+from jaxops._core.arrays import Labelled, accumulator_dtype, as_operand, cast, ceil_div
+from jaxops._core.labels import fresh_label
 from jaxops._core.options import Options
-from jaxops._core.reductions import ADD, EXP, MEAN, Reduction
+from jaxops._core.reductions import ADD, EXP, MEAN, MUL, Reduction
 from jaxops._core.versions import INLINE
-from jaxops._ops.index.keys import clamped, finite_below, is_inside
+from jaxops._ops.index.exponentials import finite_below, shifted_exp
+from jaxops._ops.index.keys import clamped, is_inside
 from jaxops._ops.index.primitive import Places
 from jaxops._ops.index.spec import PAIR, Addressing
 
@@ -41,7 +44,7 @@ def _softmax(
     places = Places(addressing, indices, options)
     highest, total = _maximum_and_sum(places, shape, Labelled(data, addressing.read))
     read = Places(*clamped(addressing, shape, indices), options).read
-    weights = jnp.exp(cast(data, total.dtype) - read(finite_below(highest)))
+    weights = shifted_exp(cast(data, total.dtype), read(finite_below(highest)))
     # XLA would repeat a segment's division for each entry: dear on the CPU, but a launch less on a GPU.
     scale = jax.lax.platform_dependent(1 / total, cpu=jax.lax.optimization_barrier, default=lambda x: x)
     return jnp.where(is_inside(addressing, shape, indices, addressing.read), weights * read(scale), 0)
@@ -60,9 +63,36 @@ def _softmax_jvp(
     return y, jnp.where(y == 0, 0, y * (d_data - places.read(mean)))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=INLINE)
+def _in_buckets(
+    places: Places, shape: tuple[Any, ...], data: Labelled, reduction: Reduction, size: int
+) -> Any:
+    """Reduce each `size` neighbouring rows into segments of their own, and then those together."""
+    addressing, rows, dtype = places.addressing, data.array.shape[0], data.array.dtype
+    apart = dataclasses.replace(
+        addressing,
+        x=(fresh_label("bucket", addressing.x, addressing.read), *addressing.x),
+        picks=(1, *addressing.picks),
+        indices=(*addressing.indices, addressing.entries),
+    )
+    buckets = Places(apart, [*places.indices, jax.lax.iota(jnp.int32, rows) // size], places.options)
+    each, wide = reduction.leader or reduction, accumulator_dtype(dtype)
+    start = jnp.full((ceil_div(rows, size), *shape), each.identity(wide))
+    parts = reduce_into(buckets, start, Labelled(cast(data.array, wide), data.term), each, None, blank=True)
+    total = parts.prod(0) if each is MUL else parts.sum(0)
+    if reduction is MEAN:
+        counts = places.counts(jax.typeof(total))
+        total = MEAN.finish(total, jnp.maximum(counts, 1).astype(wide))
+    return cast(total, dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=INLINE)
 def _reduce(
-    request: Request, reduction: Reduction, segments: Any, data: Any, indices: Sequence[Any]
+    request: Request,
+    reduction: Reduction,
+    segments: Any,
+    bucket_size: int | None,
+    data: Any,
+    indices: Sequence[Any],
 ) -> jax.Array:
     data = jnp.asarray(data)
     if reduction in (EXP, SOFTMAX) and not jnp.issubdtype(data.dtype, jnp.floating):
@@ -79,6 +109,8 @@ def _reduce(
     elif reduction.gives_position:
         values = cast(data, jnp.uint8) if data.dtype == jnp.bool_ else jax.lax.stop_gradient(data)
         result = places.write(jnp.full(shape, data.shape[0], jnp.int32), values, term, reduction, blank=True)
+    elif bucket_size and reduction.rounds and jnp.issubdtype(data.dtype, jnp.inexact):
+        result = _in_buckets(places, shape, Labelled(data, term), reduction, bucket_size)
     else:
         start = jnp.full(shape, reduction.identity(data.dtype))
         flags = {"include_self": False} if reduction is MEAN else {"blank": True}
@@ -101,7 +133,13 @@ def _segment_count(caller: str, ids: Any, num_segments: Any) -> Any:
 
 
 def reduce_segments(
-    caller: str, reduction: Reduction, data: Any, ids: Any, num_segments: Any, **settings: Any
+    caller: str,
+    reduction: Reduction,
+    data: Any,
+    ids: Any,
+    num_segments: Any,
+    bucket_size: Any,
+    **settings: Any,
 ) -> jax.Array:
     data, ids = as_operand(data, f"{caller}: data"), as_indices(ids, f"{caller}: segment_ids")
     if ids.ndim == 1 and np.shape(data)[:1] in ((), (1,)):  # as in jax.ops, where segment_sum(1, ids) counts
@@ -113,8 +151,12 @@ def reduce_segments(
         )
     if jnp.iscomplexobj(data) and reduction.compares:
         raise TypeError(f"{caller} needs real data, not {data.dtype}")
+    if bucket_size is not None:
+        if (bucket_size := selections.static_integer(bucket_size, f"{caller}: bucket_size")) < 1:
+            raise ValueError(f"{caller}: bucket_size must be 1 or more, not {bucket_size}")
+        bucket_size = min(bucket_size, 2**31 - 1)
     segments = _segment_count(caller, ids, num_segments)
     result = jax.ShapeDtypeStruct((segments, *data.shape[1:]), data.dtype)
     selection = selections.slices(caller, result.shape, ids, 0)
     request, indices = check_selection(selection, result, wrap_negative_indices=False, **settings)
-    return _reduce(request, reduction, segments, data, indices)
+    return _reduce(request, reduction, segments, bucket_size, data, indices)

@@ -13,7 +13,7 @@ from jaxops._backends.pallas.launch import (
     MosaicLaunch,
     MosaicLauncher,
 )
-from jaxops._core.arrays import ArrayType, align, cast
+from jaxops._core.arrays import ArrayType, accumulator_dtype, align, cast
 from jaxops._core.backend import Kernel, tilings_unless
 from jaxops._core.devices import Gpu
 from jaxops._core.operation import Problem
@@ -26,7 +26,16 @@ MOST_BYTES = SWIZZLES[-1] * 2**31
 LONGEST_AXIS = 2**31 - LONGEST_BOX
 
 
+def _with_like_factors(problem: Problem[Contraction]) -> Problem[Contraction]:
+    """The kernel converts no factor. XLA widens one that meets float32, such as an earlier step's result."""
+    if jnp.float32 not in problem.dtypes[:2]:
+        return problem
+    factors = [array._replace(dtype=accumulator_dtype(array.dtype)) for array in problem.operands[:2]]
+    return problem.part(problem.spec, [*factors, *problem.operands[2:]])
+
+
 def _declines(problem: Problem[Contraction], gpu: Gpu) -> str | None:
+    problem = _with_like_factors(problem)
     if other := [dtype for dtype in problem.dtypes if dtype not in COPIED_FLOATS]:
         return f"the kernel serves float16, bfloat16 and float32, not {other[0]}"
     if isinstance(arithmetic := arithmetic_of(problem), str):
@@ -44,7 +53,7 @@ def _declines(problem: Problem[Contraction], gpu: Gpu) -> str | None:
 
 
 def _tilings(problem: Problem[Contraction], gpu: Gpu) -> list[Tiles]:
-    frame = frame_of(layout_of(problem))
+    frame = frame_of(layout_of(_with_like_factors(problem)))
     assert isinstance(frame, Frame)
     return ranked_tiles(frame, gpu)
 
@@ -73,6 +82,7 @@ def _run(
     spec = problem.spec
     frame = tiles.frame
     lhs, rhs, alpha, beta, addend = spec.unpack(operands)
+    lhs, rhs = map(cast, (lhs, rhs), _with_like_factors(problem).dtypes)
     lhs, rhs = (rhs, lhs) if frame.swapped else (lhs, rhs)
     inputs = [lhs.reshape(_merged_shape(frame, LHS)), rhs.reshape(_merged_shape(frame, RHS))]
     scales = (

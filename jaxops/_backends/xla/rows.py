@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxops._backends.xla.long_sums import LONGEST_BUCKET, bucket_length, plus_bucket
 from jaxops._backends.xla.ordered_scatter import SCATTERS, ordered_scatter
-from jaxops._core.arrays import accumulator_dtype, align, cast
-from jaxops._core.labels import Label, Term
+from jaxops._core.arrays import accumulator_dtype, align, cast, ceil_div
+from jaxops._core.labels import Label, Term, fresh_label, volume
 from jaxops._core.operation import Problem
 from jaxops._core.reductions import ADD, EXP, MAX, MIN, UPDATE, Reduction
-from jaxops._ops.index.keys import KeySpace, clamped, finite_below, is_last, last_entries
+from jaxops._ops.index.exponentials import finite_below, shifted_exp
+from jaxops._ops.index.keys import KeySpace, clamped, is_last, last_entries
 from jaxops._ops.index.spec import PAIR, Addressing, Gather, Scatter, Slice
 
 
@@ -147,11 +149,47 @@ def _read_winners(spec: Scatter, space: KeySpace, x: Any, updates: Any, indices:
     return jnp.where(align(last >= 0, chosen, spec.output), cast(winners, x.dtype), x)
 
 
+def _add_in_buckets(problem: Problem[Scatter], x: Any, updates: Any, own: Term, places: _Places) -> jax.Array:
+    addressing, sizes = places.addressing, places.sizes
+    meeting = tuple(label for label in addressing.entries if label not in addressing.batch)
+    count = volume(meeting, sizes)
+    length = bucket_length(x.dtype, count, volume(addressing.read, sizes), x.size)
+    if addressing.is_unique or length is None:
+        return places.write(x, updates, own, ADD)
+    if length == LONGEST_BUCKET and not problem.partitioned:  # a large result: hold one bucket at a time
+        label = max(meeting, key=sizes.__getitem__)
+        step = max(sizes[label] * length // count, 1)
+        for start in range(0, sizes[label], step):
+            stop = min(start + step, sizes[label])
+            starts = lax.slice_in_dim(places.starts, start, stop, axis=places.entries.index(label))
+            some = dataclasses.replace(places, sizes=sizes | {label: stop - start}, starts=starts)
+            part = lax.slice_in_dim(updates, start, stop, axis=own.index(label)) if label in own else updates
+            x = plus_bucket(x, some.write(jnp.zeros_like(x), part, own, ADD))
+        return x
+    # The bucket is one more index, so that XLA still fuses the scatter with whatever makes its updates.
+    number = lax.iota(places.starts.dtype, count).reshape([sizes[label] for label in meeting]) // length
+    column = places.spread(number, meeting, places.entries)[..., None]
+    picks = (len(addressing.indices), *addressing.picks)
+    bucketed = dataclasses.replace(
+        places,
+        addressing=dataclasses.replace(
+            addressing, x=(fresh_label("bucket", sizes), *addressing.x), picks=picks
+        ),
+        started=(0, *(axis + 1 for axis in places.started)),
+        starts=jnp.concatenate([column, places.starts], -1),
+    )
+    return x + bucketed.write(jnp.zeros((ceil_div(count, length), *x.shape), x.dtype), updates, own, ADD).sum(
+        0
+    )
+
+
 def _accumulate(
     problem: Problem[Scatter], x: Any, updates: Any, own: Term, reduction: Reduction, places: _Places
 ) -> jax.Array:
     """Add or multiply into x, whose dtype is wide enough."""
     if not problem.deterministic or _keeps_order(problem) or not jnp.issubdtype(x.dtype, jnp.inexact):
+        if reduction is ADD:
+            return _add_in_buckets(problem, x, updates, own, places)
         return places.write(x, updates, own, reduction)
     rows = places.spread(updates, own, (*places.entries, *places.window))
     count = math.prod(places.starts.shape[:-1])
@@ -182,9 +220,9 @@ def _maximum_and_sum(problem: Problem[Scatter], x: Any, updates: Any, indices: S
     highest = places.write(highest, updates, spec.updates, MAX)
     values = align(cast(updates, x.dtype), spec.updates, places.term)
     addressing, inside = clamped(places.addressing, highest.shape, indices)
-    weights = jnp.exp(values - _Places.of(addressing, highest, inside).read(finite_below(highest), 0))
+    weights = shifted_exp(values, _Places.of(addressing, highest, inside).read(finite_below(highest), 0))
     total = _accumulate(problem, total, weights, places.term, ADD, places)
-    return jnp.stack([highest, jnp.where(highest == jnp.inf, 1, total)], axis)
+    return jnp.stack([highest, total], axis)
 
 
 def scatter(problem: Problem[Scatter], x: jax.Array, updates: jax.Array, *indices: jax.Array) -> jax.Array:

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxops._backends.xla.long_sums import bucket_length, plus_bucket
 from jaxops._backends.xla.sparse_whole import CHUNK_ELEMENTS, at_once, temporary_elements
-from jaxops._core.arrays import Labelled, accumulator_dtype, cast, ceil_power_of_two
+from jaxops._core.arrays import Labelled, accumulator_dtype, cast, ceil_div, ceil_power_of_two
 from jaxops._core.labels import Label, fresh_label, volume
 from jaxops._core.operation import Problem
 from jaxops._ops.index.keys import MOST_ENTRIES
@@ -28,6 +29,14 @@ def _chunk_elements(problem: Problem[Sparse]) -> int:
     return CPU_CHUNK_ELEMENTS if problem.platform == "cpu" else CHUNK_ELEMENTS
 
 
+def _bucket_length(spec: Sparse, sizes: dict[Label, int], dtype: Any) -> int | None:
+    """In entries, for a loop that scatters into one total."""
+    if not spec.scatters:
+        return None
+    entries, elements = volume(spec.entries, sizes), volume(spec.reach(spec.output), sizes)
+    return bucket_length(accumulator_dtype(dtype), entries, elements, volume(spec.output, sizes))
+
+
 def _in_slices(problem: Problem[Sparse], operands: Sequence[Any], total: Any = None) -> jax.Array:
     """Slice the longest label, and again if that is not enough. Add to `total` if there is one."""
     spec = problem.spec
@@ -38,6 +47,9 @@ def _in_slices(problem: Problem[Sparse], operands: Sequence[Any], total: Any = N
         return at_once(problem, operands, total)
     length = ceil_power_of_two(sizes[label] * allowed // needed + 1) // 2 or 1
     adds = total is not None or label not in spec.output
+    bucket = _bucket_length(spec, sizes, spec.dtype) if total is None and label not in spec.output else None
+    if bucket:
+        length = max(length, bucket * sizes[label] // volume(spec.entries, sizes) // length * length)
     if total is None:
         total = jnp.zeros(spec.result(operands).shape, accumulator_dtype(spec.dtype) if adds else spec.dtype)
 
@@ -47,6 +59,8 @@ def _in_slices(problem: Problem[Sparse], operands: Sequence[Any], total: Any = N
             return lax.dynamic_slice_in_dim(array, start, length, term.index(label)) if is_cut else array
 
         parts = list(map(sliced, operands, spec.inputs))
+        if bucket:
+            return plus_bucket(total, _in_slices(problem, parts, jnp.zeros_like(total)))
         part = _in_slices(problem, parts, sliced(total, spec.output) if adds else None)
         if label not in spec.output:
             return part
@@ -55,7 +69,7 @@ def _in_slices(problem: Problem[Sparse], operands: Sequence[Any], total: Any = N
         )
 
     steps, rest = divmod(sizes[label], length)
-    unroll = CPU_UNROLL if problem.platform == "cpu" and steps >= 8 * CPU_UNROLL else 1
+    unroll = CPU_UNROLL if problem.platform == "cpu" and steps >= 8 * CPU_UNROLL and not bucket else 1
     total = lax.fori_loop(
         0, steps, lambda at, total: with_slice(total, at * length, length), total, unroll=unroll
     )
@@ -89,7 +103,16 @@ def _in_groups(problem: Problem[Sparse], grouping: Grouping, operands: Sequence[
         chunk = dataclasses.replace(problem, spec=dataclasses.replace(spec, indices=chosen))
         return at_once(chunk, [*factors, *(value.array for value in used.values())], total)
 
-    return lax.fori_loop(0, steps, add_pieces, jnp.zeros(problem.result.shape, accumulator_dtype(spec.dtype)))
+    zeros = jnp.zeros(problem.result.shape, accumulator_dtype(spec.dtype))
+    if not (bucket := _bucket_length(spec, sizes, spec.dtype)):
+        return lax.fori_loop(0, steps, add_pieces, zeros)
+    stride = max(bucket * ordering.length // volume(spec.entries, sizes) // (together * longest), 1)
+
+    def add_bucket(number: Any, total: jax.Array) -> jax.Array:
+        start = number * stride
+        return plus_bucket(total, lax.fori_loop(start, jnp.minimum(start + stride, steps), add_pieces, zeros))
+
+    return lax.fori_loop(jnp.int32(0), ceil_div(steps, stride), add_bucket, zeros)
 
 
 def contract(problem: Problem[Sparse], *operands: jax.Array) -> jax.Array:

@@ -91,6 +91,8 @@ def _by_matmul(spec: Sparse, rows: list[Labelled], live: Labelled, kept: Term, d
             shared = tuple(label for label in live.term if label in row.term)
             lacking = [axis for axis, label in enumerate(live.term) if label not in shared]
             rows.append(_masked(row, Labelled(live.array.any(lacking), shared)))
+    if len({row.array.dtype for row in rows}) > 1:  # 8-bit floats do not promote
+        rows = [Labelled(cast(x, dtype) if x.dtype.itemsize == 1 else x, term) for x, term in rows]
     labels = distinct(*(row.term for row in rows))
     term = tuple(label for label in kept if label in labels)
     arguments = [x for row in rows for x in (row.array, list(map(labels.index, row.term)))]
@@ -129,7 +131,11 @@ def at_once(problem: Problem[Sparse], operands: Sequence[Any], total: Any = None
     )
     live = Labelled(functools.reduce(jnp.logical_and, inside, jnp.array(True)), entries)
     rows = [_gathered(problem, term, factor, indices) for term, factor in zip(spec.factors, factors)]
-    wide = jnp.result_type(dtype, *factors) if jnp.issubdtype(dtype, jnp.inexact) else dtype
+    wide = (
+        jnp.result_type(dtype, *(accumulator_dtype(x.dtype) for x in factors))
+        if jnp.issubdtype(dtype, jnp.inexact)
+        else dtype
+    )
     if _is_matrix_work(spec, sizes):
         values = _by_matmul(spec, rows, live, kept, wide)
     else:

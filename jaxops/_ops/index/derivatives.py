@@ -12,6 +12,8 @@ from jaxops._core.arrays import accumulator_dtype, align, cast
 from jaxops._core.primitive import bind
 from jaxops._core.reductions import EXP, MAX, MIN, MUL
 from jaxops._core.sharding import cotangent_sharding
+from jaxops._ops.index.exponentials import shifted_exp
+from jaxops._ops.index.factors import Factors
 from jaxops._ops.index.keys import is_inside
 from jaxops._ops.index.primitive import Places, scatter_p
 from jaxops._ops.index.spec import PAIR, Scatter
@@ -60,11 +62,8 @@ def _extreme_tangent(primal: _Primal, d_x: Any, d_updates: Any) -> jax.Array:
     return sum(parts[1:], parts[0]) / jnp.maximum(count, 1).astype(primal.wide)
 
 
-# With P the product of the factors that are not zero, Z the number that are, and S the sum of those:
-#   a factor u != 0 has the partial derivative P / u if Z = 0, P / u * S if Z = 1, else 0;
-#   a factor u  = 0 has P if Z = 1, P * (S - u) if Z = 2, else 0.
-# S is 0 in value, but its derivative makes the second order right.
 def _product_tangent(primal: _Primal, d_x: Any, d_updates: Any) -> jax.Array:
+    """Each factor's tangent times the product of the others."""
     places, addressing = primal.places, primal.spec.addressing
     inside = is_inside(addressing, primal.x.shape, places.indices, addressing.read)
     takes_part = primal.x_takes_part()
@@ -72,37 +71,22 @@ def _product_tangent(primal: _Primal, d_x: Any, d_updates: Any) -> jax.Array:
     sizes = addressing.sizes(x, places.indices)
     updates = jnp.where(inside, cast(primal.updates, primal.wide), 1)
     updates = jnp.broadcast_to(updates, [sizes[label] for label in addressing.read])
-
-    def nonzero(factor: Any) -> Any:
-        return jnp.where(factor == 0, 1, factor)
-
     placed = cotangent_sharding(jax.typeof(primal.result))
-    summary = (
-        places.write(nonzero(x), nonzero(updates), addressing.read, MUL, placed),
-        primal.total((updates == 0).astype(jnp.int32), jnp.int32) + (x == 0).astype(jnp.int32),
-        primal.total(jnp.where(updates == 0, updates, 0)) + jnp.where(x == 0, x, 0),
-    )
 
-    def partial(factor: Any, product: Any, zeros: Any, zero_sum: Any) -> Any:
-        other_zeros = zeros - (factor == 0).astype(jnp.int32)
-        other_sum = zero_sum - jnp.where(factor == 0, factor, 0)
-        return (
-            product
-            / nonzero(factor)
-            * jnp.where(other_zeros == 0, 1, jnp.where(other_zeros == 1, other_sum, 0))
-        )
+    def product_into(old: Any, new: Any) -> jax.Array:
+        return places.write(old, new, addressing.read, MUL, placed)
 
-    parts = [] if d_x is None else [jnp.where(takes_part, partial(x, *summary), 0) * cast(d_x, primal.wide)]
+    if addressing.is_unique:
+        by_x, by_updates = product_into(jnp.ones_like(x), updates), places.read(x)
+    else:
+        old, new = Factors.of(x), Factors.of(updates)
+        sums = (own + primal.total(landed, landed.dtype) for own, landed in zip(old[1:], new[1:]))
+        whole = Factors(product_into(old.mantissa, new.mantissa), *sums)
+        by_x, by_updates = whole.without(old), Factors(*map(places.read, whole)).without(new)
+    parts = [] if d_x is None else [jnp.where(takes_part, by_x, 0) * cast(d_x, primal.wide)]
     if d_updates is not None:
-        parts.append(
-            primal.total(partial(updates, *map(places.read, summary)) * cast(d_updates, primal.wide))
-        )
+        parts.append(primal.total(by_updates * cast(d_updates, primal.wide)))
     return sum(parts[1:], parts[0])
-
-
-def shifted_exp(values: Any, shift: Any, counts: Any) -> jax.Array:
-    """exp(values - shift) where `counts`, else 0, with no NaN in any derivative."""
-    return jnp.where(counts, jnp.exp(jnp.where(counts, values, 0) - jnp.where(counts, shift, 0)), 0)
 
 
 # The maximum counts as a constant: softmax and logsumexp do not depend on which shift is used.
@@ -112,7 +96,9 @@ def _maximum_and_sum_tangent(primal: _Primal, _: Any, d_updates: Any) -> jax.Arr
     addressing = places.addressing
     shift = places.read(jax.lax.stop_gradient(jnp.unstack(primal.result, axis=axis)[0]))
     counts = is_inside(addressing, like.shape, places.indices, addressing.read) & (shift != -jnp.inf)
-    weights = shifted_exp(cast(primal.updates.squeeze(read_axis), primal.wide), shift, counts)
+    values = cast(primal.updates.squeeze(read_axis), primal.wide)
+    # Masked on the way in too, so that no derivative holds a NaN.
+    weights = jnp.where(counts, shifted_exp(jnp.where(counts, values, 0), jnp.where(counts, shift, 0)), 0)
     d_sum = places.total(
         like, weights * cast(d_updates.squeeze(read_axis), primal.wide), addressing.read, primal.wide
     )

@@ -38,11 +38,6 @@ def clamped(
     return dataclasses.replace(addressing, in_bounds=True, is_sorted=False, is_unique=False), inside
 
 
-def finite_below(highest: jax.Array) -> jax.Array:
-    """The shift of the exponentials. Softmax uses the same, so that XLA computes them once."""
-    return jnp.where(highest == -jnp.inf, 0, highest)
-
-
 @dataclasses.dataclass(frozen=True)
 class KeySpace:
     """The axes of x that entries choose among. A key is a row-major position in them."""

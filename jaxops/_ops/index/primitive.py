@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad, batching
 
-from jaxops._core.arrays import Labelled, align, cast, sum_to
+from jaxops._core.arrays import Labelled, align, cast, cotangent_dtype, sum_to
 from jaxops._core.labels import Term, fresh_label, with_label
 from jaxops._core.operation import Operation
 from jaxops._core.options import Options
 from jaxops._core.primitive import bind, define_primitive
-from jaxops._core.reductions import ADD, MAX, UPDATE, Reduction
+from jaxops._core.reductions import ADD, MAX, MUL, UPDATE, Reduction
 from jaxops._core.sharding import batched_sharding, cotangent_sharding, in_agreement, restricted_sharding
 from jaxops._ops.index.shards import scatter_across
 from jaxops._ops.index.spec import Addressing, Gather, Scatter
@@ -98,7 +98,8 @@ def _gather_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Gather
 def _gather_transpose(cotangent: Any, x: Any, *indices: Any, spec: Gather, options: Options, **_: Any) -> Any:
     if type(cotangent) is ad.Zero:
         return [None] * (1 + len(indices))
-    total = Places(spec.addressing, indices, options).total(x.aval, cotangent, spec.output, x.aval.dtype)
+    places, dtype = Places(spec.addressing, indices, options), cotangent_dtype(x.aval, cotangent)
+    total = places.total(x.aval, cotangent, spec.output, dtype)
     return [total, *[None] * len(indices)]
 
 
@@ -120,32 +121,43 @@ def _gather_batch(
 
 # "add" and "update" are linear in x and the updates together. An update's cotangent is read from its
 # place, if it counted there; x keeps its cotangent wherever its value survived.
+# "mul" is linear in x alone, and where no indices repeat its landing places are linear in the updates.
 def _scatter_transpose(
     cotangent: Any, x: Any, updates: Any, *indices: Any, spec: Scatter, options: Options, **_: Any
 ) -> Any:
     cotangents: list[Any] = [None] * (2 + len(indices))
-    if not spec.reduction.is_linear:
+    of_x, of_updates = map(ad.is_undefined_primal, (x, updates))
+    scales = (
+        spec.reduction is MUL
+        and spec.reads_x
+        and (not of_updates or (spec.addressing.is_unique and not of_x))
+    )
+    if not (spec.reduction.is_linear or scales):
         raise TypeError(f'scatter with reduction="{spec.reduction}" is not linear, so it has no transpose')
     if type(cotangent) is ad.Zero:
         return cotangents
     addressing = spec.addressing
     places = Places(addressing, indices, options)
-    if ad.is_undefined_primal(x):
-        survives = spec.reduction is ADD and spec.include_self
-        kept = cotangent if survives else places.write(cotangent, jnp.zeros((), cotangent.dtype), (), UPDATE)
+    if of_x:
+        if scales:
+            kept = places.write(cotangent, updates, spec.updates, MUL)
+        elif spec.reduction is ADD and spec.include_self:
+            kept = cotangent
+        else:
+            kept = places.write(cotangent, jnp.zeros((), cotangent.dtype), (), UPDATE)
         placed = cotangent_sharding(x.aval)
         cotangents[0] = jax.reshard(kept, placed) if placed else kept
-    if ad.is_undefined_primal(updates):
+    if of_updates:
         placed = cotangent_sharding(updates.aval)
         each = places.read(
-            cotangent,
+            cotangent * x if scales else cotangent,
             out_sharding=restricted_sharding(placed, spec.updates, addressing.read)
             if len(spec.updates) == len(addressing.read)
             else None,
         )
         if spec.reduction is UPDATE and not addressing.is_unique:
             each = jnp.where(places.winners(jax.typeof(cotangent)), each, 0)
-        total = cast(sum_to(each, addressing.read, spec.updates), updates.aval.dtype)
+        total = cast(sum_to(each, addressing.read, spec.updates), cotangent_dtype(updates.aval, cotangent))
         cotangents[1] = jax.reshard(total, placed) if placed else total
     return cotangents
 

@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxops._core.reductions import ADD, EXP, MAX, MIN, Reduction
 from jaxops._core.sharding import MeshAxes, on_first_shard
+from jaxops._ops.index.exponentials import shifted_exp
 from jaxops._ops.index.spec import PAIR, Scatter
 
 
@@ -28,5 +29,5 @@ def scatter_across(spec: Scatter, axes: MeshAxes, run: Callable[..., jax.Array],
     axis = spec.output.index(PAIR)
     own, total = jnp.unstack(run(x, *rest), axis=axis)
     highest = _extreme(own, axes, MAX)
-    total = lax.psum(jnp.where(own == -jnp.inf, 0, total * jnp.exp(own - highest)), axes)
-    return jnp.stack([highest, jnp.where(highest == jnp.inf, 1, total)], axis)
+    total = lax.psum(jnp.where(own == -jnp.inf, 0, total * shifted_exp(own, highest)), axes)
+    return jnp.stack([highest, total], axis)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
-from jaxops._core.arrays import cast, with_weak_type
+from jaxops._core.arrays import cast, cotangent_dtype, with_weak_type
 from jaxops._core.labels import fresh_label, with_label
 from jaxops._core.operation import Operation
 from jaxops._core.primitive import bind, define_primitive
@@ -41,10 +41,10 @@ def _sparse_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Sparse
 # Factors and output play symmetric roles: a factor's cotangent has the two change places.
 def _sparse_transpose(cotangent: Any, *operands: Any, spec: Sparse, options: Any, **_: Any) -> Any:
     def of_factor(at: int, aval: Any) -> jax.Array:
-        factors = _replaced(spec.factors, at, spec.output)
-        back = dataclasses.replace(spec, factors=factors, output=spec.factors[at], dtype=aval.dtype)
+        factors, dtype = _replaced(spec.factors, at, spec.output), cotangent_dtype(aval, cotangent)
+        back = dataclasses.replace(spec, factors=factors, output=spec.factors[at], dtype=dtype)
         total = bind(sparse_p, _replaced(operands, at, cotangent), back, options, cotangent_sharding(aval))
-        return with_weak_type(cast(total, aval.dtype), aval.weak_type)
+        return with_weak_type(cast(total, dtype), aval.weak_type)
 
     return [
         of_factor(at, operand.aval)

@@ -1,0 +1,138 @@
+"""Reduce updates into an array. What is narrowed to its dtype is the result, never the updates."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._core.arrays import Labelled, accumulator_dtype, cast
+from jaxops._core.reductions import ADD, MAX, MEAN, MIN, MUL, UPDATE, Reduction
+from jaxops._core.sharding import cotangent_sharding, infer_sharding, is_sharded, only_splits
+from jaxops._ops.index.primitive import Places
+
+_OF_BOOLS = {ADD: MAX, MUL: MIN, MEAN: MIN}  # as in NumPy, a sum is "or" and a product "and"
+
+
+def _integer_mean(places: Places, x: Any, updates: Labelled, count: Any, include_self: bool) -> jax.Array:
+    """Long division of the sum, in digits so short that no digit's sum can overflow."""
+    addressing, limits = places.addressing, jnp.iinfo(x.dtype)
+    sizes = addressing.sizes(x, places.indices)
+    most = 1 + math.prod(sizes[label] for label in addressing.entries if label not in addressing.batch)
+    wide = jax.dtypes.canonicalize_dtype("uint64")
+    word = 8 * wide.itemsize
+    # With an offset nothing is negative, so division floors. Unlike dtypes need a bit beyond the word.
+    bits, lowest = (limits.bits, limits.min) if updates.array.dtype == x.dtype else (word + 1, 0)
+    digit_bits = min(word - min(most.bit_length() if isinstance(most, int) else 31, 31), bits)
+    offset, mask = (np.array(value, wide) for value in (-lowest, (1 << digit_bits) - 1))
+
+    def digit(array: Any, shift: int) -> jax.Array:
+        within = ((cast(array, wide) + offset) >> shift) & mask
+        return (
+            within | (cast(array >= 0, wide) << word - shift) if shift + digit_bits > word < bits else within
+        )
+
+    count = count.astype(wide)
+    mean = rest = jnp.zeros((), wide)
+    for shift in reversed(range(0, bits, digit_bits)):
+        total = places.total(jax.typeof(x), digit(updates.array, shift), updates.term, wide)
+        total += digit(x, shift) if include_self else 0
+        carried = rest << digit_bits
+        rest = carried % count + total % count
+        mean = (mean << digit_bits) + carried // count + total // count + rest // count
+        rest %= count
+    return cast(mean - offset, x.dtype)
+
+
+def _is_less(a: Any, b: Any) -> jax.Array:
+    """For integers of any two dtypes, which may have no common one."""
+    wide = jax.dtypes.canonicalize_dtype("uint64")
+    return jnp.where((a < 0) == (b < 0), cast(a, wide) < cast(b, wide), a < 0)
+
+
+def _integer_extreme(
+    places: Places, x: Any, updates: Labelled, reduction: Reduction, include_self: bool
+) -> Any:
+    """For updates that x's dtype may not hold."""
+    dtype, like = updates.array.dtype, jax.typeof(x)
+    start = jnp.full_like(x, reduction.identity(dtype), dtype)
+    best = places.write(start, *updates, reduction, cotangent_sharding(like), blank=True)
+    wins = (_is_less(x, best) if reduction is MAX else _is_less(best, x)) | (not include_self)
+    return jnp.where(wins & (places.counts(like) > 0), cast(best, x.dtype), x)
+
+
+def _mean_into(places: Places, x: Any, updates: Labelled, include_self: bool) -> jax.Array:
+    like, wide = jax.typeof(x), accumulator_dtype(x.dtype)
+    landed = places.counts(like)
+    count = jnp.maximum(landed + int(include_self), 1)
+    if jnp.issubdtype(x.dtype, jnp.inexact):
+        total = places.total(like, *updates, wide)
+        mean = MEAN.finish(total + cast(x, wide) if include_self else total, count.astype(wide))
+        return jnp.where(landed > 0, cast(mean, x.dtype), x)
+    return jnp.where(landed > 0, _integer_mean(places, x, updates, count, include_self), x)
+
+
+def reduce_into(
+    places: Places, x: Any, updates: Labelled, reduction: Reduction, placed: Any, **flags: bool
+) -> jax.Array:
+    if x.dtype == jnp.bool_ and reduction is not UPDATE:
+        logical = _OF_BOOLS.get(reduction, reduction)
+        as_bytes = Labelled(cast(updates.array, jnp.uint8), updates.term)
+        return reduce_into(places, cast(x, jnp.uint8), as_bytes, logical, placed, **flags) != 0
+    is_exact, given = not jnp.issubdtype(x.dtype, jnp.inexact), updates.array.dtype
+    if not is_exact and given not in (x.dtype, accumulator_dtype(x.dtype) if reduction.rounds else x.dtype):
+        return cast(reduce_into(places, cast(x, given), updates, reduction, placed, **flags), x.dtype)
+    operands = [x, updates.array, *places.indices]
+    if reduction is not ADD and (placed or is_sharded(operands)):
+        # Means and derivatives combine the operands elementwise, with the result and with reads of it.
+        terms = (places.addressing.x, updates.term, *places.addressing.indices)
+        sharding = placed or infer_sharding("scatter", terms, terms[0], list(map(jax.typeof, operands)))
+        x = jax.reshard(x, only_splits(sharding))
+        places, updates = places.agreeing(updates, sharding)
+    if reduction is MEAN:
+        result = _mean_into(places, x, updates, flags["include_self"])
+    elif reduction.compares and given != x.dtype:
+        result = _integer_extreme(places, x, updates, reduction, flags["include_self"])
+    else:
+        return places.write(x, updates.array, updates.term, reduction, placed, **flags)
+    return jax.reshard(result, placed) if placed else result
+
+
+def updates_for(caller: str, updates: Any, dtype: np.dtype, reduction: Reduction) -> jax.Array:
+    """In x's dtype wherever narrowing them first gives the same result, and else in one that holds them."""
+    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+    given, held = ([jnp.issubdtype(d, kind) for kind in kinds].index(True) for d in (updates.dtype, dtype))
+    if given > max(held, 1):
+        raise TypeError(f"{caller}: updates of {updates.dtype} do not fit x of {dtype}; cast one of them")
+    if updates.dtype == dtype or reduction is UPDATE or dtype == jnp.bool_:
+        return cast(updates, dtype)
+    if not jnp.issubdtype(dtype, jnp.inexact):  # sums and products wrap around anyway
+        return (
+            cast(updates, dtype) if reduction in (ADD, MUL) or np.can_cast(updates.dtype, dtype) else updates
+        )
+    if (
+        reduction.compares and dtype.itemsize > 1
+    ):  # rounding keeps the order; 8-bit floats may overflow to NaN
+        return cast(updates, dtype)
+    given_dtype = dtype if jax.typeof(updates).weak_type else updates.dtype
+    with jax.numpy_dtype_promotion("standard"):
+        return cast(updates, jnp.promote_types(*map(accumulator_dtype, (dtype, given_dtype))))
+
+
+def python_integer_for(
+    caller: str, update: int, dtype: np.dtype, reduction: Reduction, include_self: bool
+) -> Any:
+    """jit would take it for an int32, which may hold less than x does, or more."""
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return float(update)
+    if dtype == jnp.bool_:
+        return bool(update)
+    limits = jnp.iinfo(dtype)
+    if reduction in (ADD, MUL):  # these wrap around anyway
+        update = (update - limits.min) % (1 << limits.bits) + limits.min
+    elif reduction.compares and include_self:  # one that must lose need not fit
+        update = max(update, limits.min) if reduction is MAX else min(update, limits.max)
+    if not limits.min <= update <= limits.max:
+        raise ValueError(f"{caller}: the update {update} does not fit x's dtype, {dtype}")
+    return np.array(update, dtype)

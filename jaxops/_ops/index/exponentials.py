@@ -1,0 +1,14 @@
+"""The terms of the reduction EXP. Softmax forms the same ones, so that XLA computes them once."""
+
+import jax
+import jax.numpy as jnp
+
+
+def finite_below(highest: jax.Array) -> jax.Array:
+    """The shift of the exponentials."""
+    return jnp.where(highest == -jnp.inf, 0, highest)
+
+
+def shifted_exp(values: jax.Array, shift: jax.Array) -> jax.Array:
+    """exp(values - shift), in which each value of +inf weighs 1 against a shift of +inf."""
+    return jnp.exp(jnp.where((values == jnp.inf) & (shift == jnp.inf), 0, values - shift))
