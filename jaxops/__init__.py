@@ -1,4 +1,4 @@
-"""einsum, gather and scatter as JAX primitives that lower to GPU kernels."""
+"""einsum, gather and scatter as JAX primitives that lower to GPU and CPU kernels."""
 
 from jaxops._api.einsum.api import einsum, matmul
 from jaxops._api.indexing.api import gather, gather_elements, gather_nd, scatter, scatter_elements, scatter_nd

@@ -24,7 +24,7 @@ def guarded(values, at_end):
 
 
 def run_guarded(program, processor, result, operands, random):
-    """The results with the guards before the buffers, and after. Tasks run in shuffled runs, on two scratches."""
+    """The results with guards before the buffers, and after. Tasks are shuffled, as among two threads."""
     record, results = compiled(program, processor), []
 
     def unset(nbytes):  # NaN in every dtype

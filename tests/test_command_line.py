@@ -4,6 +4,8 @@ import pytest
 
 import jaxops
 from jaxops.__main__ import main
+from jaxops._tools.cli import speed_check
+from tests.backends import has_gpu
 
 
 @pytest.mark.values
@@ -13,6 +15,15 @@ def test_the_self_check_passes(capsys):
     assert all(
         text in printed for text in ("jax 0.", "backend:", "jit ok   vmap ok   grad ok", "All checks passed")
     )
+
+
+@pytest.mark.skipif(has_gpu(0), reason="needs a CPU as the default device")
+def test_the_speed_check_notices_a_wrong_result(capsys, monkeypatch):
+    monkeypatch.setattr(speed_check, "CONTRACTIONS", {"small": ("ij,jk->ki", dict.fromkeys("ijk", 8))})
+    assert speed_check.speed_check(1e-5)
+    monkeypatch.setattr(jaxops, "einsum", lambda _, a, b: 1.001 * (a @ b).T)
+    assert not speed_check.speed_check(1e-5)
+    assert re.search(r"ms +[\d.]+x +ok.*WRONG", capsys.readouterr().out, re.DOTALL)
 
 
 def test_the_self_check_notices_a_wrong_result(capsys, monkeypatch):

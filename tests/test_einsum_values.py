@@ -37,15 +37,21 @@ GRAMMAR = [
 ]
 
 
-def multiplies(operands):
-    return len(operands) > 1 and all(operand.size for operand in operands)
+def has_kernel_step(backend, equation, operands):
+    """Only the CPU has kernels for one operand, which must then have something done to it."""
+    if len(operands) > 1:
+        return all(operand.size for operand in operands)
+    term, _, output = equation.partition("->")
+    return backend.name == "llvm" and operands[0].size > 0 and term != output
 
 
 @pytest.mark.parametrize(("equation", "shapes"), GRAMMAR)
 def test_grammar(backend, rng, equation, shapes):
     operands = [normal(rng, shape) for shape in shapes]
     found = backend.run(
-        functools.partial(jaxops.einsum, equation), *operands, reaches_kernel=multiplies(operands)
+        functools.partial(jaxops.einsum, equation),
+        *operands,
+        reaches_kernel=has_kernel_step(backend, equation, operands),
     )
     assert_close(found, np.einsum(equation, *map(widened, operands)))
 
@@ -72,14 +78,16 @@ def random_equation(rng, operands, extents):
     return f"{','.join(terms)}->{output}", {label: int(rng.choice(extents)) for label in labels}
 
 
-@pytest.mark.sample(triton=10)
+@pytest.mark.sample(triton=10, llvm=15)
 @pytest.mark.parametrize("seed", range(30))
 def test_random_equations(backend, seed):
     rng = np.random.default_rng(seed)
     equation, sizes = random_equation(rng, rng.integers(1, 5), [1, 2, 3, 4, 5])
     operands = operands_of(rng, equation, sizes)
     found = backend.run(
-        functools.partial(jaxops.einsum, equation), *operands, reaches_kernel=multiplies(operands)
+        functools.partial(jaxops.einsum, equation),
+        *operands,
+        reaches_kernel=has_kernel_step(backend, equation, operands),
     )
     assert_close(found, np.einsum(equation, *map(widened, operands)))
 
@@ -202,7 +210,11 @@ def test_16_bit_floats_accumulate_in_float32(backend, dtype, equation):
         for term in equation.split("->")[0].split(",")
     ]
     assert np.all(
-        backend.run(functools.partial(jaxops.einsum, equation), *ones, reaches_kernel=multiplies(ones))
+        backend.run(
+            functools.partial(jaxops.einsum, equation),
+            *ones,
+            reaches_kernel=has_kernel_step(backend, equation, ones),
+        )
         == 4096
     )
 
@@ -232,7 +244,7 @@ def test_a_literal_zero_beta_ignores_the_addend(backend, equation, zero):
         lambda c, *x: jaxops.einsum(equation, *x, addend=c, beta=zero),
         nans,
         *operands,
-        reaches_kernel=multiplies(operands),
+        reaches_kernel=has_kernel_step(backend, equation, operands),
     )
     np.testing.assert_array_equal(found, np.eye(2))
 
@@ -282,7 +294,9 @@ def test_interleaved_labels_keep_their_identity_and_order(labels, shape):
 def test_alpha_scales_a_sum_before_it_is_rounded(backend, equation, alpha):
     operands = [np.full(shape, 100, np.float16) for shape in shapes_of(equation, {"i": 2, "j": 1000})]
     found = backend.run(
-        lambda *xs: jaxops.einsum(equation, *xs, alpha=alpha), *operands, reaches_kernel=multiplies(operands)
+        lambda *xs: jaxops.einsum(equation, *xs, alpha=alpha),
+        *operands,
+        reaches_kernel=has_kernel_step(backend, equation, operands),
     )
     totals = np.einsum(equation.replace("->ii", "->i"), *map(np.float64, operands))
     assert_close(found, alpha * (np.diag(totals) if equation.endswith("ii") else totals), 2e-3)

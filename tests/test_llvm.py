@@ -161,7 +161,9 @@ def test_each_distinct_step_is_compiled_once(monkeypatch):
     x = abstract((13, 13))
     with jaxops.options(backend="llvm"):
         for equation in ("ab,bc,cd,de->ae", "pq,qr->pr"):
-            jax.jit(lambda x, e=equation: jaxops.einsum(e, *[x] * (e.count(",") + 1), optimize=False)).lower(x)
+            jax.jit(lambda x, e=equation: jaxops.einsum(e, *[x] * (e.count(",") + 1), optimize=False)).lower(
+                x
+            )
     assert 1 <= len(programs) <= 2  # a step may take its operands in either order
 
 
@@ -244,5 +246,7 @@ def test_autotune_keeps_a_winner_for_this_cpu(rng, tmp_path, monkeypatch):
     with jaxops.options(backend="llvm"):
         assert only_step(contract, *operands).tiles == tuned.best()["llvm"].tiles
         assert_close(contract(*operands), np.einsum(EQUATION, *map(widened, operands)))
-    model = next(line for line in pathlib.Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line)
+    model = next(
+        line for line in pathlib.Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line
+    )
     assert model.partition(":")[2].strip() in "".join(path.read_text() for path in tmp_path.glob("*.json"))

@@ -14,9 +14,9 @@ from jaxops._backends.llvm.compiler import host
 from jaxops._backends.llvm.cpus import AVX2, AVX512, BITS128, Processor
 from jaxops._backends.llvm.dense.cost import complete
 from jaxops._backends.llvm.dense.kernel import generate
-from jaxops._backends.llvm.dense.tiles import ceil_div
 from jaxops._backends.llvm.dense.tiling import tilings
 from jaxops._backends.llvm.dense.work import OUT, Work, strided_axes
+from jaxops._core.arrays import ceil_div
 from tests.guarded import run_guarded
 
 SIZES = (1, 2, 2, 2, 3, 3, 4, 5, 7, 8, 12, 16, 17, 31, 48, 67)

@@ -1,4 +1,4 @@
-"""Time jaxops.einsum on the CPU beside jnp.einsum, and beside TBLIS, NumPy and PyTorch where they are installed."""
+"""Time jaxops.einsum on the CPU beside jnp.einsum, and TBLIS, NumPy and PyTorch where installed."""
 
 import argparse
 import importlib.metadata
@@ -50,10 +50,7 @@ def _new_results(given: argparse.Namespace) -> dict[str, Any]:
         "machine": {"cpu": processor().model, "vectors": processor().vectors.name, "cores": ceilings.cores()},
         "versions": {package: importlib.metadata.version(package) for package in packages},
         "seed": given.seed,
-        "ceilings": {
-            "bandwidth": significant(ceilings.copy_bandwidth()),
-            "peak": significant(ceilings.float32_peak()),
-        },
+        "ceilings": {"bandwidth": 0, "peak": 0},
         "suites": {},
     }
 
@@ -65,6 +62,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if given.cases:
         suites[given.cases.stem] = workloads.from_file(given.cases)
     results = json.loads(given.out.read_text()) if given.out.exists() else _new_results(given)
+    # Other work on the machine only ever lowers a ceiling, so a run that is taken up again keeps the best.
+    for name, rate in (("bandwidth", ceilings.copy_bandwidth()), ("peak", ceilings.float32_peak())):
+        results["ceilings"][name] = max(results["ceilings"][name], significant(rate))
     for suite, cases in suites.items():
         for case in cases:
             if given.filter in case.name and case.name not in results["suites"].get(suite, ()):

@@ -1,4 +1,4 @@
-"""How the CPU kernels and jnp.einsum scale with the number of cores: `python -m benchmarks.cpu.scaling FILE`."""
+"""How the CPU kernels and jnp.einsum scale with the number of cores."""
 
 import argparse
 import hashlib
@@ -44,9 +44,7 @@ def _measure_here() -> dict[str, Any]:
 
 def main() -> None:
     available = sorted(os.sched_getaffinity(0))
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.cpu.scaling", description=__doc__.split(":")[0]
-    )
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu.scaling", description=__doc__)
     parser.add_argument("out", type=pathlib.Path, metavar="FILE", help="the JSON file to write")
     parser.add_argument("--cores", type=int, nargs="+", help="by default 1, 4 and all")
     given = parser.parse_args()

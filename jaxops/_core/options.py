@@ -49,7 +49,8 @@ def options(
     """Steer the jaxops operations traced inside the block. Options left unnamed stay as they were.
 
     Args:
-        backend: "auto" (the default) picks the fastest. "xla", "triton" or "pallas" is obeyed, or raises.
+        backend: "auto" (the default) picks the fastest. "xla", "llvm", "triton" or "pallas" is obeyed,
+            or raises.
         interpret: run the backend's real kernels on the CPU, with every memory access checked.
         deterministic: give the same bits on every run, gradients included.
 

@@ -58,7 +58,7 @@ def _find(code: Code) -> None:
 
 
 def _work(code: Code) -> None:
-    """work(job) takes runs of tasks until none is left. The runs get shorter, so that threads end together."""
+    """work(job) takes runs of tasks until none is left. They get shorter, so that threads end together."""
     job = At(structs.Job, code.arguments[0])
     stage = At(structs.Stage, job["stage"])
     memory = code.call("malloc", stage["scratch_bytes"] + (SCRATCH_HEADER_BYTES + LINE_BYTES))

@@ -1,8 +1,8 @@
 """Call a generated kernel from a compiled program.
 
-There is one FFI target. A call carries a description of its work, and no address or machine code, so a program
-that was cached or serialised runs in another process and on another kind of CPU: the handler asks Python to
-compile any description that it has not met.
+There is one FFI target. A call carries a description of its work, and no address or machine code. So a
+program that was cached or serialised runs in another process and on another kind of CPU: the handler asks
+Python to compile any description that it has not met.
 """
 
 import ctypes

@@ -7,7 +7,7 @@ from llvmlite import ir
 
 
 class Stage(NamedTuple):
-    """`function(buffers, scratch, first, last)` does those of `tasks`, which may run in any order or at once."""
+    """`function(buffers, scratch, first, last)` does those of `tasks`, which may run in any order."""
 
     function: str
     tasks: int

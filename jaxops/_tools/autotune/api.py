@@ -82,12 +82,12 @@ def autotune(fn: Callable[..., Any], *args: Any) -> Tuning:
     """Time XLA and each backend's likeliest tiles on every operation in `fn(*args)`, and keep the winners.
 
     `fn` runs, so that the operations are timed on its real indices. A candidate that fails to compile, or
-    disagrees with XLA, is reported and never chosen. Later compilations on this kind of GPU use the
+    disagrees with XLA, is reported and never chosen. Later compilations on this kind of device use the
     winners, in any process. Prints its report and returns it. Arguments are as for `explain`.
 
-    >>> x = jnp.ones((256, 256), "bfloat16")
-    >>> report = jaxops.autotune(jax.grad(lambda x: jaxops.matmul(x, x).sum()), x)
-    There is nothing to tune: jaxops uses XLA on cpu.
+    >>> x, ids = jnp.ones((256, 256)), jnp.arange(8)  # on a CPU, only einsum has kernels
+    >>> report = jaxops.autotune(jax.grad(lambda x: jaxops.gather(x, ids).sum()), x)
+    There is nothing to tune: no operation in fn can reach a kernel. explain says why.
     """
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args)):
         raise TypeError("autotune runs fn, so call it outside jit, vmap and grad, and put those inside fn")

@@ -9,13 +9,16 @@ import jax
 import numpy as np
 
 import jaxops
+from jaxops._backends.llvm import toolchain as llvm
 from jaxops._backends.triton.toolchain import compiler_fault, interpreter_fault
 from jaxops._core.versions import installed_version
+from jaxops._tools.cli.speed_check import speed_check
 from jaxops._tools.explain import target_of
 from jaxops._tools.measure import relative_error
 
-PACKAGES = ("jax", "jaxlib", "jax-triton", "triton", "numpy")
+PACKAGES = ("jax", "jaxlib", "jax-triton", "triton", "llvmlite", "numpy")
 TOLERANCE = 1e-5
+CONTRACTIONS = ("einsum", "matmul")  # the checks that the CPU kernels serve
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,8 +69,15 @@ def _backends() -> dict[str, dict[str, Any]]:
     capable = target.gpu is not None and target.gpu.compute_capability >= 80
     fault = compiler_fault(target.gpu) if capable else "kernels need an NVIDIA GPU, Ampere or later"
     print(f"device:  {target.kind}")
-    print(f"backend: xla ({fault})" if fault else "backend: triton where it is expected to win, else xla")
     backends: dict[str, dict[str, Any]] = {"xla": {"backend": "xla"}}
+    if target.platform != "cpu":
+        print(f"backend: xla ({fault})" if fault else "backend: triton where it is expected to win, else xla")
+    elif llvm_fault := llvm.toolchain_fault():
+        print(f"backend: xla ({llvm_fault})")
+    else:
+        where = "where it is expected to win" if llvm.is_tested_platform() else "where it is named"
+        print(f"backend: llvm, with {llvm.processor().vectors.name} vectors, {where}, else xla")
+        backends["llvm"] = {"backend": "llvm"}
     if not fault:
         backends["triton"] = {"backend": "triton"}
     elif not capable and not interpreter_fault():
@@ -79,16 +89,22 @@ def self_check() -> bool:
     versions = ", ".join(f"{package} {installed_version(package)}" for package in PACKAGES)
     print(f"jaxops {jaxops.__version__} on Python {platform.python_version()}, {versions}")
     passed = True
-    for heading, settings in _backends().items():
+    backends = _backends()
+    for heading, settings in backends.items():
         print(f"\n{heading}")
         random = np.random.default_rng(0)
         with jaxops.options(**settings), jax.default_matmul_precision("highest"):
             for check in _checks(random):
+                if heading == "llvm" and check.name not in CONTRACTIONS:
+                    continue
                 errors = _errors(check, random)
                 passed &= all(error < TOLERANCE for error in errors.values())
                 marks = (
                     f"{how} {'ok' if e < TOLERANCE else f'WRONG by {e:.0e}'}" for how, e in errors.items()
                 )
                 print(f"  {check.name:16}{'   '.join(marks)}", flush=True)
+    if "llvm" in backends:
+        with jaxops.options(backend="llvm"):
+            passed &= speed_check(TOLERANCE)
     print("\nAll checks passed." if passed else "\nSome checks FAILED.")
     return passed

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from jaxops._backends.llvm.cpus import LINE_BYTES, Vectors, transposable
 from jaxops._backends.llvm.dense.footprint import footprint, miss_rate, neighbours, piece_length
-from jaxops._backends.llvm.dense.tiles import KEPT_BYTES, Blocks, Tiles, ceil_div
+from jaxops._backends.llvm.dense.tiles import KEPT_BYTES, Blocks, Tiles
 from jaxops._backends.llvm.dense.work import LHS, OUT, RHS
+from jaxops._core.arrays import ceil_div
 
 WANTED_TASKS = 64
 CYCLES_PER_TASK = 100_000
@@ -163,7 +164,9 @@ class Estimate:
         exposed = weights.prefetched_share * plain + lost * whole.lines * weights.level3_line
         # A prefetch waits for its page to be looked up, as a load does.
         walks = whole.pages * far * (weights.written_page if is_result else weights.page)
-        return plain + walks, walks + exposed + streaming**2 / (streaming + busy) + whole.lines * weights.prefetch
+        return plain + walks, walks + exposed + streaming**2 / (
+            streaming + busy
+        ) + whole.lines * weights.prefetch
 
     def _rereading(self, lines: float, runs: float, room: float) -> float:
         weights = self.weights
@@ -250,7 +253,8 @@ class Estimate:
         if blocks.steps > 1:
             lines = sums * width * size / LINE_BYTES
             cycles += self.steps * (
-                sums * weights.partial_vector + 2 * weights.partial_line * self._rereading(lines, 0, self.block_room)
+                sums * weights.partial_vector
+                + 2 * weights.partial_line * self._rereading(lines, 0, self.block_room)
             )
             if self.splits > 1:
                 far = miss_rate(lines * LINE_BYTES * self.splits * blocks.result_blocks, weights.level3_bytes)

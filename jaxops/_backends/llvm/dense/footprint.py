@@ -26,7 +26,11 @@ def footprint(work: Work, tensor: int, extents: Sequence[float]) -> Footprint:
         if (extent := extents[at]) == 1:
             continue
         span += (extent - 1) * stride
-        pages = min(pages * extent, 1 + (span - 1) * itemsize / PAGE_BYTES, pages * (1 + (extent - 1) * stride * itemsize / PAGE_BYTES))
+        pages = min(
+            pages * extent,
+            1 + (span - 1) * itemsize / PAGE_BYTES,
+            pages * (1 + (extent - 1) * stride * itemsize / PAGE_BYTES),
+        )
         if runs == 1 and (stride == run or stride * itemsize <= LINE_BYTES):
             run = span
         else:

@@ -1,4 +1,4 @@
-"""The loops around the micro-kernel: over tasks, over the blocks of a task's sum, and over a block's tiles."""
+"""The loops around the micro-kernel: over tasks, the blocks of a task's sum, and a block's tiles."""
 
 import contextlib
 import json
@@ -192,7 +192,7 @@ class _Main(_Function):
         offsets: Sequence[Int],
         indices: dict[str, Int],
     ) -> None:
-        """Add a tile's sums to those of the task's earlier blocks, and finish it if there is no more to come."""
+        """Add a tile's sums to those of the task's earlier blocks, and finish it after the last."""
         code, (first, step, stop) = self.code, steps
         if self.tiles.steps_per_task > 1:
             alone = sums

@@ -13,18 +13,15 @@ from functools import cached_property
 
 from jaxops._backends.llvm.cpus import Vectors
 from jaxops._backends.llvm.dense.work import LHS, OUT, RHS, Work
+from jaxops._core.arrays import ceil_div
 
 # A thread keeps its packed blocks of an operand for its next task, if they take no more than this.
 KEPT_BYTES = 2**21
 
 
-def ceil_div(total: int, part: int) -> int:
-    return -(-total // part)
-
-
 @dataclasses.dataclass(frozen=True)
 class Blocks:
-    """Lanes are never columns: where they would be, `work` has its operands exchanged, and `swapped` is set."""
+    """Lanes are never columns: where they would be, `work` has its operands `swapped`."""
 
     work: Work
     swapped: bool
@@ -70,7 +67,7 @@ class Blocks:
         """The result's axes, fastest first. The largest tensor is read once, in the order of its memory."""
         return [at for at in self.work.outer_order if self.counts[at] > 1]
 
-    def repeats(self, operand: int) -> float:
+    def repeats(self, operand: int) -> int:
         """How many tasks in a row read the same part of `operand`."""
         count = 1
         for at in self.task_axes:

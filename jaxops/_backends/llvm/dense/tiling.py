@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from jaxops._backends.llvm.cpus import Vectors
 from jaxops._backends.llvm.dense.cost import complete
-from jaxops._backends.llvm.dense.tiles import Blocks, Tiles, ceil_div
+from jaxops._backends.llvm.dense.tiles import Blocks, Tiles
 from jaxops._backends.llvm.dense.work import HOLDERS, OUT, Work
+from jaxops._core.arrays import ceil_div
 
 # A block's lists become tables in the kernel, and its packed copies scratch memory.
 LONGEST_LIST = 4096
@@ -23,7 +24,7 @@ SLIGHT_GAIN, NO_GAIN = 0.96, 0.998
 
 @functools.lru_cache(4096)
 def _next_extent(size: int, extent: int, unit: int) -> int:
-    """About twice `extent`: whole vectors of `unit`, and whole tiles, with little overlap at the axis's end."""
+    """About twice `extent`: whole vectors of `unit` and whole tiles, with little overlap at the end."""
     if size <= 2.5 * extent:
         return size
 
@@ -114,7 +115,7 @@ def _cycles(tiles: Tiles) -> float:
 
 
 def _seeded(blocks: Blocks) -> Tiles:
-    """Grow a block by rule until it is worth estimating: whole tiles, a long sum, and runs of several lines."""
+    """Grow a block by rule until it is worth estimating: whole tiles, a long sum and long runs."""
     work = blocks.work
     wishes = [(work.list_order[group], least) for group, least in (("M", 12), ("N", 12), ("K", 32))]
     for tensor in sorted((*work.operands, OUT), key=lambda tensor: -work.nbytes[tensor]):

@@ -1,7 +1,7 @@
 """Whether "auto" takes the CPU kernel. It asks only about shapes, so it costs a small step nothing."""
 
 from jaxops._backends.llvm.cpus import LINE_BYTES, Processor
-from jaxops._backends.llvm.dense.work import HOLDERS, LHS, OUT, RHS, Work
+from jaxops._backends.llvm.dense.work import LHS, OUT, RHS, Work
 from jaxops._core.backend import Verdict
 
 # About a million float32 multiplications. Below it, a kernel saves microseconds and takes 0.1 s to compile.
@@ -48,7 +48,7 @@ def verdict(work: Work, processor: Processor) -> Verdict:
     has_instructions = bool({"amx-bf16", "avx512bf16"} & processor.features)
     if has_instructions and work.dtypes[LHS] == "bfloat16" and work.products > MATRIX_WORK * nbytes:
         return Verdict(False, "XLA can use this CPU's bfloat16 instructions")
-    if not all(_is_matrix(work, tensor) for tensor in HOLDERS["B"]):
+    if not all(_is_matrix(work, tensor) for tensor in (LHS, RHS, OUT)):
         return Verdict(True, "XLA would make transposed copies")
     if work.arithmetic.kind != "c" and min(extents[group] for group in "MNK") >= LARGE_EXTENT:
         return Verdict(False, "it is a plain, large matmul, which XLA does as well")
