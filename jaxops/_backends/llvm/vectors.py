@@ -183,7 +183,10 @@ class Arithmetic:
 
         if count == 1:
             return list(vectors)
-        pairs = [[zipped(*vectors[at : at + 2], piece, half) for half in (0, 1)] for at in range(0, count, 2)]
+        pairs = [
+            [zipped(vectors[at], vectors[at + 1], piece, half) for half in (0, 1)]
+            for at in range(0, count, 2)
+        ]
         if count == 2:
             return pairs[0]
         return [zipped(low, high, 2 * piece, half) for low, high in zip(*pairs) for half in (0, 1)]

@@ -42,12 +42,6 @@ def footprint(work: Work, tensor: int, extents: Sequence[float]) -> Footprint:
     return Footprint(runs, runs * nbytes / LINE_BYTES, room, pages)
 
 
-def miss_rate(room: float, capacity: float) -> float:
-    """The share of lines that are gone, if `room` bytes of cache were used since they were."""
-    fullness = room * room / (capacity * capacity)
-    return fullness / (1 + fullness)
-
-
 def piece_length(work: Work, tensor: int, extents: Sequence[int], axes: Sequence[int], width: int) -> int:
     """How many lanes at a time are contiguous in `tensor`, of vectors along `axes`, innermost first."""
     run = 1

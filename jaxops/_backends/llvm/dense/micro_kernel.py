@@ -62,7 +62,7 @@ class MicroKernel:
         for offset in self.code.items(lines, rounds_done * pace // FRACTION, count):
             self.code.prefetch(prefetch.start + offset)
 
-    def _multiply(self, places: Sequence[list[Pieces]], totals: list[Value], mask: Value | None) -> None:
+    def _multiply(self, places: Sequence[Sequence[Pieces]], totals: list[Value], mask: Value | None) -> None:
         """Add one term to each of `totals`, which go by row, then by column, then by component."""
         numbers, width = self.numbers, self.blocks.width
 
@@ -91,7 +91,11 @@ class MicroKernel:
         )
 
     def emit(
-        self, places: Sequence[list[Pieces]], skips: dict[int, Int], tile: Int, prefetches: Sequence[Prefetch]
+        self,
+        places: Sequence[Sequence[Pieces]],
+        skips: dict[int, Int],
+        tile: Int,
+        prefetches: Sequence[Prefetch],
     ) -> list[Value]:
         """The tile's sums, row by row.
 

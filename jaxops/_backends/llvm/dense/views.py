@@ -58,7 +58,8 @@ def vector_offsets(blocks: Blocks, tensor: int, axes: Sequence[int], width: int)
 def line_offsets(blocks: Blocks, tensor: int) -> np.ndarray:
     """An offset in each cache line that a block may touch, in the order of memory."""
     work = blocks.work
-    run, outer = 1, []
+    run = 1
+    outer: list[np.ndarray] = []
     for at, stride in work.axes_of[tensor]:
         if stride == run and not outer:
             run *= blocks.extents[at]

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -110,7 +110,7 @@ class Work:
         return Work(tuple(axes), (self.dtypes[RHS], self.dtypes[LHS], *self.dtypes[OUT:]), self.scaled)
 
 
-def strided_axes(terms: Sequence[Sequence[Hashable]], sizes: Mapping[Hashable, int]) -> tuple[Axis, ...]:
+def strided_axes(terms: Sequence[Sequence[str]], sizes: Mapping[str, int]) -> tuple[Axis, ...]:
     """The axes of row-major lhs, rhs, result and addend, joined where they follow each other in all four.
 
     A label that repeats in a term walks its diagonal.
