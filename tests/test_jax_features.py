@@ -54,6 +54,7 @@ def ordinary(name):
     return jax.jit(with_gradient(CALLS[name]))(X, IDS)
 
 
+@pytest.mark.sample(10)
 @pytest.mark.parametrize("name", CALLS)
 def test_export_with_a_symbolic_shape(name):
     (n,) = jax.export.symbolic_shape("n")

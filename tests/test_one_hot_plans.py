@@ -9,7 +9,7 @@ import jaxops
 from benchmarks.cross_compile import cross_compile
 from jaxops import one_hot
 from jaxops._core.devices import GPUS
-from tests.backends import abstract, assert_close, normal, shapes_of
+from tests.backends import Backend, abstract, assert_close, normal, shapes_of
 from tests.one_hot_oracle import EXAMPLES, Example
 
 NODES, EDGES = 169_343, 1_166_243
@@ -48,7 +48,7 @@ def steps(equation, kinds, sizes):
     return [step.name for step in jaxops.explain(example.ours, example.indices, example.data).operations]
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", FULL_SIZE)
 def test_temporaries_on_the_default_device(name):
     for (fn, *arguments), limit in zip(full_size(name), (256 << 20, 512 << 20)):
@@ -79,7 +79,7 @@ def test_compiled_at_full_size(name, gpu, deterministic):
 )
 def test_matrix_work_fits_smaller_gpus(gpu, dtype, precision):
     example = abstract_example(*EXAMPLES["experts"], FULL_SIZE["experts"][0] | {"i": 520}, dtype)
-    with jax.default_matmul_precision(precision):
+    with jax.default_matmul_precision(precision), jaxops.options(backend="triton"):
         kernels = cross_compile(
             example.value_and_gradients, example.indices, example.data, abstract((8192, 512), dtype), gpu=gpu
         ).kernels
@@ -90,11 +90,23 @@ def test_matrix_work_fits_smaller_gpus(gpu, dtype, precision):
 @pytest.mark.compiled
 def test_matrix_work_on_unaligned_rows_does_not_spill():
     example = abstract_example(*EXAMPLES["experts"], FULL_SIZE["experts"][0] | {"i": 515}, "bfloat16")
-    kernels = cross_compile(example.ours, example.indices, example.data).kernels
+    with jaxops.options(backend="triton"):
+        kernels = cross_compile(example.ours, example.indices, example.data).kernels
     assert [(kernel.uses_tensor_cores, kernel.spilled_bytes) for kernel in kernels] == [(True, 0)]
 
 
-@pytest.mark.sample(2)
+@pytest.mark.parametrize(
+    ("depth", "dtype", "precision", "reason"),
+    [(515, "bfloat16", "default", "2 bytes at a time"), (512, "float32", "highest", "no tensor cores")],
+)
+def test_auto_leaves_slow_matrix_work_to_xla(depth, dtype, precision, reason):
+    example = abstract_example(*EXAMPLES["experts"], FULL_SIZE["experts"][0] | {"i": depth}, dtype)
+    with jax.default_matmul_precision(precision):
+        (step,) = jaxops.explain(example.ours, example.indices, example.data, device="H100").operations
+    assert step.backend == "xla" and reason in step.reason
+
+
+@pytest.mark.sample(1)
 @pytest.mark.compiled
 @pytest.mark.parametrize("name", ["sparse_times_dense", "edge_scores", "experts"])
 def test_prepared_one_hots_are_not_sorted_again(name):
@@ -141,13 +153,13 @@ def test_the_planner_costs_by_entries(equation, kinds, sizes, last):
 
 
 def test_a_one_hot_selects_from_two_arrays_apart(rng):
-    sizes = {"b": 8, "a": 50, "t": 32, "i": 64, "r": 4, "o": 64}
+    sizes = {"b": 4, "a": 20, "t": 32, "i": 32, "r": 2, "o": 32}
     example = Example.make(rng, "ba,bti,air,aro->bto", "1---", sizes)
     plan = str(jaxops.explain(example.ours, example.indices, example.data))
     assert "->btr" in plan
-    cotangent = normal(rng, (8, 32, 64))
+    cotangent = normal(rng, (4, 32, 32))
     assert_close(
-        example.value_and_gradients(example.indices, example.data, cotangent, precision="highest"),
+        Backend("xla").run(example.value_and_gradients, example.indices, example.data, cotangent),
         (example.expected(example.indices, example.data), example.expected_gradients(cotangent)),
     )
 

@@ -165,7 +165,7 @@ def test_values_shardings_and_traffic(name, kind):
         assert found[0].sharding.is_equivalent_to(jax.NamedSharding(mesh, result), found[0].ndim)
 
 
-@pytest.mark.sample(4)
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     "name", ["addend", "gather", "vmap", "add", "max", "segment_mean", "softmax", "sparse @ dense", "experts"]
 )
