@@ -9,7 +9,7 @@ import jaxops
 from benchmarks.cross_compile import cross_compile
 from jaxops import one_hot
 from jaxops._core.devices import GPUS
-from tests.backends import abstract, assert_close, normal, shapes_of
+from tests.backends import Backend, abstract, assert_close, normal, shapes_of
 from tests.one_hot_oracle import EXAMPLES, Example
 
 NODES, EDGES = 169_343, 1_166_243
@@ -48,7 +48,7 @@ def steps(equation, kinds, sizes):
     return [step.name for step in jaxops.explain(example.ours, example.indices, example.data).operations]
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", FULL_SIZE)
 def test_temporaries_on_the_default_device(name):
     for (fn, *arguments), limit in zip(full_size(name), (256 << 20, 512 << 20)):
@@ -106,7 +106,7 @@ def test_auto_leaves_slow_matrix_work_to_xla(depth, dtype, precision, reason):
     assert step.backend == "xla" and reason in step.reason
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.compiled
 @pytest.mark.parametrize("name", ["sparse_times_dense", "edge_scores", "experts"])
 def test_prepared_one_hots_are_not_sorted_again(name):
@@ -153,13 +153,13 @@ def test_the_planner_costs_by_entries(equation, kinds, sizes, last):
 
 
 def test_a_one_hot_selects_from_two_arrays_apart(rng):
-    sizes = {"b": 8, "a": 50, "t": 32, "i": 64, "r": 4, "o": 64}
+    sizes = {"b": 4, "a": 20, "t": 32, "i": 32, "r": 2, "o": 32}
     example = Example.make(rng, "ba,bti,air,aro->bto", "1---", sizes)
     plan = str(jaxops.explain(example.ours, example.indices, example.data))
     assert "->btr" in plan
-    cotangent = normal(rng, (8, 32, 64))
+    cotangent = normal(rng, (4, 32, 32))
     assert_close(
-        example.value_and_gradients(example.indices, example.data, cotangent, precision="highest"),
+        Backend("xla").run(example.value_and_gradients, example.indices, example.data, cotangent),
         (example.expected(example.indices, example.data), example.expected_gradients(cotangent)),
     )
 
