@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._core.arrays import accumulator_dtype, align
+from jaxops._core.arrays import accumulator_dtype, align, cast
 from jaxops._core.labels import Term
 from jaxops._core.operation import Problem
 from jaxops._ops.dense.epilogue import apply_epilogue
@@ -44,6 +44,12 @@ def contract(problem: Problem[Contraction], *operands: jax.Array) -> jax.Array:
     lhs, rhs, *epilogue = spec.unpack(operands)
     batch = [label for label in spec.output if label in spec.lhs and label in spec.rhs]
     summed = sorted(set(spec.lhs) - set(spec.output))
+    are_floats = all(jnp.issubdtype(dtype, jnp.inexact) for dtype in problem.dtypes)
+    if problem.platform == "cpu" and not summed and are_floats and isinstance(spec.precision, tuple):
+        # As a dot, it would be formed in another order and then transposed.
+        wide = accumulator_dtype(jnp.result_type(lhs.dtype, rhs.dtype, spec.dtype))
+        factors = (cast(align(x, term, spec.output), wide) for x, term in ((lhs, spec.lhs), (rhs, spec.rhs)))
+        return apply_epilogue(spec, lax.mul(*factors), *epilogue)
     if foldable := _foldable_operand(problem):
         summed.sort(key=foldable.index)
 
