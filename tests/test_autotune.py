@@ -234,11 +234,11 @@ def test_on_a_gpu_every_candidate_is_right(path, rng):
     assert not [each for operation in report.operations for each in operation.candidates if each.fault]
 
 
-def test_without_a_gpu_there_is_nothing_to_tune(path, capsys):
+def test_on_a_cpu_a_gather_has_nothing_to_tune(path, capsys):
     if target_of(None).gpu:
         pytest.skip("there is a GPU")
     assert not jaxops.autotune(jaxops.gather, TABLE, INDICES).operations
-    assert capsys.readouterr().out == "There is nothing to tune: jaxops uses XLA on cpu.\n"
+    assert capsys.readouterr().out.startswith("There is nothing to tune: no operation in fn can reach")
     assert not path.parent.exists()
 
 

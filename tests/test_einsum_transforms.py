@@ -97,7 +97,8 @@ def test_gradients_through_every_kind_of_step(backend, rng, equation):
     ours, theirs = (
         jax.grad(loss(lambda xs, m=m: m.einsum(equation, *xs, precision="highest"))) for m in (jaxops, jnp)
     )
-    assert_close(backend.run(ours, operands, reaches_kernel=len(operands) > 1), theirs(operands))
+    reaches_kernel = len(operands) > 1 or backend.name == "llvm"
+    assert_close(backend.run(ours, operands, reaches_kernel=reaches_kernel), theirs(operands))
 
 
 def test_gradients_keep_their_operands_dtypes(backend, rng):

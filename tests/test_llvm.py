@@ -74,6 +74,13 @@ def test_auto_takes_the_kernel_where_it_wins(equation, sizes, dtype, backend, re
     assert step.backend == backend and reason in step.reason
 
 
+def test_auto_leaves_xla_a_transpose_that_it_can_fold():
+    x, w = abstract((8, 1024)), abstract((1024, 1024))
+    assert only_step(jaxops.matmul, x, w).backend == "llvm"
+    assert only_step(lambda x, w: jaxops.matmul(2 * x, w), x, w).backend == "llvm"
+    assert only_step(lambda x, w: jaxops.matmul(x, w.T), x, w).backend == "xla"
+
+
 def test_on_an_untested_platform_it_runs_only_when_named(rng, monkeypatch):
     monkeypatch.setattr(dense, "is_tested_platform", lambda: False)
     operands = operands_of(rng, EQUATION, SIZES)

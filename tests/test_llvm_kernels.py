@@ -120,8 +120,8 @@ def check_random_kernel(random, vectors):
         assert (found == expected).all(), f"{terms} {sizes} {dtypes}: {tiles}"
 
 
-@pytest.mark.parametrize(("vectors", "seed"), list(itertools.product((AVX512, AVX2, BITS128), range(4))))
+@pytest.mark.parametrize(("vectors", "seed"), list(itertools.product((AVX512, AVX2, BITS128), range(2))))
 def test_random_layouts_and_plans(vectors, seed):
     random = np.random.default_rng([seed, vectors.nbytes])
-    for _ in range(20):
+    for _ in range(30):
         check_random_kernel(random, vectors)

@@ -52,7 +52,7 @@ def _tilings(problem: Problem[Contraction | Unary], cpu: Cpu) -> list[Tiles]:
 def _verdict(problem: Problem[Contraction | Unary], cpu: Cpu) -> Verdict:
     if not is_tested_platform():
         return Verdict(False, 'off x86-64 Linux it is untested, and runs only with backend="llvm"')
-    return verdict(work_of(problem), processor())
+    return verdict(work_of(problem), processor(), problem.computed)
 
 
 def run(

@@ -39,7 +39,8 @@ def _elementwise_verdict(work: Work) -> Verdict:
     return Verdict(False, "XLA fuses elementwise work and plain sums with their neighbours")
 
 
-def verdict(work: Work, processor: Processor) -> Verdict:
+def verdict(work: Work, processor: Processor, computed: frozenset[int]) -> Verdict:
+    """`computed` holds the operands that XLA could make on the fly."""
     extents, nbytes = work.extents, sum(work.nbytes)
     if work.rough_cycles < LEAST_CYCLES:
         return Verdict(False, "it is too small to repay a kernel's compilation")
@@ -52,6 +53,8 @@ def verdict(work: Work, processor: Processor) -> Verdict:
         return Verdict(True, "XLA would make transposed copies")
     if work.arithmetic.kind != "c" and min(extents[group] for group in "MNK") >= LARGE_EXTENT:
         return Verdict(False, "it is a plain, large matmul, which XLA does as well")
+    if any(4 * work.nbytes[operand] >= nbytes for operand in computed.intersection(work.operands)):
+        return Verdict(False, "it is a plain matmul, into which XLA may fold what computes a large operand")
     is_native = work.dtypes[LHS] == work.dtypes[RHS] in ("float32", "float64")
     if is_native and extents["B"] == 1 and 1 in (extents["M"], extents["N"]):
         return Verdict(False, "it is a plain product with a vector, which XLA does as well")
