@@ -102,7 +102,7 @@ def gather_gradient(table, ids, rows):
 def test_deterministic_sums_need_little_memory(gpu, call):
     compiled = cross_compile(*call, gpu=gpu)
     assert compiled.temporary_bytes <= 128 << 20
-    assert bool(compiled.kernels) == (gpu == "H100")
+    assert compiled.kernels
     assert not any(re.search(r"\b(atom|red)\.", kernel.ptx) for kernel in compiled.kernels)
 
 

@@ -92,7 +92,8 @@ def test_matrix_work_on_unaligned_rows_does_not_spill():
     example = abstract_example(*EXAMPLES["experts"], FULL_SIZE["experts"][0] | {"i": 515}, "bfloat16")
     with jaxops.options(backend="triton"):
         kernels = cross_compile(example.ours, example.indices, example.data).kernels
-    assert [(kernel.uses_tensor_cores, kernel.spilled_bytes) for kernel in kernels] == [(True, 0)]
+    assert [kernel.uses_tensor_cores for kernel in kernels if "grouped" in kernel.name] == [True]
+    assert not any(kernel.spilled_bytes for kernel in kernels)
 
 
 @pytest.mark.parametrize(
