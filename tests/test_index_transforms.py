@@ -183,6 +183,12 @@ def test_the_gradient_of_a_product_beside_infinities_and_nan(backend, unique):
     assert_close(found, (np.append([1, 1], updates), x[2:]))
 
 
+def test_the_gradient_of_a_long_product_whose_mantissas_alone_overflow():
+    data = np.tile(np.float32([1.25, 1.25, 0.64]), 3000)
+    found = jax.jit(jax.grad(lambda x: jaxops.segment_prod(x, np.zeros(len(x), int), 1)[0]))(data)
+    np.testing.assert_allclose(found, data.prod(dtype="float64") / data, rtol=1e-3)
+
+
 def test_the_gradient_of_a_complex_product(rng):
     data, ids = normal(rng, 6, "complex64"), np.array([0, 0, 0, 1, 1, 1])
     data[4] = 0

@@ -159,6 +159,18 @@ def test_a_traced_fill_value():
     assert jax.jit(lambda fill: jaxops.gather(np.ones(2), [0, 2], fill_value=fill))(7.0).tolist() == [1, 7]
 
 
+def test_a_traced_fill_value_at_the_edge_of_an_integer_dtype():
+    read = jax.jit(lambda fill: jaxops.gather(np.int32([1]), 5, fill_value=fill))
+    with pytest.raises(Exception, match="does not fit"):
+        read(2.0**31).block_until_ready()
+    assert read(-(2.0**31)) == -(2**31)
+
+
+def test_a_traced_fill_value_of_a_wider_dtype_exports():
+    read = jax.jit(lambda fill: jaxops.gather(np.ones(2, "float16"), [0, 2], fill_value=fill))
+    assert jax.export.export(read)(7.0).call(7.0).tolist() == [1, 7]
+
+
 @pytest.mark.parametrize(
     "huge", [np.array([2**32 + 1]), np.array([-(2**32) + 1]), np.array([2**32 - 1], "uint32"), [2**40]]
 )

@@ -118,6 +118,18 @@ def test_indices_of_any_integer_dtype_reach_every_class(backend, make):
     assert hot.todense().sum(0).nonzero()[0].tolist() == [1, 200]
 
 
+def test_the_constructor_takes_what_stands_for_a_leaf():
+    ids, table = np.array([[0, 3], [2, 1]]), np.float32([5, 6, 7, 8])
+
+    def look_up(hot):
+        return einsum("ec,c->e", hot, table)
+
+    assert jax.eval_shape(look_up, OneHot(jax.ShapeDtypeStruct((3,), "uint8"), 4)).shape == (3,)
+    assert_close(jax.vmap(look_up, (OneHot(1, 4),))(one_hot(ids, 4)), table[ids.T])
+    for leaf in (None, jax.P("m"), np.zeros(3, jax.dtypes.float0)):
+        assert OneHot(leaf, 4).indices is leaf
+
+
 def test_the_constructor_checks_as_one_hot_does():
     assert not OneHot(np.array([2**32 + 1]), 3).todense().any()
     with pytest.raises(TypeError, match=re.escape("indices must be integers")):

@@ -308,6 +308,17 @@ def test_refusals_say_what_to_change():
                 jax.eval_shape(call, *placed(operands))
 
 
+def test_a_traced_fill_value_in_a_partly_manual_shard_map():
+    def read(ids, fill):
+        return jaxops.gather(jnp.ones(3, "float16"), ids, fill_value=fill)
+
+    partly_manual = jax.shard_map(read, in_specs=(M, P()), out_specs=M, axis_names={"m"})
+    with jax.set_mesh(mesh_of(AxisType.Auto)):
+        run, ids = jax.jit(partly_manual), jax.device_put(np.int32([0, 5, 1, 2]), M)
+        assert "callback" not in run.lower(ids, 7.0).as_text()
+        assert run(ids, 7.0).tolist() == [1, 7, 1, 1]
+
+
 def test_an_automatic_mesh_goes_to_xla_and_says_so(triton):
     x = jax.device_put(ROWS, jax.NamedSharding(mesh_of(AxisType.Auto), D))
     (step,) = jaxops.explain(jaxops.matmul, x, X.T, device="H100").operations

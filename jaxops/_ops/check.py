@@ -19,11 +19,18 @@ class Bounds:
     stop: int
     error: type[Exception]
     message: str
+    is_required: bool = True  # if not, jax.export, which cannot hold a host callback, leaves it out
 
     def check(self, *arrays: Any) -> None:
         for array in map(np.asarray, arrays):
             if (outside := array[(array < self.start) | (array >= self.stop)]).size:
                 raise self.error(self.message.format(outside[0]))
+
+
+def is_partly_manual() -> bool:
+    """Such a shard_map cannot call back to the host."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return bool(mesh.manual_axes) and not mesh.are_all_axes_manual
 
 
 def _check_now(values: Any, *, bounds: Bounds) -> Any:
@@ -38,9 +45,15 @@ def _check_on_host(values: jax.Array, *, bounds: Bounds) -> jax.Array:
     return values
 
 
+def _lower(ctx: Any, values: Any, *, bounds: Bounds) -> Any:
+    if ctx.module_context.lowering_parameters.for_export and not bounds.is_required:
+        return [values]
+    return mlir.lower_fun(_check_on_host, multiple_results=False)(ctx, values, bounds=bounds)
+
+
 check_p = Primitive("jaxops_check")
 check_p.def_impl(_check_now)
 check_p.def_abstract_eval(lambda aval, bounds: aval)
 batching.defvectorized(check_p)
 # Not cacheable: a host callback belongs to the module that it was lowered in.
-mlir.register_lowering(check_p, mlir.lower_fun(_check_on_host, multiple_results=False), cacheable=False)
+mlir.register_lowering(check_p, _lower, cacheable=False)

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops._ops.check import Bounds, check_p
+from jaxops._ops.check import Bounds, check_p, is_partly_manual
 
 MODES = ("fill", "drop", "clip", "raise", "promise_in_bounds")
 
@@ -28,7 +28,7 @@ def raise_if_outside(indices: Any, caller: str, axis: int, size: int, wrap: bool
     if not isinstance(indices, jax.core.Tracer):
         bounds.check(indices)
         return indices
-    if (mesh := jax.sharding.get_abstract_mesh()).manual_axes and not mesh.are_all_axes_manual:
+    if is_partly_manual():
         raise ValueError(
             f'{caller}: mode="raise" calls back to the host, which a partly manual shard_map cannot; '
             "use another mode, or make every mesh axis manual"

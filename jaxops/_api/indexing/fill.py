@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._core.arrays import as_operand, cast
-from jaxops._ops.check import Bounds, check_p
+from jaxops._core.arrays import accumulator_dtype, as_operand, cast
+from jaxops._ops.check import Bounds, check_p, is_partly_manual
 
 
 def _default_fill(dtype: np.dtype) -> Any:
@@ -24,7 +24,11 @@ def _is_held(xp: Any, given: Any, stored: Any) -> Any:
     back = stored.astype(given.dtype)
     if jnp.issubdtype(stored.dtype, jnp.inexact):
         return (xp.isfinite(stored) == xp.isfinite(given)) & (xp.isnan(stored) == xp.isnan(given))
-    return (back == given) & ((stored < 0) == (given < 0))
+    is_same = (back == given) & ((stored < 0) == (given < 0))
+    if jnp.issubdtype(given.dtype, jnp.floating) and stored.dtype != jnp.bool_:
+        # XLA saturates, and the highest integer may round back up to the float just beyond it.
+        is_same &= given.astype(accumulator_dtype(given.dtype)) < float(jnp.iinfo(stored.dtype).max + 1)
+    return is_same
 
 
 def _always_holds(dtype: np.dtype, given: np.dtype) -> bool:
@@ -36,10 +40,10 @@ def _always_holds(dtype: np.dtype, given: np.dtype) -> bool:
 
 def _traced_fill(fill: Any, dtype: np.dtype, message: str) -> jax.Array:
     stored = cast(fill, dtype)
-    if _always_holds(dtype, fill.dtype):
+    if _always_holds(dtype, fill.dtype) or is_partly_manual():
         return stored
     is_lost = (~_is_held(jnp, fill, stored)).astype(jnp.int32)
-    is_lost = check_p.bind(is_lost, bounds=Bounds(0, 1, ValueError, message))
+    is_lost = check_p.bind(is_lost, bounds=Bounds(0, 1, ValueError, message, is_required=False))
     return jnp.where(is_lost == 0, stored, jnp.zeros_like(stored))  # so that the check is kept
 
 

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops._api.indices import as_indices, narrowed
@@ -33,9 +34,11 @@ class OneHot:
     is_vouched_for = False
 
     def __post_init__(self) -> None:
-        count = _class_count(self.num_classes)
-        indices = jnp.asarray(narrowed(as_indices(self.indices, "one_hot: indices"), count, "one_hot"))
-        vars(self).update(indices=indices, num_classes=count)
+        vars(self).update(num_classes=_class_count(self.num_classes))
+        # Anything else stands for a leaf: its type, its sharding, its axis under vmap, or its tangent.
+        is_array = isinstance(self.indices, jax.Array | np.ndarray | list | tuple | range)
+        if is_array and getattr(self.indices, "dtype", None) != jax.dtypes.float0:
+            vars(self).update(indices=_wide_enough(self.indices, self.num_classes))
 
     def tree_flatten_with_keys(self) -> tuple[list[Any], tuple[Any, ...]]:
         leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]
@@ -53,7 +56,7 @@ class OneHot:
 
     def checked(self, trusts_order: bool) -> "OneHot":
         """An equal one-hot whose indices are wide enough, and whose claims of order are all true."""
-        plain = OneHot(self.indices, self.num_classes)
+        plain = OneHot(_wide_enough(self.indices, self.num_classes), self.num_classes)
         if trusts_order:
             return dataclasses.replace(self, indices=plain.indices)
         if not (self.is_sorted or self.is_prepared) or is_sharded([self.indices]):
@@ -79,13 +82,14 @@ class OneHot:
 
     def todense(self, dtype: DTypeLike | None = None) -> jax.Array:
         """The array that this stands for, by default of floats."""
-        indices = OneHot(self.indices, self.num_classes).indices
+        indices = _wide_enough(self.indices, self.num_classes)
         return jax.nn.one_hot(indices, self.num_classes, dtype=float if dtype is None else dtype)
 
     def prepare(self) -> "OneHot":
         """An equal one-hot that carries its sort order, so that no call or gradient sorts it again.
 
         One that is sorted already, or split over an explicit mesh, has no use for an order and gets none.
+        A sorted one that was rebuilt from its leaves is checked, and gets the order that the check finds.
         """
         hot = self.checked(self.is_vouched_for)
         if not (hot.is_sorted or hot.is_prepared or is_sharded([hot.indices])):
@@ -103,6 +107,10 @@ class OneHot:
     def __repr__(self) -> str:
         state = ", prepared" * (self.order is not None) + ", sorted" * (self.sorted_rank is not None)
         return f"one_hot({self.indices!r}, {self.num_classes}{state})"
+
+
+def _wide_enough(indices: Any, count: Any) -> jax.Array:
+    return jnp.asarray(narrowed(as_indices(indices, "one_hot: indices"), count, "one_hot"))
 
 
 def _class_count(num_classes: Any) -> Any:
@@ -131,7 +139,8 @@ def one_hot(indices: Any, num_classes: int, *, indices_are_sorted: bool = False)
     >>> print(jaxops.einsum("blv,v->b", jaxops.one_hot(tokens, 3), table))
     [101.  10.]
     """
-    hot = OneHot(indices, num_classes)
+    count = _class_count(num_classes)
+    hot = OneHot(_wide_enough(indices, count), count)
     if check_flag("indices_are_sorted", indices_are_sorted):
         hot = dataclasses.replace(hot, sorted_rank=hot.indices.ndim)
     return hot._vouched_for()

@@ -80,8 +80,8 @@ def _product_tangent(primal: _Primal, d_x: Any, d_updates: Any) -> jax.Array:
         by_x, by_updates = product_into(jnp.ones_like(x), updates), places.read(x)
     else:
         old, new = Factors.of(x), Factors.of(updates)
-        sums = (own + primal.total(landed, landed.dtype) for own, landed in zip(old[1:], new[1:]))
-        whole = Factors(product_into(old.mantissa, new.mantissa), *sums)
+        sums = (own + primal.total(landed, landed.dtype) for own, landed in zip(old[2:], new[2:]))
+        whole = Factors(product_into(old.value, new.value), product_into(old.mantissa, new.mantissa), *sums)
         by_x, by_updates = whole.without(old), Factors(*map(places.read, whole)).without(new)
     parts = [] if d_x is None else [jnp.where(takes_part, by_x, 0) * cast(d_x, primal.wide)]
     if d_updates is not None:

@@ -25,11 +25,12 @@ def _nearest_integer(values: Any) -> jax.Array:
 
 
 class Factors(NamedTuple):
-    """One factor, or many: their mantissas multiply, and every other part adds up.
+    """One factor, or many: their values and mantissas multiply, and every other part adds up.
 
     A zero, an infinity or a NaN is counted, and stands as a factor of size 1.
     """
 
+    value: jax.Array
     mantissa: jax.Array  # of one factor, within [1 / sqrt 2, sqrt 2] in size
     logarithm: jax.Array  # of the mantissa, without the sign of a real one; it carries the derivatives
     exponent: jax.Array
@@ -50,18 +51,22 @@ class Factors(NamedTuple):
         mantissa = _times_power_of_two(plain, -exponent)
         negatives, zeros, *others = (x.astype(jnp.int32) for x in (is_negative, is_zero, is_infinite, is_nan))
         logarithm, zero_sum = jnp.log(mantissa * unit), jnp.where(is_zero, factor, 0)
-        return cls(lax.stop_gradient(mantissa), logarithm, exponent, negatives, zeros, zero_sum, *others)
+        return cls(
+            *lax.stop_gradient((plain, mantissa)), logarithm, exponent, negatives, zeros, zero_sum, *others
+        )
 
     def without(self, one: "Factors") -> jax.Array:
         """The product of all but one of these."""
-        rest = Factors(self.mantissa / one.mantissa, *(a - b for a, b in zip(self[1:], one[1:])))
+        sums = (a - b for a, b in zip(self[2:], one[2:]))
+        rest = Factors(self.value / one.value, self.mantissa / one.mantissa, *sums)
         fixed = lax.stop_gradient(rest.logarithm)
         shift = _nearest_integer(fixed.real / math.log(2))
-        # Hundreds of mantissas can still leave the range. Their logarithms, which round more, then stand in.
-        mantissa = _times_power_of_two(rest.mantissa, -shift)
-        estimate = jnp.exp(fixed - shift.astype(fixed.dtype) * math.log(2))
-        estimate = jnp.where(rest.negatives % 2 == 1, -estimate, estimate)
-        mantissa = jnp.where((jnp.abs(mantissa) > 0.25) & (jnp.abs(mantissa) < 4), mantissa, estimate)
+        # Hundreds of mantissas can leave the range too. The logarithms, which round most, come last.
+        mantissa = jnp.exp(fixed - shift.astype(fixed.dtype) * math.log(2))
+        mantissa = jnp.where(rest.negatives % 2 == 1, -mantissa, mantissa)
+        for part, exponent in ((rest.value, rest.exponent + shift), (rest.mantissa, shift)):
+            better = _times_power_of_two(part, -exponent)
+            mantissa = jnp.where((jnp.abs(better) > 0.25) & (jnp.abs(better) < 4), better, mantissa)
         mantissa = mantissa * jnp.exp(rest.logarithm - fixed)
         # Before it is scaled, so that a zero wins over an overflow.
         mantissa = mantissa * jnp.where(rest.zeros == 0, 1, jnp.where(rest.zeros == 1, rest.zero_sum, 0))
