@@ -59,3 +59,13 @@ def test_messages_are_not_stored_before_a_sorted_sum(width):
 
     x, w, ids = abstract((2**17, width)), abstract((2**21,)), abstract((2**21,), "int32")
     assert bytes_over_plain_jax(layer, jax.ops, x, w, ids, ids) <= 1.05
+
+
+def test_messages_are_not_stored_before_a_sorted_one_hot_weighs_them():
+    def layer(ops, x, w, src, dst):
+        if ops is jax.ops:
+            return ops.segment_sum(x[src] * w[:, None], dst, len(x), indices_are_sorted=True)
+        return ops.einsum("ed,ef,e->df", ops.one_hot(dst, len(x), indices_are_sorted=True), x[src], w)
+
+    x, w, ids = abstract((2**17, 128)), abstract((2**21,)), abstract((2**21,), "int32")
+    assert bytes_over_plain_jax(layer, jax.ops, x, w, ids, ids) <= 1.05

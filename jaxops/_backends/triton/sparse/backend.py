@@ -112,8 +112,11 @@ def _verdict(problem: Problem[Sparse], gpu: Gpu) -> Verdict:
         return Verdict(False, "no rows are combined, and XLA fuses the gathers into the sum")
     if _must_repeat(problem) and spec.scatters:
         return Verdict(True, "it is deterministic, for which XLA needs a scan and copies of the data")
-    if volume(spec.reach(spec.output), sizes) * spec.dtype.itemsize < SMALLEST_BYTES:
+    scattered = volume(spec.reach(spec.output), sizes)
+    if scattered * spec.dtype.itemsize < SMALLEST_BYTES:
         return Verdict(False, f"under {SMALLEST_BYTES >> 20} MiB of rows, launches cost more than atomics")
+    if any(at < len(spec.factors) and problem.operands[at].size >= scattered for at in problem.computed):
+        return Verdict(False, "XLA computes the rows inside its scatter, where a kernel needs them stored")
     if method == RUNS:
         return Verdict(True, "rows in order combine in registers, where XLA's atomics would collide")
     return Verdict(
