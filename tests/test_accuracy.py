@@ -172,7 +172,7 @@ def test_buckets_keep_batches_slices_and_padding_apart(rng, monkeypatch):
     expected = widened(x)
     expected[..., ::2] += np.einsum("bijc,bijf->bcf", ids[..., None] == np.arange(3), updates)
     with jaxops.options(backend="xla"):
-        assert "9x2x3x5xf32" in add.lower(x, ids, updates).as_text()
+        assert "2x45x5xf32" in add.lower(x, ids, updates).as_text()
         assert_close(add(x, ids, updates), expected)
 
 

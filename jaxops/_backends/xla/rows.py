@@ -12,7 +12,7 @@ from jax import lax
 from jaxops._backends.xla.long_sums import LONGEST_BUCKET, bucket_length, plus_bucket
 from jaxops._backends.xla.ordered_scatter import SCATTERS, ordered_scatter
 from jaxops._core.arrays import accumulator_dtype, align, cast, ceil_div
-from jaxops._core.labels import Label, Term, fresh_label, volume
+from jaxops._core.labels import Label, Term, volume
 from jaxops._core.operation import Problem
 from jaxops._core.reductions import ADD, EXP, MAX, MIN, UPDATE, Reduction
 from jaxops._ops.index.exponentials import finite_below, shifted_exp
@@ -166,21 +166,20 @@ def _add_in_buckets(problem: Problem[Scatter], x: Any, updates: Any, own: Term, 
             part = lax.slice_in_dim(updates, start, stop, axis=own.index(label)) if label in own else updates
             x = plus_bucket(x, some.write(jnp.zeros_like(x), part, own, ADD))
         return x
-    # The bucket is one more index, so that XLA still fuses the scatter with whatever makes its updates.
-    number = lax.iota(places.starts.dtype, count).reshape([sizes[label] for label in meeting]) // length
-    column = places.spread(number, meeting, places.entries)[..., None]
-    picks = (len(addressing.indices), *addressing.picks)
-    bucketed = dataclasses.replace(
-        places,
-        addressing=dataclasses.replace(
-            addressing, x=(fresh_label("bucket", sizes), *addressing.x), picks=picks
-        ),
-        started=(0, *(axis + 1 for axis in places.started)),
-        starts=jnp.concatenate([column, places.starts], -1),
-    )
-    return x + bucketed.write(jnp.zeros((ceil_div(count, length), *x.shape), x.dtype), updates, own, ADD).sum(
-        0
-    )
+    # The bucket joins an index, so that XLA still fuses the scatter with whatever makes its updates.
+    # A place at either end of each bucket takes that index's padding, and keeps sorted indices sorted.
+    axis, buckets = addressing.picks.index(0), ceil_div(count, length)
+    size, column = x.shape[axis], places.started.index(axis)
+    number = lax.iota(places.starts.dtype, count).reshape([sizes[label] for label in meeting])
+    offset = align(lax.div(number, jnp.array(length, number.dtype)), meeting, places.entries) * (size + 2) + 1
+    columns = list(jnp.unstack(places.starts, axis=-1))
+    columns[column] = jnp.clip(columns[column], -1, size) + offset
+    is_plain = places.is_plain and len(columns) == 1
+    bucketed = dataclasses.replace(places, starts=jnp.stack(columns, -1), is_plain=is_plain)
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    parts = bucketed.write(jnp.zeros((*before, buckets * (size + 2), *after), x.dtype), updates, own, ADD)
+    total = parts.reshape(*before, buckets, size + 2, *after).sum(axis)
+    return x + lax.slice_in_dim(total, 1, size + 1, axis=axis)
 
 
 def _accumulate(

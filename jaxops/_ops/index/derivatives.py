@@ -14,7 +14,7 @@ from jaxops._core.reductions import EXP, MAX, MIN, MUL
 from jaxops._core.sharding import cotangent_sharding
 from jaxops._ops.index.exponentials import shifted_exp
 from jaxops._ops.index.factors import Factors
-from jaxops._ops.index.keys import is_inside
+from jaxops._ops.index.keys import clamped, is_inside
 from jaxops._ops.index.primitive import Places, scatter_p
 from jaxops._ops.index.spec import PAIR, Scatter
 
@@ -82,7 +82,8 @@ def _product_tangent(primal: _Primal, d_x: Any, d_updates: Any) -> jax.Array:
         old, new = Factors.of(x), Factors.of(updates)
         sums = (own + primal.total(landed, landed.dtype) for own, landed in zip(old[1:], new[1:]))
         whole = Factors(product_into(old.mantissa, new.mantissa), *sums)
-        by_x, by_updates = whole.without(old), Factors(*map(places.read, whole)).without(new)
+        read = Places(*clamped(addressing, x.shape, places.indices), places.options).read
+        by_x, by_updates = whole.without(old), jnp.where(inside, Factors(*map(read, whole)).without(new), 0)
     parts = [] if d_x is None else [jnp.where(takes_part, by_x, 0) * cast(d_x, primal.wide)]
     if d_updates is not None:
         parts.append(primal.total(by_updates * cast(d_updates, primal.wide)))
