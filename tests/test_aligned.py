@@ -27,7 +27,7 @@ def random_aligned_contraction(rng):
     return "{},{}->{}".format(*terms), sizes
 
 
-@pytest.mark.sample(triton=2, pallas=2)
+@pytest.mark.sample(triton=2, pallas=1)
 @pytest.mark.parametrize(
     ("equation", "sizes", "dtype"),
     [

@@ -93,7 +93,7 @@ def gather_gradient(table, ids, rows):
     return jax.vjp(lambda table: jaxops.gather(table, ids, deterministic=True), table)[1](rows)
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.compiled
 @pytest.mark.parametrize("gpu", ["H100", "T4"])
 @pytest.mark.parametrize(

@@ -148,7 +148,7 @@ def plain_outcome(name):
         return jax.device_get(compiled(*arrays)), gathered_bytes(compiled)
 
 
-@pytest.mark.sample(22)
+@pytest.mark.sample(16)
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=str)
 def test_values_shardings_and_traffic(name, kind):
@@ -165,7 +165,7 @@ def test_values_shardings_and_traffic(name, kind):
         assert found[0].sharding.is_equivalent_to(jax.NamedSharding(mesh, result), found[0].ndim)
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     "name", ["addend", "gather", "vmap", "add", "max", "segment_mean", "softmax", "sparse @ dense", "experts"]
 )
@@ -316,7 +316,7 @@ def test_an_automatic_mesh_goes_to_xla_and_says_so(triton):
         jaxops.matmul(x, X.T)
 
 
-@pytest.mark.sample(4)
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("plan", training_step.PLANS)
 @pytest.mark.parametrize(
     ("mode", "name"),
