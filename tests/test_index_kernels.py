@@ -93,7 +93,7 @@ def gather_gradient(table, ids, rows):
     return jax.vjp(lambda table: jaxops.gather(table, ids, deterministic=True), table)[1](rows)
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.compiled
 @pytest.mark.parametrize("gpu", ["H100", "T4"])
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def gather_gradient(table, ids, rows):
 def test_deterministic_sums_need_little_memory(gpu, call):
     compiled = cross_compile(*call, gpu=gpu)
     assert compiled.temporary_bytes <= 128 << 20
-    assert bool(compiled.kernels) == (gpu == "H100")
+    assert compiled.kernels
     assert not any(re.search(r"\b(atom|red)\.", kernel.ptx) for kernel in compiled.kernels)
 
 

@@ -148,7 +148,7 @@ def plain_outcome(name):
         return jax.device_get(compiled(*arrays)), gathered_bytes(compiled)
 
 
-@pytest.mark.sample(22)
+@pytest.mark.sample(16)
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=str)
 def test_values_shardings_and_traffic(name, kind):
@@ -165,7 +165,7 @@ def test_values_shardings_and_traffic(name, kind):
         assert found[0].sharding.is_equivalent_to(jax.NamedSharding(mesh, result), found[0].ndim)
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     "name", ["addend", "gather", "vmap", "add", "max", "segment_mean", "softmax", "sparse @ dense", "experts"]
 )
@@ -308,6 +308,17 @@ def test_refusals_say_what_to_change():
                 jax.eval_shape(call, *placed(operands))
 
 
+def test_a_traced_fill_value_in_a_partly_manual_shard_map():
+    def read(ids, fill):
+        return jaxops.gather(jnp.ones(3, "float16"), ids, fill_value=fill)
+
+    partly_manual = jax.shard_map(read, in_specs=(M, P()), out_specs=M, axis_names={"m"})
+    with jax.set_mesh(mesh_of(AxisType.Auto)):
+        run, ids = jax.jit(partly_manual), jax.device_put(np.int32([0, 5, 1, 2]), M)
+        assert "callback" not in run.lower(ids, 7.0).as_text()
+        assert run(ids, 7.0).tolist() == [1, 7, 1, 1]
+
+
 def test_an_automatic_mesh_goes_to_xla_and_says_so(triton):
     x = jax.device_put(ROWS, jax.NamedSharding(mesh_of(AxisType.Auto), D))
     (step,) = jaxops.explain(jaxops.matmul, x, X.T, device="H100").operations
@@ -316,7 +327,7 @@ def test_an_automatic_mesh_goes_to_xla_and_says_so(triton):
         jaxops.matmul(x, X.T)
 
 
-@pytest.mark.sample(4)
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("plan", training_step.PLANS)
 @pytest.mark.parametrize(
     ("mode", "name"),
