@@ -53,7 +53,7 @@ def only_step(fn, *args):
 
 
 @pytest.mark.parametrize(
-    ("equation", "sizes", "dtype", "backend", "reason"),
+    ("equation", "sizes", "dtype", "expected", "reason"),
     [
         (EQUATION, SIZES, "float32", "llvm", "transposed copies"),
         (EQUATION, SIZES, "complex64", "llvm", "transposed copies"),
@@ -68,10 +68,10 @@ def only_step(fn, *args):
         ("ijkl->ljik", dict.fromkeys("ijkl", 40), "float32", "llvm", "each cache line"),
     ],
 )
-def test_auto_takes_the_kernel_where_it_wins(equation, sizes, dtype, backend, reason):
+def test_auto_takes_the_kernel_where_it_wins(equation, sizes, dtype, expected, reason):
     arguments = [abstract(shape, dtype) for shape in shapes_of(equation, sizes)]
     step = only_step(lambda *operands: jaxops.einsum(equation, *operands), *arguments)
-    assert step.backend == backend and reason in step.reason
+    assert step.backend == expected and reason in step.reason
 
 
 def test_auto_leaves_xla_a_transpose_that_it_can_fold():
