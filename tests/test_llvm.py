@@ -81,6 +81,12 @@ def test_auto_leaves_xla_a_transpose_that_it_can_fold():
     assert only_step(lambda x, w: jaxops.matmul(x, w.T), x, w).backend == "xla"
 
 
+def test_a_plain_product_that_is_left_to_xla_copies_nothing():
+    product = jax.jit(lambda x, y: jaxops.einsum("acb,cb->a", x, y))
+    compiled = product.lower(abstract((64, 256, 128)), abstract((256, 128))).compile()
+    assert launch.TARGET not in compiled.as_text() and compiled.memory_analysis().temp_size_in_bytes == 0
+
+
 def test_on_an_untested_platform_it_runs_only_when_named(rng, monkeypatch):
     monkeypatch.setattr(dense, "is_tested_platform", lambda: False)
     operands = operands_of(rng, EQUATION, SIZES)

@@ -52,6 +52,10 @@ def contract(problem: Problem[Contraction], *operands: jax.Array) -> jax.Array:
         return apply_epilogue(spec, lax.mul(*factors), *epilogue)
     if foldable := _foldable_operand(problem):
         summed.sort(key=foldable.index)
+    elif problem.platform == "cpu" and sorted(summed, key=spec.lhs.index) == sorted(
+        summed, key=spec.rhs.index
+    ):
+        summed.sort(key=spec.lhs.index)  # in any other order, both operands would be transposed
 
     def product_term(*terms: Any) -> tuple[str, ...]:
         return (*batch, *(label for term in terms for label in term if label not in (*batch, *summed)))
