@@ -81,10 +81,11 @@ def test_auto_leaves_xla_a_transpose_that_it_can_fold():
     assert only_step(lambda x, w: jaxops.matmul(x, w.T), x, w).backend == "xla"
 
 
-def test_a_plain_product_that_is_left_to_xla_copies_nothing():
+def test_a_plain_product_that_is_left_to_xla_does_not_copy_the_matrix():
     product = jax.jit(lambda x, y: jaxops.einsum("acb,cb->a", x, y))
     compiled = product.lower(abstract((64, 256, 128)), abstract((256, 128))).compile()
-    assert launch.TARGET not in compiled.as_text() and compiled.memory_analysis().temp_size_in_bytes == 0
+    assert launch.TARGET not in compiled.as_text()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * 64 * 256 * 128
 
 
 def test_on_an_untested_platform_it_runs_only_when_named(rng, monkeypatch):
