@@ -27,7 +27,11 @@ from jaxops._backends.llvm.program import Program
 # The number changes when an old description would be misread.
 TARGET = "jaxops_llvm_1"
 # A description is one of these names, a space, and what that module's `program(text, processor)` reads.
-GENERATORS = {"dense": "jaxops._backends.llvm.dense.kernel"}
+GENERATORS = {
+    "dense": "jaxops._backends.llvm.dense.kernel",
+    "rows": "jaxops._backends.llvm.rows.kernel",
+    "sort": "jaxops._backends.llvm.rows.sort",
+}
 
 _lock = threading.Lock()
 _published: set[int] = set()
@@ -102,8 +106,10 @@ def register() -> Callable[[int], int]:
     return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(publish)
 
 
-def launch(description: str, result: jax.ShapeDtypeStruct, *operands: jax.Array) -> jax.Array:
+def launch(description: str, result: jax.ShapeDtypeStruct, *operands: jax.Array, in_place: bool) -> jax.Array:
+    """With `in_place` the result starts as the last operand."""
     _prepare(description)
-    return jax.ffi.ffi_call(TARGET, result)(
+    aliases = {len(operands) - 1: 0} if in_place else {}
+    return jax.ffi.ffi_call(TARGET, result, input_output_aliases=aliases)(
         *operands, description=description, key=np.int64(_key(description))
     )

@@ -37,7 +37,9 @@ def processor() -> Processor:
     return host()
 
 
-def launch_kernel(description: str, result: jax.ShapeDtypeStruct, *operands: Any) -> jax.Array:
+def launch_kernel(
+    description: str, result: jax.ShapeDtypeStruct, *operands: Any, in_place: bool = False
+) -> jax.Array:
     from jaxops._backends.llvm.launch import launch
 
-    return launch(description, result, *operands)
+    return launch(description, result, *operands, in_place=in_place)

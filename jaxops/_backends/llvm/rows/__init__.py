@@ -1,0 +1,1 @@
+"""Gathers, scatters and one-hot contractions on the CPU: a source of rows feeds a sink."""

@@ -1,0 +1,162 @@
+"""Turn a gather, a scatter or a one-hot contraction into work for the row kernels."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._backends.llvm.rows.work import Array, Axis, Work, axes_along
+from jaxops._backends.llvm.toolchain import processor
+from jaxops._core.arrays import accumulator_dtype
+from jaxops._core.labels import Label, Term, row_major_strides, volume
+from jaxops._core.operation import Problem
+from jaxops._core.reductions import ADD, UPDATE
+from jaxops._ops.index.keys import KeySpace
+from jaxops._ops.index.spec import PAIR, Addressing, Gather, Scatter, Slice
+from jaxops._ops.sparse.layout import ProductLayout
+from jaxops._ops.sparse.spec import Sparse
+
+Strides = dict[Label, int]
+
+
+def index_dtype(dtype: np.dtype) -> np.dtype:
+    """The kernels read signed indices. An unsigned one that turns negative was out of range before."""
+    return np.dtype("int64" if dtype.itemsize == 8 else "int32")
+
+
+def held_dtype(dtype: np.dtype) -> np.dtype:
+    """What stands in for a dtype that the kernels do no arithmetic on."""
+    if dtype.kind in "iuc" or dtype.name in ("bfloat16", "float32", "float64"):
+        return dtype
+    if jnp.issubdtype(dtype, jnp.floating):
+        return dtype if dtype == np.float16 and processor().converts_float16 else np.dtype("float32")
+    return np.dtype("int32")
+
+
+def moved_dtype(dtype: np.dtype) -> np.dtype:
+    """Elements of under a byte are packed in memory."""
+    return held_dtype(dtype) if dtype != jnp.bool_ and jax.dtypes.itemsize_bits(dtype) < 8 else dtype
+
+
+def _strides(term: Term, sizes: dict[Label, int]) -> Strides:
+    return dict(zip(term, row_major_strides([sizes[label] for label in term])))
+
+
+def _as_bits(dtype: np.dtype) -> str:
+    return f"uint{8 * dtype.itemsize}"
+
+
+def _total_dtype(result: np.dtype, *operands: np.dtype) -> np.dtype:
+    if not jnp.issubdtype(result, jnp.inexact):
+        return result
+    return np.result_type(
+        *(accumulator_dtype(x) for x in (result, *operands) if jnp.issubdtype(x, jnp.inexact))
+    )
+
+
+def _factor_dtype(dtype: np.dtype, total: np.dtype) -> str:
+    """Floats are widened as they are read. Anything else is converted first."""
+    return (held_dtype(dtype) if jnp.issubdtype(dtype, jnp.inexact) and total.kind in "fc" else total).name
+
+
+def _addressed(addressing: Addressing, shape: tuple[int, ...]) -> tuple[int, list[int], Strides]:
+    """Where x starts, the step of each of its axes, and its strides by the labels that walk it."""
+    strides = row_major_strides(shape)
+    parts = [pick if isinstance(pick, Slice) else Slice("", 0, 1, 0) for pick in addressing.picks]
+    steps = [stride * part.step for stride, part in zip(strides, parts)]
+    walked = {label: step for label, step in zip(addressing.walked, steps) if label is not None}
+    return sum(stride * part.start for stride, part in zip(strides, parts)), steps, walked
+
+
+def _targets(space: KeySpace, steps: Any, arrays: int) -> list[Axis]:
+    return [Axis(size, [0] * (arrays - 1) + [steps[axis]]) for axis, size in space.axes]
+
+
+def gather_work(problem: Problem[Gather]) -> Work:
+    spec, (x, *indices) = problem.spec, problem.operands
+    addressing, bits = spec.addressing, _as_bits(moved_dtype(x.dtype))
+    sizes, (start, steps, walked) = addressing.sizes(x, indices), _addressed(addressing, x.shape)
+    picked = [addressing.picks.index(number) for number in range(len(indices))]
+    strides = [walked, *(_strides(term, sizes) for term in (*addressing.indices, spec.output))]
+    # Whatever comes before the last entry in the result is walked as rows, so that writes run in order.
+    split = max((at + 1 for at, label in enumerate(spec.output) if label in addressing.entries), default=0)
+    return Work(
+        [Array(bits, start, [steps[axis] for axis in picked])],
+        [Array(index_dtype(index.dtype).name) for index in indices],
+        [x.shape[axis] for axis in picked],
+        Array(bits),
+        axes_along(spec.output[:split], sizes, strides),
+        [],
+        axes_along(spec.output[split:], sizes, strides),
+        bits,
+        UPDATE.name,
+        spec.fill_value(x.dtype).astype(moved_dtype(x.dtype)).tobytes().hex(),
+    )
+
+
+def scatter_space(problem: Problem[Scatter]) -> KeySpace:
+    addressing = problem.spec.addressing
+    return KeySpace(addressing, addressing.sizes(problem.operands[0], problem.operands[2:]))
+
+
+def scatter_work(problem: Problem[Scatter]) -> Work:
+    spec, (x, updates, *_), space = problem.spec, problem.operands, scatter_space(problem)
+    addressing, (start, steps, walked) = spec.addressing, _addressed(spec.addressing, x.shape)
+    reduction, held = spec.reduction, held_dtype(x.dtype)
+    total, pair = _total_dtype(held, held_dtype(updates.dtype)), walked.get(PAIR, 0)
+    if reduction.gives_position:
+        values = held_dtype(updates.dtype)
+        total = np.dtype("int32") if values.kind in "iu" and values.itemsize < 4 else _total_dtype(values)
+        pair = volume(set(addressing.entries) - set(addressing.batch), space.sizes)
+    dtypes = _factor_dtype(updates.dtype, total), held.name
+    if reduction is UPDATE:
+        total, dtypes = np.dtype(bits := _as_bits(moved_dtype(x.dtype))), (bits, bits)
+    own = _strides(spec.updates, space.sizes)
+    is_whole = not any(isinstance(pick, Slice) for pick in addressing.picks)
+    return Work(
+        [Array(dtypes[0])],
+        [],
+        [],
+        Array(dtypes[1], start),
+        axes_along(space.entries, space.sizes, [own, {}]),
+        [],
+        axes_along(tuple(x for x in addressing.window if x != PAIR), space.sizes, [own, walked]),
+        total.name,
+        reduction.name,
+        reduction.identity(x.dtype if x.dtype == jnp.bool_ else total).astype(total).tobytes().hex(),
+        _targets(space, steps, 2),
+        in_place=not (spec.blank and is_whole and held == x.dtype),
+        reads_old=spec.reads_x,
+        pair=pair,
+    )
+
+
+def sparse_work(problem: Problem[Sparse]) -> Work:
+    spec, layout = problem.spec, ProductLayout(problem)
+    axes, sizes, (factors, indices, _) = layout.axes, layout.sizes, spec.unpack(problem.operands)
+    result, held = held_dtype(spec.dtype), [held_dtype(factor.dtype) for factor in factors]
+    inexact = [dtype for dtype in (result, *held) if jnp.issubdtype(dtype, jnp.inexact)]
+    total = _total_dtype(*inexact or [result])
+    if total.kind != accumulator_dtype(result).kind:
+        result = total
+    strides = [
+        _strides(term, sizes) for term in (*spec.factors, *(x.term for x in spec.indices), spec.output)
+    ]
+    steps = row_major_strides(problem.result.shape)
+    return Work(
+        [
+            Array(_factor_dtype(factor.dtype, total), 0, [own.get(index.label, 0) for index in spec.indices])
+            for factor, own in zip(factors, strides)
+        ],
+        [Array(index_dtype(index.dtype).name) for index in indices],
+        [index.classes for index in spec.indices],
+        Array(result.name),
+        axes_along(axes.row, sizes, strides),
+        axes_along(axes.depth, sizes, strides),
+        axes_along(axes.column, sizes, strides),
+        total.name,
+        ADD.name,
+        ADD.identity(total).tobytes().hex(),
+        _targets(layout.ordering.space, steps, len(strides)) if layout.rows_meet else None,
+    )

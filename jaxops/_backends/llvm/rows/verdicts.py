@@ -1,0 +1,54 @@
+"""Whether "auto" takes a row kernel."""
+
+from jaxops._backends.llvm.rows.describe import scatter_work, sparse_work
+from jaxops._backends.llvm.rows.work import Work, extent
+from jaxops._backends.llvm.toolchain import is_tested_platform
+from jaxops._core.backend import Verdict
+from jaxops._core.devices import Cpu
+from jaxops._core.operation import Problem
+from jaxops._core.reductions import UPDATE
+from jaxops._ops.index.spec import Gather, Scatter
+from jaxops._ops.sparse.grouping import grouping_of
+from jaxops._ops.sparse.spec import Sparse
+
+# Fewer elements stay in the cache, where XLA's one thread is as quick as a sort and a kernel.
+FEWEST_STORED, FEWEST_PRODUCTS = 1 << 22, 1 << 20
+# Sorting a row costs about as much as XLA spends on this many of its elements.
+NARROWEST = 32
+UNTESTED = Verdict(False, 'off x86-64 Linux it is untested, and runs only with backend="llvm"')
+
+
+def _objection(work: Work, fewest: int) -> Verdict | None:
+    rows, terms = extent(work.rows), work.width * extent(work.depth)
+    if not is_tested_platform():
+        return UNTESTED
+    if rows * terms < fewest:
+        return Verdict(False, "it is too small to repay a kernel")
+    if terms < NARROWEST:
+        return Verdict(False, f"on rows of under {NARROWEST} elements, XLA's plain loop is quicker")
+    if work.in_place and extent(work.targets or ()) > rows:
+        return Verdict(False, "the kernel visits every place, and most get no update")
+    return None
+
+
+def gather(problem: Problem[Gather], cpu: Cpu) -> Verdict:
+    return Verdict(False, "XLA fuses a gather with what follows, and may never store it")
+
+
+def scatter(problem: Problem[Scatter], cpu: Cpu) -> Verdict:
+    if problem.spec.reduction is UPDATE:
+        return Verdict(False, "no rows are combined, and XLA skips the writes that lose")
+    work = scatter_work(problem)
+    if not any(axis.strides[0] == 1 for axis in work.columns[-1:]):
+        return Verdict(False, "the rows of updates do not lie along memory")
+    if work.columns[-1].strides[-1] != 1:
+        return Verdict(False, "the rows of the result do not lie along memory")
+    reason = "rows are sorted by their place, and combined on every core"
+    return _objection(work, FEWEST_STORED) or Verdict(True, reason)
+
+
+def sparse(problem: Problem[Sparse], cpu: Cpu) -> Verdict:
+    if grouping_of(problem.spec, problem.spec.sizes(problem.operands)):
+        return Verdict(False, "many rows share a matrix, for which XLA has a matmul")
+    reason = "it gathers, multiplies and sums in one pass, on every core"
+    return _objection(sparse_work(problem), FEWEST_PRODUCTS) or Verdict(True, reason)

@@ -1,0 +1,100 @@
+"""All that a row kernel is generated from. It is plain data, so that a compiled program can carry it."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._core.labels import Label, Term
+
+
+class Axis(NamedTuple):
+    size: int
+    strides: Sequence[int]  # in elements, for each array: the factors, the indices, then the result
+
+
+class Array(NamedTuple):
+    """An element lies at `start`, plus its strides along the axes, plus each index times its step."""
+
+    dtype: str
+    start: int = 0
+    steps: Sequence[int] = ()
+
+    @property
+    def itemsize(self) -> int:
+        return jnp.dtype(self.dtype).itemsize
+
+
+class Work(NamedTuple):
+    """Each row is a reduction, over `depth`, of the product of the factors. Axes are slowest first.
+
+    A term at which some index is outside its classes is skipped. With no `targets` each row has a place
+    of its own in the result. Otherwise a row goes to the target that its key numbers, with any others.
+    """
+
+    factors: Sequence[Array]
+    indices: Sequence[Array]
+    classes: Sequence[int]
+    result: Array
+    rows: Sequence[Axis]
+    depth: Sequence[Axis]
+    columns: Sequence[Axis]
+    total: str  # the dtype of the arithmetic
+    reduction: str
+    identity: str  # the bytes of what a row starts as, in hex
+    targets: Sequence[Axis] | None = None
+    in_place: bool = False  # the result holds old values, which a target that no row reaches keeps
+    reads_old: bool = False
+    # For "exp", the result's stride between maxima and sums. For "argmin" and "argmax", the rows of a batch.
+    pair: int = 0
+
+    @property
+    def arrays(self) -> list[Array]:
+        return [*self.factors, *self.indices, self.result]
+
+    @property
+    def width(self) -> int:
+        return extent(self.columns)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * np.dtype(self.total).itemsize * (2 if self.pair else 1)
+
+    def __str__(self) -> str:
+        sink = "stored" if self.targets is None else f"sorted and reduced into {extent(self.targets):,}"
+        return f"{extent(self.rows):,} rows of {self.width:,}, {sink}"
+
+    def text(self) -> str:
+        return json.dumps(self, separators=(",", ":"))
+
+    @classmethod
+    def parse(cls, text: str) -> "Work":
+        def each(kind: Any, items: Any) -> Any:
+            return items and [kind(*item) for item in items]
+
+        work = cls(*json.loads(text))
+        return work._replace(
+            result=Array(*work.result),
+            **{name: each(Array, getattr(work, name)) for name in ("factors", "indices")},
+            **{name: each(Axis, getattr(work, name)) for name in ("rows", "depth", "columns", "targets")},
+        )
+
+
+def extent(axes: Sequence[Axis]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+def axes_along(
+    labels: Term, sizes: Mapping[Label, int], strides: Sequence[Mapping[Label, int]]
+) -> list[Axis]:
+    """Neighbours that follow each other in every array become one."""
+    axes: list[Axis] = []
+    for label in (label for label in labels if sizes[label] > 1):
+        axis = Axis(sizes[label], [array.get(label, 0) for array in strides])
+        if axes and axes[-1].strides == [stride * axis.size for stride in axis.strides]:
+            axis = axis._replace(size=axes.pop().size * axis.size)
+        axes.append(axis)
+    return axes
