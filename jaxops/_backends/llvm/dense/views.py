@@ -11,8 +11,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxops._backends.llvm.cpus import LINE_BYTES
-from jaxops._backends.llvm.dense.tiles import Blocks, Tiles, ceil_div
+from jaxops._backends.llvm.dense.tiles import Blocks, Tiles
 from jaxops._backends.llvm.dense.work import LHS, OUT, RHS
+from jaxops._core.arrays import ceil_div
 
 # A digit is an axis, or this for the lanes' axes together, which then count vectors.
 LANES = -1
@@ -57,7 +58,8 @@ def vector_offsets(blocks: Blocks, tensor: int, axes: Sequence[int], width: int)
 def line_offsets(blocks: Blocks, tensor: int) -> np.ndarray:
     """An offset in each cache line that a block may touch, in the order of memory."""
     work = blocks.work
-    run, outer = 1, []
+    run = 1
+    outer: list[np.ndarray] = []
     for at, stride in work.axes_of[tensor]:
         if stride == run and not outer:
             run *= blocks.extents[at]
