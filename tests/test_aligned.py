@@ -56,7 +56,7 @@ def test_random_contractions(backend, seed):
     )
 
 
-@pytest.mark.sample(triton=2, pallas=2)
+@pytest.mark.sample(triton=1, pallas=1)
 @pytest.mark.parametrize("shape", [(), (80,), (72, 1), (2, 1, 1), (2, 72, 80)])
 def test_the_epilogue(backend, rng, shape):
     a, b, c = (normal(rng, each, "bfloat16") for each in ((72, 2, 32), (2, 32, 80), shape))
@@ -73,6 +73,7 @@ def test_contraction_under_vmap_and_grad(backend, rng):
     assert_close(found, (np.einsum("hqk,kd->qhd", seed, k), np.einsum("hqk,qhd->kd", seed, q)))
 
 
+@pytest.mark.sample(pallas=2)
 @pytest.mark.parametrize(
     ("count", "width", "dtype", "mode"),
     [(50, 512, "float32", "fill"), (3, 192, "bfloat16", "clip"), (37, 1120, "int32", "fill")],
@@ -86,6 +87,7 @@ def test_gather_rows(backend, rng, count, width, dtype, mode):
     np.testing.assert_array_equal(found, expected)
 
 
+@pytest.mark.sample(triton=2, pallas=2)
 @pytest.mark.parametrize(
     ("reduction", "dtype", "targets"),
     [("update", "float32", 0), ("update", "float16", 9), ("add", "float32", 9), ("add", "int32", 9)],

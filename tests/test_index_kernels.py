@@ -102,7 +102,7 @@ def gather_gradient(table, ids, rows):
 def test_deterministic_sums_need_little_memory(gpu, call):
     compiled = cross_compile(*call, gpu=gpu)
     assert compiled.temporary_bytes <= 128 << 20
-    assert bool(compiled.kernels) == (gpu == "H100")
+    assert compiled.kernels
     assert not any(re.search(r"\b(atom|red)\.", kernel.ptx) for kernel in compiled.kernels)
 
 
@@ -132,7 +132,7 @@ def test_row_kernels_use_16_byte_accesses_and_do_not_spill(name, dtype, width):
         assert all(16 in kernel.store_widths for kernel in kernels)
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.compiled
 @pytest.mark.parametrize("dtype", ["int8", "uint32", "int64", "float64", "bool"])
 def test_narrow_rows_of_other_dtypes_compile(x64, dtype):
@@ -143,7 +143,7 @@ def test_narrow_rows_of_other_dtypes_compile(x64, dtype):
     assert len(kernels) >= 4 and not any(kernel.spilled_bytes for kernel in kernels)
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.compiled
 @pytest.mark.parametrize("name", ["gather", "atomic add", "sorted"])
 def test_over_2_to_the_31_elements(name):

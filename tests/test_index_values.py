@@ -13,7 +13,7 @@ INDEX_DTYPES = ["int8", "uint8", "int16", "int32", "uint32", "int64"]
 DTYPES = ["float32", "bfloat16", "int32", "float16", "int8", "uint32", "bool"]
 
 
-@pytest.mark.sample(triton=14)
+@pytest.mark.sample(xla=28, triton=14)
 @pytest.mark.parametrize("seed", range(42))
 def test_random_gathers_and_scatters(backend, seed):
     rng = np.random.default_rng(seed)

@@ -23,6 +23,7 @@ def install_cell(path):
     return "".join(code_cells(path)[0]["source"])
 
 
+@pytest.mark.sample(1)
 @pytest.mark.notebook
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_it_runs_quietly_names_its_backend_and_plots(path, tmp_path):

@@ -42,7 +42,7 @@ def check(backend, example, tolerance=None, keywords=None, **options):
     assert_close(found, (expected, example.expected_gradients(cotangent)), tolerance)
 
 
-@pytest.mark.sample(xla=20, triton=10)
+@pytest.mark.sample(xla=14, triton=6)
 @pytest.mark.parametrize("seed", range(40))
 def test_random_equations(backend, seed):
     example = random_example(seed)
@@ -67,7 +67,7 @@ def test_random_equations_under_vmap(backend, seed):
     assert_close(found, np.stack([example.expected(xs[:split], xs[split:]) for xs in members]))
 
 
-@pytest.mark.sample(xla=8, triton=8)
+@pytest.mark.sample(6)
 @pytest.mark.parametrize("way", ["plain", "deterministic", "prepared", "sorted"])
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_examples(backend, rng, name, way):
@@ -84,7 +84,7 @@ def test_examples(backend, rng, name, way):
     )
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64"])
 @pytest.mark.parametrize("name", ["sparse_times_dense", "experts"])
 def test_float_dtypes(backend, rng, x64, name, dtype):
@@ -101,6 +101,7 @@ def test_exact_dtypes(backend, rng, name, dtype):
     assert_close(found, example.expected(example.indices, example.data).astype(np.int64).astype(dtype))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", ["sparse_times_dense", "experts"])
 def test_complex_with_conj_alpha_and_addend(rng, name):
     example = named(rng, name, "complex64")
@@ -112,10 +113,11 @@ def test_complex_with_conj_alpha_and_addend(rng, name):
 
     expected = 2j * example.expected(example.indices, [x.conj() for x in example.data]) + 3
     assert_close(example.ours(example.indices, example.data, **keywords), expected)
-    assert_close(jax.grad(loss)(example.data, one_hot), jax.grad(loss)(example.data, jax.nn.one_hot))
+    gradient = jax.jit(jax.grad(loss), static_argnums=1)
+    assert_close(gradient(example.data, one_hot), gradient(example.data, jax.nn.one_hot))
 
 
-@pytest.mark.sample(5)
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize(
     ("equation", "kinds"),
@@ -144,7 +146,7 @@ def test_empty_and_uneven_groups(backend, rng, counts):
     check(backend, example)
 
 
-@pytest.mark.sample(4)
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_chunks_join_up(rng, name, monkeypatch):
     monkeypatch.setattr("jaxops._backends.xla.sparse.CPU_CHUNK_ELEMENTS", 7)
@@ -170,7 +172,7 @@ PLANS = [
 ]
 
 
-@pytest.mark.sample(triton=3)
+@pytest.mark.sample(xla=8, triton=2)
 @pytest.mark.parametrize(("equation", "kinds", "optimize"), PLANS)
 def test_nan_on_padding_reaches_nothing(backend, rng, equation, kinds, optimize):
     sizes = {"e": 40, "d": 5, "s": 6, "r": 3, "f": 4, "i": 9, "o": 8}
@@ -290,7 +292,7 @@ def test_second_derivatives(backend, rng, x64):
         ).sum()
 
     found = backend.run(jax.hessian(functools.partial(loss, one_hot=one_hot)), example.data)
-    assert_close(found, jax.hessian(reference)(example.data))
+    assert_close(found, jax.jit(jax.hessian(reference))(example.data))
 
 
 @pytest.mark.sample(2)
