@@ -16,8 +16,8 @@ from jaxops._tools.explain import target_of
 # Relative to the largest expected magnitude: a few roundings of each dtype.
 TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 1e-5, "complex64": 1e-5}
 # The backends that serve every operation, every dense contraction, and whatever is aligned and wide.
-GENERAL = ("xla", "triton")
-DENSE = (*GENERAL, "llvm")
+GENERAL = ("xla", "triton", "llvm")
+DENSE = GENERAL
 ALIGNED = (*GENERAL, "pallas")
 _CALLS = {"triton": "triton_kernel_call", "pallas": "mosaic_gpu", "llvm": "jaxops_llvm"}
 

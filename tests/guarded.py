@@ -23,7 +23,7 @@ def guarded(values, at_end):
     return copy
 
 
-def run_guarded(program, processor, result, operands, random):
+def run_guarded(program, processor, result, operands, random, start=None):
     """The results with guards before the buffers, and after. Tasks are shuffled, as among two threads."""
     record, results = compiled(program, processor), []
 
@@ -32,6 +32,8 @@ def run_guarded(program, processor, result, operands, random):
 
     for at_end in (False, True):
         written = unset(result.size * result.dtype.itemsize)
+        if start is not None:  # the kernel works in place
+            written[:] = np.asarray(start).ravel().view(np.uint8)
         buffers = [unset(program.shared_bytes), written, *(guarded(np.asarray(x), at_end) for x in operands)]
         addresses = np.array([buffer.ctypes.data for buffer in buffers], np.int64)
         for stage in (record.main, record.closing)[: len(program.stages)]:

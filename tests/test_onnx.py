@@ -49,8 +49,7 @@ def test_node_cases(backend, x64, operator):
             name: value.decode() if isinstance(value, bytes) else value for name, value in values.items()
         }
         ((inputs, (expected,)),) = case.data_sets
-        found = backend.run(
-            functools.partial(OPERATORS[operator], **attributes), *inputs, reaches_kernel=len(inputs) > 1
-        )
+        call = functools.partial(OPERATORS[operator], **attributes)
+        found = backend.run(call, *inputs, reaches_kernel=len(inputs) > 1 or backend.name == "llvm")
         assert found.dtype == expected.dtype, case.name
         assert_close(found, expected)

@@ -1,8 +1,10 @@
-"""A few real contractions, checked against NumPy and timed beside jnp.einsum."""
+"""A few real contractions and a graph layer, checked and timed beside plain JAX."""
 
 # ruff: noqa: C408 (sizes read best as dict(i=3))
 
 import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,25 +21,56 @@ CONTRACTIONS = {
 }
 
 
-def _check(name: str, equation: str, sizes: dict[str, int], tolerance: float) -> bool:
-    random, terms = np.random.default_rng(0), equation.split("->")[0].split(",")
-    arrays = [random.standard_normal([sizes[label] for label in term], np.float32) for term in terms]
-    operands = [jnp.array(array) for array in arrays]
-    calls = {
-        einsum: Timed(
-            functools.partial(jax.jit(functools.partial(einsum, equation)), *operands), jax.block_until_ready
-        )
-        for einsum in (jaxops.einsum, jnp.einsum)
-    }
-    ours, theirs = (timing.median_ms for timing in time_in_turn(calls, rounds=3).values())
-    exact = np.einsum(equation, *(array.astype(np.float64) for array in arrays), optimize=True)
-    error = relative_error(calls[jaxops.einsum].call(), exact)
+def _report(
+    name: str, equation: str, calls: Sequence[Callable[[], Any]], exact: Any, tolerance: float
+) -> bool:
+    """`calls` are those of jaxops and of plain JAX."""
+    timings = time_in_turn({call: Timed(call, jax.block_until_ready) for call in calls}, rounds=3)
+    ours, theirs = (timing.median_ms for timing in timings.values())
+    error = relative_error(calls[0](), exact)
     mark = "ok" if error < tolerance else f"WRONG by {error:.0e}"
     print(f"  {name:18}{equation:19}{ours:7.1f} ms{theirs:9.1f} ms{theirs / ours:7.1f}x   {mark}", flush=True)
     return error < tolerance
 
 
-def speed_check(tolerance: float) -> bool:
-    print(f"\n{'speed, in float32':39}{'jaxops':>10}{'jnp.einsum':>12}")
-    outcomes = [_check(name, *case, tolerance) for name, case in CONTRACTIONS.items()]
+def _check(name: str, equation: str, sizes: dict[str, int], tolerance: float) -> bool:
+    random, terms = np.random.default_rng(0), equation.split("->")[0].split(",")
+    arrays = [random.standard_normal([sizes[label] for label in term], np.float32) for term in terms]
+    operands = [jnp.array(array) for array in arrays]
+    calls = [
+        functools.partial(jax.jit(functools.partial(einsum, equation)), *operands)
+        for einsum in (jaxops.einsum, jnp.einsum)
+    ]
+    exact = np.einsum(equation, *(array.astype(np.float64) for array in arrays), optimize=True)
+    return _report(name, equation, calls, exact, tolerance)
+
+
+def _check_messages(tolerance: float, nodes: int = 20_000, edges: int = 200_000, width: int = 128) -> bool:
+    """A layer of a graph network, and its gradient."""
+    random = np.random.default_rng(0)
+    src, dst = jnp.array(random.integers(nodes, size=(2, edges), dtype=np.int32))
+    x, w = (jnp.array(random.standard_normal(shape, np.float32)) for shape in ((nodes, width), edges))
+
+    def ours(x: jax.Array, w: jax.Array, src: jax.Array, dst: jax.Array) -> jax.Array:
+        return jaxops.einsum("e,ed,es,sf->df", w, jaxops.one_hot(dst, nodes), jaxops.one_hot(src, nodes), x)
+
+    def plain(x: jax.Array, w: jax.Array, src: jax.Array, dst: jax.Array) -> jax.Array:
+        return jax.ops.segment_sum(x[src] * w[:, None], dst, nodes)
+
+    def gradient(layer: Callable[..., jax.Array]) -> Any:
+        return jax.grad(lambda *arrays: (layer(*arrays) ** 2).sum())
+
+    outcomes = []
+    for name, layers in {
+        "message passing": (ours, plain),
+        "  its gradient": map(gradient, (ours, plain)),
+    }.items():
+        calls = [functools.partial(jax.jit(layer), x, w, src, dst) for layer in layers]
+        outcomes.append(_report(name, "e,ed,es,sf->df", calls, calls[1](), tolerance))
     return all(outcomes)
+
+
+def speed_check(tolerance: float) -> bool:
+    print(f"\n{'speed, in float32':39}{'jaxops':>10}{'plain JAX':>12}")
+    outcomes = [_check(name, *case, tolerance) for name, case in CONTRACTIONS.items()]
+    return all([*outcomes, _check_messages(tolerance)])

@@ -18,7 +18,7 @@ _LOG_2 = (355 / 512, -2.1219444005469058e-4)
 
 
 def exp_of_negative(lanes: Floats, x: Value, dtype: np.dtype) -> Value:
-    """Within 2 units in the last place. What would be subnormal is 0."""
+    """Within about a unit in the last place. What would be subnormal is 0."""
     builder, fused, width, info = lanes.builder, lanes.arithmetic.multiply_add, x.type.count, np.finfo(dtype)
     bits = ir.VectorType(ir.IntType(info.bits), width)
 

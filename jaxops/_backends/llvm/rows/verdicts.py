@@ -15,6 +15,9 @@ from jaxops._ops.sparse.spec import Sparse
 FEWEST_STORED, FEWEST_PRODUCTS = 1 << 22, 1 << 20
 # Sorting a row costs about as much as XLA spends on this many of its elements.
 NARROWEST = 32
+WIDE_ROW_BYTES = 256
+LARGE_RESULT_BYTES = 32 << 20  # past the cache, and in pages that are new to the process
+UPDATES = 1  # among the operands
 UNTESTED = Verdict(False, 'off x86-64 Linux it is untested, and runs only with backend="llvm"')
 
 
@@ -43,8 +46,18 @@ def scatter(problem: Problem[Scatter], cpu: Cpu) -> Verdict:
         return Verdict(False, "the rows of updates do not lie along memory")
     if work.columns[-1].strides[-1] != 1:
         return Verdict(False, "the rows of the result do not lie along memory")
-    reason = "rows are sorted by their place, and combined on every core"
-    return _objection(work, FEWEST_STORED) or Verdict(True, reason)
+    if objection := _objection(work, FEWEST_STORED):
+        return objection
+    if work.pair:
+        return Verdict(True, "it takes one pass over the rows, where XLA takes three and stores one")
+    if problem.operands[UPDATES].dtype.name in ("bfloat16", "float16") and problem.spec.reduction.rounds:
+        return Verdict(True, "it widens 16-bit rows as it reads them, where XLA stores a wide copy")
+    if work.row_bytes >= WIDE_ROW_BYTES and not work.in_place:
+        if problem.result.size * work.result.itemsize >= LARGE_RESULT_BYTES:
+            return Verdict(True, "it writes each row of a large result once, on every core")
+        if problem.spec.addressing.is_sorted and UPDATES not in problem.computed:
+            return Verdict(True, "sorted rows are read in order, on every core")
+    return Verdict(False, "XLA reads the rows in order, which gains more than other cores do")
 
 
 def sparse(problem: Problem[Sparse], cpu: Cpu) -> Verdict:
