@@ -18,7 +18,6 @@ from jaxops._tools.measure import relative_error
 
 PACKAGES = ("jax", "jaxlib", "jax-triton", "triton", "llvmlite", "numpy")
 TOLERANCE = 1e-5
-CONTRACTIONS = ("einsum", "matmul")  # the checks that the CPU kernels serve
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,8 +94,6 @@ def self_check() -> bool:
         random = np.random.default_rng(0)
         with jaxops.options(**settings), jax.default_matmul_precision("highest"):
             for check in _checks(random):
-                if heading == "llvm" and check.name not in CONTRACTIONS:
-                    continue
                 errors = _errors(check, random)
                 passed &= all(error < TOLERANCE for error in errors.values())
                 marks = (
