@@ -151,7 +151,7 @@ def test_the_stages_come_in_order_and_only_a_real_run_needs_the_sanitizer(tmp_pa
     (tmp_path / "mine.jsonl").write_text(json.dumps(line))
     run = parsed("--data", str(tmp_path), "--suite", "mine")
     planned = {stage.name: stage for stage in stages(run, command._chosen_cases(run))}
-    assert list(planned) == ["tests", "deterministic", "large", "sanitizer", "benchmarks"]
+    assert list(planned) == ["tests", "deterministic", "large", "sanitizer", "benchmarks", "cores"]
     assert planned["benchmarks"].cases == ["mine/ij,jk"]
     assert planned["sanitizer"].job(["gather"]).command[0].endswith("compute-sanitizer")
     assert run.stage_seconds < 8 * 60

@@ -16,7 +16,7 @@ from benchmarks.gpu_check.journal import JOURNAL
 from benchmarks.gpu_check.kernel_cases import KERNEL_CASES
 from benchmarks.gpu_check.processes import Job
 
-STAGE_NAMES = ("tests", "deterministic", "large", "sanitizer", "benchmarks")
+STAGE_NAMES = ("tests", "deterministic", "large", "sanitizer", "benchmarks", "cores")
 REPEATS = 20
 PYTEST_JOB = "pytest"
 
@@ -133,6 +133,13 @@ def _benchmarks(run: argparse.Namespace, cases: Sequence[Case]) -> Stage:
     return Stage("benchmarks", names, *jobs)
 
 
+def _cores(run: argparse.Namespace) -> Stage:
+    """A machine with a GPU has many cores, on which to see how the CPU kernels scale."""
+    command = [sys.executable, "-m", "benchmarks.cpu.scaling", str(run.out / "scaling.txt")]
+    job = Job("scaling", command + ["--cores", "1"] * run.rehearse, 2 * run.timeout, {"JAX_PLATFORMS": "cpu"})
+    return Stage("cores", [job.name] * (run.filter in job.name), lambda _: job)
+
+
 def stages(run: argparse.Namespace, cases: Sequence[Case]) -> list[Stage]:
     """`run` holds the command line's arguments."""
-    return [_tests(run), *_kernel_stages(run), _benchmarks(run, cases)]
+    return [_tests(run), *_kernel_stages(run), _benchmarks(run, cases), _cores(run)]

@@ -1,4 +1,4 @@
-"""Seeded random contractions, with labels in any order. The tiles were tuned on other seeds than these."""
+"""Seeded random contractions, with labels in any order."""
 
 import math
 import string

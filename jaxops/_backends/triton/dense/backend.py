@@ -41,12 +41,6 @@ class Sum(NamedTuple):
     has_addend: bool
 
 
-class Walk(NamedTuple):
-    keeps_left: bool
-    tiles: int
-    length: int
-
-
 def _declines(problem: Problem[Contraction], gpu: Gpu) -> str | None:
     if other := [dtype for dtype in problem.dtypes if dtype not in KERNEL_FLOATS]:
         return f"the kernel serves float16, bfloat16, float32 and float64, not {other[0]}"
@@ -94,11 +88,13 @@ def _preparation(tiles: Tiles, operand: int, view: Any) -> str:
         return "round"
     # Triton fails on some permuted factors that go straight to shared memory.
     is_permuted = len(view.order) > 2
-    return "touch" if is_permuted or (operand == LHS and layout.lies_across_the_sum(LHS)) else "none"
+    # It would transpose this one in 4-byte copies. Through registers they are 16.
+    is_transposed = operand == LHS and layout.lies_across_the_sum(LHS)
+    return "touch" if is_permuted or is_transposed else "none"
 
 
 def _run(problem: Problem[Contraction], tiles: Tiles, launcher: Launcher, *operands: jax.Array) -> jax.Array:
-    from jaxops._backends.triton.dense.kernels import jaxops_contract, jaxops_contract_walking
+    from jaxops._backends.triton.dense.kernels import jaxops_contract
     from jaxops._backends.triton.dense.views import views
 
     spec = problem.spec
@@ -123,10 +119,7 @@ def _run(problem: Problem[Contraction], tiles: Tiles, launcher: Launcher, *opera
     dtypes = {"FACTOR": triton_dtype(layout.arithmetic.dtype), "TOTAL": triton_dtype(total)}
     output = result if whole else ArrayType((tiles.splits, *result.shape), total)
     constants = {**seen, "SUM": loop, **dtypes}
-    if tiles.along:
-        constants["WALK"] = Walk(tiles.along == "N", tiles.line, tiles.walk)
-    kernel = jaxops_contract_walking if tiles.along else jaxops_contract
-    launch = Launch(kernel, tiles.programs, (output,), constants, tiles.warps, tiles.stages)
+    launch = Launch(jaxops_contract, tiles.programs, (output,), constants, tiles.warps, tiles.stages)
     factors = (rhs, lhs) if tiles.swapped else (lhs, rhs)
     (out,) = launcher(launch, (*factors, *(epilogue if whole else [None] * 3)))
     return out if whole else apply_epilogue(spec, jnp.sum(out, 0), *epilogue)

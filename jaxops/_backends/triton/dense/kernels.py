@@ -143,37 +143,3 @@ def jaxops_contract(
     if SUM.splits > 1:
         out += split.to(tl.int64) * SUM.result_size
     _finish(total, alpha, beta, addend, out, program, OUT, ADDEND, SUM, TOTAL)
-
-
-@triton.jit
-def jaxops_contract_walking(
-    lhs: tl.tensor,
-    rhs: tl.tensor,
-    alpha: tl.tensor,
-    beta: tl.tensor,
-    addend: tl.tensor,
-    out: tl.tensor,
-    LHS: tl.constexpr,
-    RHS: tl.constexpr,
-    OUT: tl.constexpr,
-    ADDEND: tl.constexpr,
-    SUM: tl.constexpr,
-    FACTOR: tl.constexpr,
-    TOTAL: tl.constexpr,
-    WALK: tl.constexpr,
-) -> None:
-    """For a sum of one step. A program keeps one factor, and walks over several tiles of the other."""
-    walkers: tl.constexpr = (WALK.tiles + WALK.length - 1) // WALK.length
-    line = tl.program_id(0) // walkers * WALK.tiles
-    first = line + tl.program_id(0) % walkers * WALK.length
-    if WALK.keeps_left:
-        left = _prepared(_load_factor(lhs, first, first * 0, LHS, FACTOR), SUM.preparation[0])
-    else:
-        right = _prepared(_load_factor(rhs, first, first * 0, RHS, FACTOR), SUM.preparation[1])
-    for tile in range(first, tl.minimum(first + WALK.length, line + WALK.tiles)):
-        if WALK.keeps_left:
-            right = _prepared(_load_factor(rhs, tile, tile * 0, RHS, FACTOR), SUM.preparation[1])
-        else:
-            left = _prepared(_load_factor(lhs, tile, tile * 0, LHS, FACTOR), SUM.preparation[0])
-        total = tl.dot(left, right, input_precision=SUM.precision, out_dtype=TOTAL)
-        _finish(total, alpha, beta, addend, out, tile, OUT, ADDEND, SUM, TOTAL)

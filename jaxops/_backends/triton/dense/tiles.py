@@ -71,9 +71,6 @@ class Tiles:
     gpu: Gpu
     strands: tuple[Strand, ...]  # within a group, slowest first
     swapped: bool  # whether `layout` has lhs and rhs exchanged
-    # Where the sum is one step, a program may take `walk` tiles along the group "M" or "N".
-    along: str = ""
-    walk: int = 1
 
     @functools.cached_property
     def shape(self) -> dict[str, int]:
@@ -182,12 +179,7 @@ class Tiles:
 
     @property
     def programs(self) -> int:
-        return self.result_tiles // self.line * ceil_div(self.line, self.walk) * self.splits
-
-    @property
-    def line(self) -> int:
-        """The tiles that share one tile of the factor which a walk keeps."""
-        return math.prod(strand.count for strand in self.strands if strand.group == self.along)
+        return self.result_tiles * self.splits
 
     def __str__(self) -> str:
         def describe(group: str) -> str:
@@ -199,6 +191,5 @@ class Tiles:
         on_cores = self.layout.is_matrix_work and arithmetic.on_tensor_cores
         unit = f"tensor cores in {arithmetic}" if on_cores else "multiply-add"
         split = f", split-K {self.splits}" if self.splits > 1 else ""
-        walk = f", {self.walk} tiles along {self.along}" if self.along else ""
         shape = " ".join(filter(None, map(describe, GROUPS))) or "one element"
-        return f"{shape}, {unit}, {self.warps} warps, {self.stages} stages{split}{walk}"
+        return f"{shape}, {unit}, {self.warps} warps, {self.stages} stages{split}"

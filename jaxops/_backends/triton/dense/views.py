@@ -50,7 +50,7 @@ def _periods(tiles: Tiles) -> dict[Strand, int]:
     for summed, tensor in ((False, largest), (True, operand)):
         period = 1
         strands = (strand for strand in tiles.strands if (strand.group == "K") == summed)
-        for strand in sorted(strands, key=lambda s: (s.group != tiles.along, s.axes[0].strides[tensor])):
+        for strand in sorted(strands, key=lambda strand: strand.axes[0].strides[tensor]):
             periods[strand] = period
             period *= strand.count
     return periods
