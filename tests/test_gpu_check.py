@@ -95,16 +95,12 @@ def test_a_stage_that_runs_out_of_time_resumes_where_it_stopped(tmp_path):
     assert command._print_summary(log, {"stage": 0}) == command.FAILED
 
 
-@pytest.mark.parametrize(
-    ("fault", "status"),
-    [("os.kill(os.getpid(), 9)", "crashed"), ("import atexit; atexit.register(os._exit, 1)", "failed")],
-)
-def test_a_fault_in_a_batch_is_laid_on_its_own_case(tmp_path, fault, status):
+def test_a_crash_in_a_batch_is_laid_on_its_own_case(tmp_path):
     log = Journal(tmp_path / "journal.jsonl")
-    stage = scripted_stage(tmp_path, before="pass", faulty=fault, after="pass")
+    stage = scripted_stage(tmp_path, before="pass", faulty="os.kill(os.getpid(), 9)", after="pass")
     assert command._run_stage(stage, log, parsed("--workers", "1")) == 0
     statuses = {name: outcome.status for name, outcome in log.outcomes("stage").items()}
-    assert statuses == {"before": "passed", "faulty": status, "after": "passed"}
+    assert statuses == {"before": "passed", "faulty": "crashed", "after": "passed"}
 
 
 def test_a_failure_is_tried_again_once_the_source_changes(tmp_path, monkeypatch):

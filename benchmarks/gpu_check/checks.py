@@ -49,7 +49,8 @@ def check_machine(rehearse: bool) -> None:
 class Batch:
     """Cases that share a process. One that this process never settles is run again on its own."""
 
-    def __init__(self, stage: str, out: str, seconds: float) -> None:
+    def __init__(self, stage: str, out: str, seconds: float, records_passes: bool = True) -> None:
+        self.records_passes = records_passes
         self.stage, self.folder, self.seconds = stage, pathlib.Path(out), seconds
         self.journal = Journal(self.folder / JOURNAL)
         # The lock is on the folder. It is never closed, so it holds until this process has left the device.
@@ -82,7 +83,8 @@ class Batch:
             with self.step(name):
                 started = time.monotonic()
                 detail = check(case)
-                self.journal.record(self.stage, name, "passed", time.monotonic() - started, detail)
+                if self.records_passes:
+                    self.journal.record(self.stage, name, "passed", time.monotonic() - started, detail)
 
 
 def _bits(result: object) -> list[bytes]:

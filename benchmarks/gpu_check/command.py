@@ -15,7 +15,7 @@ import jax
 from tqdm import tqdm
 
 from benchmarks.case import Case, Setting
-from benchmarks.gpu_check.journal import AGAIN, GOOD, JOURNAL, Journal, Outcome, source_fingerprint
+from benchmarks.gpu_check.journal import GOOD, JOURNAL, Journal, Outcome, source_fingerprint
 from benchmarks.gpu_check.processes import Finished, Job, run_jobs
 from benchmarks.gpu_check.stages import (
     PYTEST_JOB,
@@ -98,7 +98,7 @@ def _run_stage(stage: Stage, journal: Journal, run: argparse.Namespace) -> int:
                         progress.write(f"{outcome.name} {outcome.status}\n{outcome.detail[-1500:]}")
                 progress.update(len(batch))
             reached, opening = journal.outcomes(stage.name, start), []
-            left = [name for name in left if name not in reached or reached[name].status == AGAIN]
+            left = [name for name in left if name not in reached]
     return len(left)
 
 
@@ -107,16 +107,10 @@ def _follow_up(
 ) -> list[Sequence[str]]:
     """The batches that take over from one that has ended, so that a crash is laid on the right case."""
     unreached = [name for name in batch if name not in reached]
-    if len(batch) == 1:
-        if unreached or done.status not in GOOD:
-            journal.record(stage.name, batch[0], done.status, done.seconds, done.output)
+    if len(batch) == 1 and unreached:
+        journal.record(stage.name, batch[0], done.status, done.seconds, done.output)
         return []
-    if unreached or done.status in GOOD:
-        return [[name] for name in unreached]
-    # The sanitizer reports only as the process ends, and does not name the case.
-    for name in batch:
-        journal.record(stage.name, name, AGAIN, done.seconds, done.output)
-    return [[name] for name in batch]
+    return [[name] for name in unreached]
 
 
 def _print_summary(journal: Journal, unreached: dict[str, int]) -> int:

@@ -9,13 +9,12 @@ from typing import NamedTuple
 _ROOT = pathlib.Path(__file__).resolve().parents[2]
 JOURNAL = "journal.jsonl"
 GOOD = ("passed", "skipped")
-AGAIN = "in a batch that failed"
 
 
 class Outcome(NamedTuple):
     stage: str
     name: str
-    status: str  # "passed", "skipped", "failed", "crashed", "timed out" or AGAIN
+    status: str  # "passed", "skipped", "failed", "crashed" or "timed out"
     seconds: float
     detail: str
     source: str
@@ -54,5 +53,5 @@ class Journal:
         return {
             name
             for name, outcome in self.outcomes(stage).items()
-            if outcome.status in GOOD or (outcome.status != AGAIN and outcome.source == source_fingerprint())
+            if outcome.status in GOOD or outcome.source == source_fingerprint()
         }

@@ -94,19 +94,23 @@ def _kernel_stages(run: argparse.Namespace) -> list[Stage]:
     kernels = [name for name in KERNEL_CASES if run.filter in name]
     repeatable = [name for name in kernels if KERNEL_CASES[name].deterministic]
 
-    def job(stage: str, names: Sequence[str], runs: int = 1, alone: bool = False) -> Job:
+    def job(stage: str, names: Sequence[str], runs: int = 1, alone: bool = False, **more: bool) -> Job:
         elements = getattr(sizes, stage)
-        return _batch_job(run, stage, "check_kernels", names, elements=elements, runs=runs, alone=alone)
+        return _batch_job(
+            run, stage, "check_kernels", names, elements=elements, runs=runs, alone=alone, **more
+        )
 
     def sanitized(names: Sequence[str]) -> Job:
-        # In a rehearsal the interpreter checks every address in the sanitizer's place.
-        return job("sanitizer", names) if run.rehearse else _sanitized(job("sanitizer", names))
+        # The sanitizer gives its verdict as the process ends, so only the exit status can pass a case.
+        checked = job("sanitizer", names, records_passes=False)
+        # In a rehearsal the interpreter checks every address in its place.
+        return checked if run.rehearse else _sanitized(checked)
 
     return [
         Stage("deterministic", repeatable, functools.partial(job, "deterministic", runs=REPEATS)),
         # Each fills much of the device's memory.
         Stage("large", kernels, functools.partial(job, "large", alone=True), largest_batch=2),
-        Stage("sanitizer", kernels, sanitized),
+        Stage("sanitizer", kernels, sanitized, largest_batch=1),
     ]
 
 
@@ -128,9 +132,12 @@ def _benchmarks(run: argparse.Namespace, cases: Sequence[Case]) -> Stage:
         job = _batch_job(run, "benchmarks", check, names, selection=selection)
         return dataclasses.replace(job, environment=cache)
 
+    def autotuning(names: Sequence[str]) -> Job:
+        # All the others wait for it.
+        return dataclasses.replace(job("autotune_baselines", names), seconds=run.stage_seconds / 2)
+
     names = list(map(str, _rehearsed(cases) if run.rehearse else cases))
-    jobs = (functools.partial(job, check) for check in ("check_benchmarks", "autotune_baselines"))
-    return Stage("benchmarks", names, *jobs)
+    return Stage("benchmarks", names, functools.partial(job, "check_benchmarks"), autotuning)
 
 
 def _cores(run: argparse.Namespace) -> Stage:
