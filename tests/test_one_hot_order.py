@@ -134,3 +134,9 @@ def test_the_constructor_checks_as_one_hot_does():
     assert not OneHot(np.array([2**32 + 1]), 3).todense().any()
     with pytest.raises(TypeError, match=re.escape("indices must be integers")):
         OneHot(np.ones(2), 3)
+
+
+def test_preparing_a_sorted_one_hot_in_a_loop_keeps_its_structure():
+    hot = one_hot(np.array([0, 1, 1]), 2, indices_are_sorted=True)
+    carried, _ = jax.lax.scan(lambda hot, _: (hot.prepare(), None), hot, length=2)
+    assert einsum("ed->d", carried).tolist() == [1, 2]

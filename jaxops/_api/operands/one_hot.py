@@ -89,10 +89,11 @@ class OneHot:
         """An equal one-hot that carries its sort order, so that no call or gradient sorts it again.
 
         One that is sorted already, or split over an explicit mesh, has no use for an order and gets none.
-        A sorted one that was rebuilt from its leaves is checked, and gets the order that the check finds.
         """
+        if self.is_sorted:  # even if rebuilt from its leaves, so that a loop's carry keeps its structure
+            return self
         hot = self.checked(self.is_vouched_for)
-        if not (hot.is_sorted or hot.is_prepared or is_sharded([hot.indices])):
+        if not (hot.is_prepared or is_sharded([hot.indices])):
             hot = OneHot(hot.indices, hot.num_classes, sorting_order(hot.indices), None, hot.indices.shape)
         return hot._vouched_for()
 
