@@ -75,7 +75,11 @@ def test_only_a_rebuilt_one_hot_is_checked(ids, claim):
     replaced = dataclasses.replace(hot, indices=ids[:, 9])
     assert "true_order" in str(jax.make_jaxpr(total)(hot))
     assert "true_order" in str(jax.make_jaxpr(lambda: total(replaced))())
-    assert replaced.prepare().order.tolist() == np.argsort(ids[:, 9], stable=True).tolist()
+    again = replaced.prepare()
+    if claim == "sorted":
+        assert "true_order" in str(jax.make_jaxpr(lambda: total(again))())
+    else:
+        assert again.order.tolist() == np.argsort(ids[:, 9], stable=True).tolist()
 
 
 @pytest.mark.parametrize("claim", CLAIMS)
