@@ -153,6 +153,14 @@ def test_what_auto_takes(call, shape, chosen):
     assert backend_of(call, abstract(shape), abstract(shape[:1], "int32")) == chosen
 
 
+@pytest.mark.parametrize(("length", "chosen"), [(1 << 10, "llvm"), (1 << 20, "xla")])
+def test_auto_leaves_long_sums_to_xla(length, chosen):
+    def dots(ids, x, y):
+        return jaxops.einsum("es,sf,f->e", jaxops.one_hot(ids, 2), x, y, optimize=[(0, 1, 2)])
+
+    assert backend_of(dots, abstract((2048,), "int32"), abstract((2, length)), abstract((length,))) == chosen
+
+
 def test_a_donated_array_is_updated_in_place(llvm):
     types = abstract((4096, 64)), abstract((8,), "int32"), abstract((8, 64))
     with llvm.options():

@@ -15,6 +15,7 @@ from jaxops._ops.sparse.spec import Sparse
 FEWEST_STORED, FEWEST_PRODUCTS = 1 << 22, 1 << 20
 # Sorting a row costs about as much as XLA spends on this many of its elements.
 NARROWEST = 32
+LONGEST_ACCURATE_SUM = 1 << 14
 WIDE_ROW_BYTES = 256
 LARGE_RESULT_BYTES = 32 << 20  # past the cache, and in pages that are new to the process
 UPDATES = 1  # among the operands
@@ -29,6 +30,8 @@ def _objection(work: Work, fewest: int) -> Verdict | None:
         return Verdict(False, "it is too small to repay a kernel")
     if terms < NARROWEST:
         return Verdict(False, f"on rows of under {NARROWEST} elements, XLA's plain loop is quicker")
+    if extent(work.depth) > LONGEST_ACCURATE_SUM:
+        return Verdict(False, "the kernel would add a long sum in one run, and XLA's is more accurate")
     if work.in_place and extent(work.targets or ()) > rows:
         return Verdict(False, "the kernel visits every place, and most get no update")
     return None
