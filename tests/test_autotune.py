@@ -234,10 +234,8 @@ def test_on_a_gpu_every_candidate_is_right(path, rng):
     assert not [each for operation in report.operations for each in operation.candidates if each.fault]
 
 
-def test_on_a_cpu_a_gather_has_nothing_to_tune(path, capsys):
-    if target_of(None).gpu:
-        pytest.skip("there is a GPU")
-    assert not jaxops.autotune(jaxops.gather, TABLE, INDICES).operations
+def test_a_function_with_no_operation_writes_nothing(path, capsys):
+    assert not jaxops.autotune(jnp.cos, TABLE).operations
     assert capsys.readouterr().out.startswith("There is nothing to tune: no operation in fn can reach")
     assert not path.parent.exists()
 

@@ -85,9 +85,9 @@ def autotune(fn: Callable[..., Any], *args: Any) -> Tuning:
     disagrees with XLA, is reported and never chosen. Later compilations on this kind of device use the
     winners, in any process. Prints its report and returns it. Arguments are as for `explain`.
 
-    >>> x, ids = jnp.ones((256, 256)), jnp.arange(8)  # on a CPU, only einsum has kernels
-    >>> report = jaxops.autotune(jax.grad(lambda x: jaxops.gather(x, ids).sum()), x)
-    There is nothing to tune: no operation in fn can reach a kernel. explain says why.
+    >>> x, ids = jnp.ones((256, 256)), jnp.arange(8)
+    >>> report = jaxops.autotune(jaxops.gather, x, ids)
+    1. gather ...
     """
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args)):
         raise TypeError("autotune runs fn, so call it outside jit, vmap and grad, and put those inside fn")
