@@ -7,7 +7,7 @@ from jaxops._ops.dense.layout import GROUPS, LHS, OUT, RHS, TENSORS, Layout
 
 
 def copied_by_xla(layout: Layout) -> list[int]:
-    """The matmul takes the groups in any order, so long as each lies in one run of axes."""
+    """Only what every supported XLA copies. Which of the other transposes fold depends on its version."""
     smaller, larger = sorted((LHS, RHS), key=layout.nbytes.__getitem__)
 
     def order(tensor: int, group: str) -> list[str]:
@@ -18,14 +18,11 @@ def copied_by_xla(layout: Layout) -> list[int]:
         runs = [group for group, _ in itertools.groupby(axis.group for axis in layout.axes_of[tensor])]
         return [group for group in GROUPS for _ in range(runs.count(group) - 1)]
 
-    keeps_order = order(OUT, "M") == order(LHS, "M") and order(OUT, "N") == order(RHS, "N")
-    folded = {tensor: not breaks(tensor) for tensor in TENSORS}
-    folded[OUT] &= keeps_order
-    # With no batch, the larger operand's own axes may lie in two runs, and then the result's may too.
-    own = ["M" if larger == LHS else "N"]
-    if layout.extents["B"] == 1 and breaks(larger) == own:
-        folded[larger], folded[OUT] = True, keeps_order and breaks(OUT) in ([], own)
-    folded[smaller] &= not folded[larger] or all(order(LHS, group) == order(RHS, group) for group in "BK")
+    folded = {LHS: "K" not in breaks(LHS), RHS: "K" not in breaks(RHS), OUT: not breaks(OUT)}
+    folded[smaller] &= not folded[larger] or order(LHS, "K") == order(RHS, "K")
+    # The result may be broken just where the larger operand is.
+    own = "M" if larger == LHS else "N"
+    folded[OUT] |= breaks(larger) == breaks(OUT) == [own] and order(OUT, own) == order(larger, own)
     return [tensor for tensor in TENSORS if not folded[tensor]]
 
 
