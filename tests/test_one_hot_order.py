@@ -75,7 +75,11 @@ def test_only_a_rebuilt_one_hot_is_checked(ids, claim):
     replaced = dataclasses.replace(hot, indices=ids[:, 9])
     assert "true_order" in str(jax.make_jaxpr(total)(hot))
     assert "true_order" in str(jax.make_jaxpr(lambda: total(replaced))())
-    assert replaced.prepare().order.tolist() == np.argsort(ids[:, 9], stable=True).tolist()
+    again = replaced.prepare()
+    if claim == "sorted":
+        assert "true_order" in str(jax.make_jaxpr(lambda: total(again))())
+    else:
+        assert again.order.tolist() == np.argsort(ids[:, 9], stable=True).tolist()
 
 
 @pytest.mark.parametrize("claim", CLAIMS)
@@ -134,3 +138,9 @@ def test_the_constructor_checks_as_one_hot_does():
     assert not OneHot(np.array([2**32 + 1]), 3).todense().any()
     with pytest.raises(TypeError, match=re.escape("indices must be integers")):
         OneHot(np.ones(2), 3)
+
+
+def test_preparing_a_sorted_one_hot_in_a_loop_keeps_its_structure():
+    hot = one_hot(np.array([0, 1, 1]), 2, indices_are_sorted=True)
+    carried, _ = jax.lax.scan(lambda hot, _: (hot.prepare(), None), hot, length=2)
+    assert einsum("ed->d", carried).tolist() == [1, 2]
