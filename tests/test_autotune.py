@@ -22,7 +22,6 @@ from jaxops._core.devices import GPUS, Target
 from jaxops._core.tuning_cache import Tuned, TuningCache
 from jaxops._tools.autotune import api, timing
 from jaxops._tools.autotune.timing import _why_untimeable
-from jaxops._tools.explain import target_of
 from tests.backends import abstract, assert_close, has_gpu, normal
 
 TABLE, INDICES = normal(np.random.default_rng(0), (9, 64)), np.array([3, 3, 8, 0], "int32")
