@@ -241,9 +241,11 @@ def test_a_function_with_no_operation_writes_nothing(path, capsys):
 
 @pytest.mark.compiled
 @pytest.mark.skipif(has_gpu(), reason="there is a GPU")
-def test_a_gpu_that_is_only_compiled_for_is_not_tuned():
+def test_a_gpu_that_is_only_compiled_for_is_not_tuned(path):
     with jax.sharding.use_abstract_mesh(gpu_mesh("H100").abstract_mesh):
-        assert "nothing to tune" in str(jaxops.autotune(jaxops.gather, TABLE, INDICES))
+        tuning = jaxops.autotune(jaxops.gather, TABLE, INDICES)
+    assert {each.backend for each in tuning.operations[0].candidates} == {"xla", "llvm"}
+    assert "H100" not in path.read_text()
 
 
 def test_processes_that_write_at_once_lose_nothing(path):

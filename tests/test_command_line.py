@@ -20,10 +20,14 @@ def test_the_self_check_passes(capsys):
 @pytest.mark.skipif(has_gpu(0), reason="needs a CPU as the default device")
 def test_the_speed_check_notices_a_wrong_result(capsys, monkeypatch):
     monkeypatch.setattr(speed_check, "CONTRACTIONS", {"small": ("ij,jk->ki", dict.fromkeys("ijk", 8))})
+    monkeypatch.setattr(speed_check._check_messages, "__defaults__", (20, 50, 8))
     assert speed_check.speed_check(1e-5)
-    monkeypatch.setattr(jaxops, "einsum", lambda _, a, b: 1.001 * (a @ b).T)
+    einsum = jaxops.einsum
+    monkeypatch.setattr(jaxops, "einsum", lambda *operands: 1.001 * einsum(*operands))
     assert not speed_check.speed_check(1e-5)
-    assert re.search(r"ms +[\d.]+x +ok.*WRONG", capsys.readouterr().out, re.DOTALL)
+    assert re.search(
+        r"ms +[\d.]+x +ok.*WRONG.*message passing[^\n]*WRONG", capsys.readouterr().out, re.DOTALL
+    )
 
 
 def test_the_self_check_notices_a_wrong_result(capsys, monkeypatch):

@@ -53,7 +53,7 @@ def test_adjacent_labels_are_merged():
 
 BANDWIDTH_BOUND = [
     ("abcd,cm->dmba", "a=128 b=128 c=64 d=128 m=32"),
-    ("xky,nk->nyx", "x=320 y=320 k=320 n=24"),  # two stride-1 labels among the rows
+    ("xky,nk->ynx", "x=320 y=320 k=320 n=96"),  # two stride-1 labels among the rows
     ("pkqr,sktu->utrqsp", "p=24 q=20 r=24 s=20 t=20 u=24 k=24"),  # three different stride-1 labels
     ("kilb,kljb->jib", "i=32 j=32 k=4 l=8 b=16384"),  # the batch label has stride 1
 ]

@@ -17,6 +17,7 @@ from benchmarks.gpu_check.processes import Job, run_jobs
 from benchmarks.gpu_check.stages import ON_GPU, Stage, stages
 from benchmarks.results import ROOT
 from jaxops._core.backend import backends_for
+from jaxops._core.devices import Gpu
 from jaxops._core.primitive import OPERATIONS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the GPU check is for Linux")
@@ -163,7 +164,12 @@ def test_every_kernel_has_a_case_past_two_to_the_31(pallas):
         way = on_backend(case, kernel.backend, deterministic=kernel.deterministic)
         steps = jaxops.explain(way.run, *case.prepared_types(way), device="H100").operations
         covered |= {(step.name, step.backend) for step in steps}
-    assert covered >= {(each.name, backend) for each in OPERATIONS.values() for backend in backends_for(each)}
+    served = (
+        (each.name, name, backend)
+        for each in OPERATIONS.values()
+        for name, backend in backends_for(each).items()
+    )
+    assert covered >= {(operation, name) for operation, name, backend in served if backend.runs_on is Gpu}
 
 
 def test_a_kernel_check_passes_on_equal_bits_and_fails_on_others(monkeypatch):

@@ -50,6 +50,7 @@ def test_node_cases(backend, x64, operator):
         }
         ((inputs, (expected,)),) = case.data_sets
         call = functools.partial(OPERATORS[operator], **attributes)
-        found = backend.run(call, *inputs, reaches_kernel=len(inputs) > 1 or backend.name == "llvm")
+        is_unary_kernel = backend.name == "llvm" and inputs[0].ndim > 0
+        found = backend.run(call, *inputs, reaches_kernel=len(inputs) > 1 or is_unary_kernel)
         assert found.dtype == expected.dtype, case.name
         assert_close(found, expected)

@@ -55,7 +55,8 @@ class Problem(Generic[SpecT]):
 
     @property
     def sizes(self) -> dict[Label, int]:
-        return label_sizes((*self.spec.inputs, self.spec.output), (*self.operands, self.result))
+        held = label_sizes((*self.spec.inputs, self.spec.output), (*self.operands, self.result))
+        return held | getattr(self.spec, "own_sizes", {})
 
     @property
     def dtypes(self) -> list[np.dtype]:

@@ -167,6 +167,11 @@ class Scatter:
         )
 
     @property
+    def own_sizes(self) -> dict[Label, int]:
+        """Those of the slices, which updates that broadcast along them do not show."""
+        return {pick.label: pick.size for pick in self.addressing.picks if isinstance(pick, Slice)}
+
+    @property
     def reads_x(self) -> bool:
         """Whether the old value counts where an update lands."""
         return self.include_self and not self.blank and self.reduction is not UPDATE

@@ -85,8 +85,6 @@ def _scatter(
     problem: Problem[Scatter], work: Work, launch: Launcher, x: Any, updates: Any, *indices: Any
 ) -> jax.Array:
     spec, space = problem.spec, scatter_space(problem)
-    if 0 in space.sizes.values():  # an empty slice
-        return x
     if spec.reduction is UPDATE:
         x, updates = (cast(array, moved_dtype(x.dtype)) for array in (x, cast(updates, x.dtype)))
     else:
