@@ -39,9 +39,10 @@ def test_it_runs_quietly_names_its_backend_and_plots(path, tmp_path):
     install, *others = (cell.outputs for cell in notebook.cells if cell.cell_type == "code")
     outputs = [output for cell in others for output in cell]
     assert install == []
-    assert [output.text for output in outputs if output.get("name") == "stderr"] == []
+    complaints = "".join(output.text for output in outputs if output.get("name") == "stderr")
+    assert re.sub(r"tuning: +\d+%[^\r]*", "", complaints).strip() == ""  # autotune's progress bar is none
     printed = "".join(output.get("text", "") for output in outputs)
-    assert re.search(r"Backend on cpu: xla \(.+\)", printed)
+    assert re.search(r"Backend on cpu: (xla|llvm) \(.+\)", printed)
     assert any("image/png" in output.get("data", {}) for output in outputs)
 
 

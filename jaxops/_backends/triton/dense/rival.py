@@ -18,7 +18,7 @@ def copied_by_xla(layout: Layout) -> list[int]:
         runs = [group for group, _ in itertools.groupby(axis.group for axis in layout.axes_of[tensor])]
         return [group for group in GROUPS for _ in range(runs.count(group) - 1)]
 
-    folded = {LHS: "K" not in breaks(LHS), RHS: "K" not in breaks(RHS), OUT: not breaks(OUT)}
+    folded = {LHS: "K" not in breaks(LHS), RHS: "K" not in breaks(RHS), OUT: set(breaks(OUT)) <= {"B"}}
     folded[smaller] &= not folded[larger] or order(LHS, "K") == order(RHS, "K")
     # The result may be broken just where the larger operand is.
     own = "M" if larger == LHS else "N"
