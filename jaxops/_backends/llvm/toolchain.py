@@ -9,6 +9,9 @@ from typing import Any
 import jax
 
 from jaxops._backends.llvm.cpus import Processor
+from jaxops._core.backend import Verdict
+
+UNTESTED = Verdict(False, 'off x86-64 Linux it is untested, and runs only with backend="llvm"')
 
 
 def is_tested_platform() -> bool:

@@ -8,7 +8,7 @@ from jaxops._core.digits import Digits, digits_of
 from jaxops._core.labels import Term, row_major_strides
 from jaxops._core.operation import Problem
 from jaxops._ops.index.keys import KeySpace
-from jaxops._ops.index.spec import PAIR, Addressing, Gather, Scatter, Slice
+from jaxops._ops.index.spec import PAIR, Addressing, Gather, Scatter
 
 
 class Rows(NamedTuple):
@@ -51,14 +51,12 @@ def layout_of(problem: Problem[Gather | Scatter]) -> Layout:
     order = space.entries if in_runs else addressing.entries
     window = [label for label in addressing.window if label != PAIR]
 
-    strides = row_major_strides(x.shape)
-    slices = [pick if isinstance(pick, Slice) else Slice("", 0, 1, 0) for pick in addressing.picks]
-    steps = [stride * part.step for stride, part in zip(strides, slices)]
+    start, steps = addressing.in_memory(x.shape)
     x_rows = Rows(
         space.count,
         digits_of((size, steps[axis]) for axis, size in space.axes),
         digits_of((sizes[label], steps[addressing.walked.index(label)]) for label in window),
-        sum(stride * part.start for stride, part in zip(strides, slices)),
+        start,
         x.size >= 2**31,
     )
 
@@ -70,6 +68,6 @@ def layout_of(problem: Problem[Gather | Scatter]) -> Layout:
         digits_of((sizes[label], own.get(label, 0)) for label in labels) for labels in (order, window)
     )
     value_rows = Rows(math.prod(sizes[label] for label in order), row, column, 0, values.size >= 2**31)
-    pair_stride = strides[addressing.x.index(PAIR)] if PAIR in addressing.x else 0
+    pair_stride = steps[addressing.x.index(PAIR)] if PAIR in addressing.x else 0
     width = math.prod(sizes[label] for label in window)
     return Layout(space, order, width, x_rows, value_rows, pair_stride, values.dtype.itemsize)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxops._core.arrays import ArrayType
-from jaxops._core.labels import Label, Term, distinct, label_sizes, show, with_label
+from jaxops._core.labels import Label, Term, distinct, label_sizes, row_major_strides, show, with_label
 from jaxops._core.reductions import ADD, EXP, MAX, MIN, UPDATE, Reduction
 
 # The label of the leading axis on which the reduction EXP leaves a maximum and a sum.
@@ -76,6 +76,14 @@ class Addressing:
     def sizes(self, x: Any, indices: Sequence[Any]) -> dict[Label, Any]:
         sliced = {pick.label: pick.size for pick in self.picks if isinstance(pick, Slice)}
         return label_sizes((self.x, *self.indices), (x, *indices)) | sliced
+
+    def in_memory(self, shape: Sequence[int]) -> tuple[int, list[int]]:
+        """In a row-major x, the offset at which the slices start, and the step along each axis."""
+        parts = [pick if isinstance(pick, Slice) else Slice("", 0, 1, 0) for pick in self.picks]
+        axes = list(zip(row_major_strides(shape), parts))
+        return sum(stride * part.start for stride, part in axes), [
+            stride * part.step for stride, part in axes
+        ]
 
     def without(self, labels: Sequence[Label]) -> "Addressing":
         """The same map with some window labels, and their axes of x, left out."""

@@ -10,7 +10,7 @@ from jaxops._backends.llvm.dense.tiles import Tiles
 from jaxops._backends.llvm.dense.tiling import tilings
 from jaxops._backends.llvm.dense.verdict import verdict
 from jaxops._backends.llvm.dense.work import Work, strided_axes
-from jaxops._backends.llvm.toolchain import is_tested_platform, processor
+from jaxops._backends.llvm.toolchain import UNTESTED, is_tested_platform, processor
 from jaxops._core.backend import Kernel, Verdict, tilings_unless
 from jaxops._core.devices import Cpu
 from jaxops._core.operation import Problem
@@ -51,7 +51,7 @@ def _tilings(problem: Problem[Contraction | Unary], cpu: Cpu) -> list[Tiles]:
 
 def _verdict(problem: Problem[Contraction | Unary], cpu: Cpu) -> Verdict:
     if not is_tested_platform():
-        return Verdict(False, 'off x86-64 Linux it is untested, and runs only with backend="llvm"')
+        return UNTESTED
     return verdict(work_of(problem), processor(), problem.computed)
 
 

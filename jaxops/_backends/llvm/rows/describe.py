@@ -62,11 +62,9 @@ def _factor_dtype(dtype: np.dtype, total: np.dtype) -> str:
 
 def _addressed(addressing: Addressing, shape: tuple[int, ...]) -> tuple[int, list[int], Strides]:
     """Where x starts, the step of each of its axes, and its strides by the labels that walk it."""
-    strides = row_major_strides(shape)
-    parts = [pick if isinstance(pick, Slice) else Slice("", 0, 1, 0) for pick in addressing.picks]
-    steps = [stride * part.step for stride, part in zip(strides, parts)]
+    start, steps = addressing.in_memory(shape)
     walked = {label: step for label, step in zip(addressing.walked, steps) if label is not None}
-    return sum(stride * part.start for stride, part in zip(strides, parts)), steps, walked
+    return start, steps, walked
 
 
 def _targets(space: KeySpace, steps: Any, arrays: int) -> list[Axis]:

@@ -2,7 +2,7 @@
 
 from jaxops._backends.llvm.rows.describe import scatter_work, sparse_work
 from jaxops._backends.llvm.rows.work import Work, extent
-from jaxops._backends.llvm.toolchain import is_tested_platform
+from jaxops._backends.llvm.toolchain import UNTESTED, is_tested_platform
 from jaxops._core.backend import Verdict
 from jaxops._core.devices import Cpu
 from jaxops._core.operation import Problem
@@ -19,7 +19,6 @@ LONGEST_ACCURATE_SUM = 1 << 14
 WIDE_ROW_BYTES = 256
 LARGE_RESULT_BYTES = 32 << 20  # past the cache, and in pages that are new to the process
 UPDATES = 1  # among the operands
-UNTESTED = Verdict(False, 'off x86-64 Linux it is untested, and runs only with backend="llvm"')
 
 
 def _objection(work: Work, fewest: int) -> Verdict | None:
