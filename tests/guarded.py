@@ -36,7 +36,7 @@ def run_guarded(program, processor, result, operands, random, start=None):
             written[:] = np.asarray(start).ravel().view(np.uint8)
         buffers = [unset(program.shared_bytes), written, *(guarded(np.asarray(x), at_end) for x in operands)]
         addresses = np.array([buffer.ctypes.data for buffer in buffers], np.int64)
-        for stage in (record.main, record.closing)[: len(program.stages)]:
+        for stage in record.stages[: len(program.stages)]:
             scratches = [unset(SCRATCH_HEADER_BYTES + stage.scratch_bytes) for _ in range(2)]
             for scratch in scratches:
                 scratch[:SCRATCH_HEADER_BYTES] = 0

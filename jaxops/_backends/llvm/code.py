@@ -209,6 +209,12 @@ class Code:
             self.builder.cbranch(self.builder.icmp_signed("!=", following, last), body, after)
 
     @contextlib.contextmanager
+    def counting(self, start: Int | int, stop: Int | int) -> Iterator[Int]:
+        """A loop that may have no rounds."""
+        with self.when(self.integer(start).compared("<", stop)), self.loop(start, stop) as index:
+            yield index
+
+    @contextlib.contextmanager
     def repeat(self, carried: list[Value] | None = None) -> Iterator[Callable[[Value], None]]:
         """An endless loop. Yields a function that leaves it on a condition."""
         with self._cycle([] if carried is None else carried) as (body, after):

@@ -183,7 +183,8 @@ def _handle(code: Code, version: tuple[int, int], resolver: int) -> None:
     code.store(buffers, _aligned(shared, LINE_BYTES))
     _ask_for_huge_pages(code, result, record["result_bytes"])
     _ask_for_huge_pages(code, shared, record["shared_bytes"])
-    for stage in map(record.inner, ("main", "closing")):
+    with code.loop(0, structs.MOST_STAGES) as number:
+        stage = At(structs.Stage, record.field("stages") + number * ctypes.sizeof(structs.Stage))
         with code.when(stage["tasks"].compared(">", 0)):
             failed = code.call("run_stage", frame.address, stage.address, buffers).compared("!=", 0)
             with code.when(failed):

@@ -51,8 +51,8 @@ def compiled(program: Program, processor: Processor) -> Any:
     """The program's machine code, as a record for the handler."""
     record = structs.Record(result_bytes=program.result_bytes, shared_bytes=program.shared_bytes)
     addresses = compile_module(program.module, [stage.function for stage in program.stages], processor)
-    for name, address, stage in zip(("main", "closing"), addresses, program.stages):
-        setattr(record, name, structs.Stage(address, *stage[1:]))
+    for at, (address, stage) in enumerate(zip(addresses, program.stages)):
+        record.stages[at] = structs.Stage(address, *stage[1:])
     return record
 
 

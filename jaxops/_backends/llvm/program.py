@@ -17,6 +17,6 @@ class Stage(NamedTuple):
 
 class Program(NamedTuple):
     module: ir.Module
-    stages: Sequence[Stage]  # one, or a second that starts when the first has ended
+    stages: Sequence[Stage]  # up to four; each starts when the one before has ended
     result_bytes: int
-    shared_bytes: int  # of memory that the first stage leaves for the second
+    shared_bytes: int  # of memory that a stage leaves for later ones

@@ -57,8 +57,9 @@ CountThreads = _versioned("context", "count")
 
 # `function(buffers, scratch, first, last)` does those of `tasks`. More than `threads` would not pay.
 Stage = _struct("function", "tasks", "threads", "scratch_bytes")
+MOST_STAGES = 4
 # `fault` is a message in place of the stages, and a stage with no tasks is left out.
-Record = _struct("next", "key", "fault", "result_bytes", "shared_bytes", ("main", Stage), ("closing", Stage))
+Record = _struct("next", "key", "fault", "result_bytes", "shared_bytes", ("stages", Stage * MOST_STAGES))
 Job = _struct("stage", "buffers", "team", "taken", "done", "failed", "holders")
 
 

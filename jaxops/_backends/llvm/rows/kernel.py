@@ -6,7 +6,6 @@ outlasts its task is finished in a second stage.
 """
 
 import contextlib
-from collections.abc import Iterator
 
 from llvmlite import ir
 
@@ -24,13 +23,6 @@ TASK_BYTES = 1 << 18
 SHORTEST_TASK, LONGEST_TASK = 64, 4096
 THREAD_BYTES = 1 << 19  # less work than this does not repay waking a thread
 AHEAD = 8  # rows; about one trip to memory
-
-
-@contextlib.contextmanager
-def counting(code: Code, start: Int | int, stop: Int | int) -> Iterator[Int]:
-    """A loop that may have no rounds."""
-    with code.when(code.integer(start).compared("<", stop)), code.loop(start, stop) as index:
-        yield index
 
 
 def _source(code: Code, work: Work, processor: Processor) -> Source:
@@ -107,7 +99,7 @@ def _reduce(code: Code, work: Work, processor: Processor, path: _Path) -> None:
         begin, end = task * path.length, (task + 1) * path.length
         code.store(path.unfinished(task), -1)
         following = (path.target_at(end - 1) + 1).at_most(path.targets)
-        with counting(code, path.target_at(begin), following) as target:
+        with code.counting(path.target_at(begin), following) as target:
             start, stop = path.start(target), path.start(target + 1)
             low, high = start.at_least(begin - target - 1), stop.at_most(end - target - 1)
             begins, ends = (target + start).compared(">=", begin), high.compared("==", stop)
@@ -115,7 +107,7 @@ def _reduce(code: Code, work: Work, processor: Processor, path: _Path) -> None:
             row = code.select(begins, whole, path.head(task))
             with code.when(start.compared("<", stop)) if work.in_place else contextlib.nullcontext():
                 source.clear(row)
-                with counting(code, low, high) as rank:
+                with code.counting(low, high) as rank:
                     source.prefetch_indices(path.row_of_rank((rank + 2 * AHEAD).at_most(rows - 1)))
                     source.prefetch(path.row_of_rank((rank + AHEAD).at_most(rows - 1)), everything=True)
                     source.add(row, path.row_of_rank(rank))

@@ -15,7 +15,6 @@ from jaxops._backends.llvm.code import I32, Code, Int
 from jaxops._backends.llvm.cpus import Processor
 from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
 from jaxops._backends.llvm.program import Program, Stage
-from jaxops._backends.llvm.rows.kernel import counting
 from jaxops._core.arrays import ceil_div, ceil_power_of_two
 
 BLOCK = 1 << 14
@@ -105,7 +104,7 @@ def _order(code: Code, sort: Sort) -> None:
     def each_row(bucket: Int, visit: Callable[[Int, Int], object]) -> None:
         with code.loop(0, sort.blocks) as block:
             start, stop = (code.load(sort.bound(code, block, bucket + at), I32) for at in (0, 1))
-            with counting(code, start, stop) as place:
+            with code.counting(start, stop) as place:
                 pair = pairs + (block * sort.block + place) * 8
                 visit(counts + code.load(pair, I32) * 4, code.load(pair + 4, I32))
 
