@@ -76,8 +76,9 @@ class Int:
 class Code:
     """The body of a function that takes words and returns one."""
 
-    def __init__(self, module: ir.Module, name: str, arity: int) -> None:
-        self.module = module
+    def __init__(self, module: ir.Module, name: str, arity: int, hides_counters: bool = False) -> None:
+        """`hides_counters` keeps LLVM from rewriting loops with a counter for each address, which is slow."""
+        self.module, self.hides_counters = module, hides_counters
         self.function = ir.Function(module, ir.FunctionType(WORD, [WORD] * arity), name)
         self.function.attributes.add("nounwind")
         self.builder = ir.IRBuilder(self.function.append_basic_block())
@@ -201,11 +202,13 @@ class Code:
             return
         first, last, before = start.value, stop.value, self.builder.block
         with self._cycle([] if carried is None else carried) as (body, after):
-            index = self.builder.phi(WORD)
-            index.add_incoming(first, before)
+            index = phi = self.builder.phi(WORD)
+            phi.add_incoming(first, before)
+            if self.hides_counters:
+                index = self.builder.asm(ir.FunctionType(WORD, [WORD]), "", "=r,0", [phi], side_effect=False)
             yield Int(self, index)
             following = self.builder.add(index, WORD(1), flags=["nuw", "nsw"])
-            index.add_incoming(following, self.builder.block)
+            phi.add_incoming(following, self.builder.block)
             self.builder.cbranch(self.builder.icmp_signed("!=", following, last), body, after)
 
     @contextlib.contextmanager

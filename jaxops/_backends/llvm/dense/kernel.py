@@ -28,7 +28,7 @@ class _Function:
 
     def __init__(self, module: ir.Module, name: str, tiles: Tiles) -> None:
         self.tiles, self.blocks, self.work = tiles, tiles.blocks, tiles.blocks.work
-        code = self.code = Code(module, name, 4)
+        code = self.code = Code(module, name, 4, hides_counters=True)
         self.numbers = Arithmetic(code, self.work.arithmetic)
         buffers, self.scratch, self.first, self.last = code.arguments
         operands = self.work.operands[:: -1 if self.blocks.swapped else 1]

@@ -19,7 +19,7 @@ MOST_PREFETCHES = 12
 FRACTION = 2**16
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Prefetch:
     """The cache lines of a later block, to be asked for at an even pace over this block's tiles."""
 
@@ -54,8 +54,7 @@ class MicroKernel:
         most = max(UNROLLED_INSTRUCTIONS // (rows * columns * self.numbers.parts + loads), 1)
         return max(count for count in range(1, min(most, 4) + 1) if length % count == 0)
 
-    def _prefetch(self, prefetch: Prefetch, rounds_done: Int) -> None:
-        rounds = math.prod(self.tiles.tile_counts.values()) * self.blocks.lengths["K"] // self.unrolled
+    def _prefetch(self, prefetch: Prefetch, rounds_done: Int, rounds: int) -> None:
         count = min(math.ceil(len(prefetch.lines) / rounds), MOST_PREFETCHES)
         pace = min(len(prefetch.lines) * FRACTION // rounds, count * FRACTION)
         lines = np.pad(prefetch.lines[:, 0], (0, count), "edge")
@@ -109,9 +108,15 @@ class MicroKernel:
         # Only -0 leaves every number as it is, and a permutation must.
         totals = [numbers.filled(blocks.width, -0.0 if blocks.work.extents["K"] == 1 else 0.0)]
         totals *= math.prod(self.tiles.tile) * parts
-        count = len(totals)
-        if prefetches:
-            totals.append((tile * (blocks.lengths["K"] // self.unrolled)).value)
+        count, tile_count = len(totals), math.prod(self.tiles.tile_counts.values())
+        rounds = blocks.lengths["K"] // self.unrolled
+        # A few lines are asked for ahead of the loop, which then holds nothing but arithmetic.
+        paced = [x for x in prefetches if len(x.lines) > MOST_PREFETCHES * tile_count]
+        for prefetch in prefetches:
+            if prefetch not in paced:
+                self._prefetch(prefetch, tile, tile_count)
+        if paced:
+            totals.append((tile * rounds).value)
         with contextlib.ExitStack() as stack:
             for digits in self.loops:
                 unrolled = self.unrolled if digits is self.loops[-1] else 1
@@ -136,9 +141,9 @@ class MicroKernel:
                     for term in range(unrolled)
                 ]
                 places = terms[0]
-            if prefetches:
-                for prefetch in prefetches:
-                    self._prefetch(prefetch, Int(code, totals[-1]))
+            if paced:
+                for prefetch in paced:
+                    self._prefetch(prefetch, Int(code, totals[-1]), tile_count * rounds)
                 totals[-1] = (Int(code, totals[-1]) + 1).value
             for term in terms:
                 self._multiply(term, totals, self._mask(index, seen) if self.blocks.masks_lanes else None)
