@@ -226,7 +226,9 @@ class Code:
     def constant_bytes(self, data: bytes) -> Int:
         kind = ir.ArrayType(BYTE, len(data))
         symbol = ir.GlobalVariable(self.module, kind, self.module.get_unique_name("table"))
-        symbol.initializer, symbol.global_constant = kind(bytearray(data)), True
+        # llvmlite would escape the bytes one at a time, in Python.
+        escaped = ir.FormattedConstant(kind, 'c"\\' + data.hex("\\") + '"')
+        symbol.initializer, symbol.global_constant = escaped, True
         symbol.linkage, symbol.align = "private", 8
         return Int(self, symbol.ptrtoint(WORD))
 

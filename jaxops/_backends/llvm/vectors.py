@@ -3,6 +3,7 @@
 A complex number takes two neighbouring lanes, as in memory. Counts and positions here are in numbers.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -31,6 +32,11 @@ def _filled(kind: ir.Type, lanes: int, number: float) -> Value:
     return ir.VectorType(kind, lanes)([kind(number)] * lanes)
 
 
+@functools.cache
+def _shuffle_mask(lanes: tuple[int, ...]) -> Value:
+    return ir.VectorType(I32, len(lanes))(list(lanes))
+
+
 class Arithmetic:
     """Operations on vectors of `dtype`, which is at least 32 bits wide."""
 
@@ -42,12 +48,11 @@ class Arithmetic:
         return _filled(self.real, width * self.parts, number)
 
     def _lanes(self, first: Value, second: Value | None, lanes: Iterable[int]) -> Value:
-        chosen = list(lanes)
-        if chosen == list(range(first.type.count)):
+        chosen = tuple(lanes)
+        if chosen == tuple(range(first.type.count)):
             return first
-        mask = ir.VectorType(I32, len(chosen))(chosen)
         return self.builder.shuffle_vector(
-            first, first.type(ir.Undefined) if second is None else second, mask
+            first, first.type(ir.Undefined) if second is None else second, _shuffle_mask(chosen)
         )
 
     def take(self, first: Value, second: Value | None, positions: Iterable[int]) -> Value:

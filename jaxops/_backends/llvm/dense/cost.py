@@ -71,7 +71,8 @@ class Estimate:
                 left *= blocks.width
                 axes = [*blocks.lanes, *(at for at in axes if at not in blocks.lanes)]
             for at in axes:
-                extents[at] = min(left, extents[at])
+                if left < extents[at]:
+                    extents[at] = left
                 left /= extents[at]
         return extents
 
@@ -93,8 +94,7 @@ class Estimate:
         lanes = blocks.lanes if blocks.is_vector(operand) else work.list_order["N"]
         width = blocks.width if blocks.is_vector(operand) else self.tile[RHS]
         piece = piece_length(work, operand, blocks.extents, lanes, width)
-        across = [at for at in range(len(work.axes)) if at not in lanes]
-        beside = neighbours(work, operand, blocks.extents, across, piece)
+        beside = neighbours(work, operand, blocks.extents, set(range(len(work.axes))).difference(lanes), piece)
         together = transposable(width // piece, piece * self.size, beside)
         extras = (width / piece / together - 1) * weights.moved_piece + together // 2 * weights.shuffle
         nbytes = blocks.packed_bytes(operand)
@@ -193,6 +193,7 @@ def _scattered(tile: Footprint, swept: Footprint, streams: float) -> float:
     return miss_rate(swept.runs, streams) * min(3 * tile.runs / tile.lines, 1)
 
 
+@functools.lru_cache(1024)
 def complete(blocks: Blocks, order: str = "BMN") -> Tiles:
     estimate = Estimate(blocks, order, WEIGHTS)
     chosen = [min(estimate.operand(x).items(), key=lambda item: item[1]) for x in blocks.work.operands]

@@ -1,7 +1,8 @@
 """How a box of one tensor lies in memory, and what that costs in the caches."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from jaxops._backends.llvm.cpus import LINE_BYTES, PAGE_BYTES
@@ -20,11 +21,15 @@ class Footprint(NamedTuple):
 
 
 def footprint(work: Work, tensor: int, extents: Sequence[float]) -> Footprint:
-    itemsize, run, runs, spacing, span = work.itemsizes[tensor], 1.0, 1.0, WAY_BYTES, 1.0
-    pages = 1.0
-    for at, stride in work.axes_of[tensor]:
-        if (extent := extents[at]) == 1:
-            continue
+    box = [(extents[at], stride) for at, stride in work.axes_of[tensor] if extents[at] != 1]
+    return _box_footprint(work.itemsizes[tensor], *box)
+
+
+@functools.lru_cache(4096)
+def _box_footprint(itemsize: int, *box: tuple[float, int]) -> Footprint:
+    """From the extent and the stride of each axis. A search meets the same boxes again and again."""
+    run, runs, spacing, span, pages = 1.0, 1.0, WAY_BYTES, 1.0, 1.0
+    for extent, stride in box:
         span += (extent - 1) * stride
         pages = min(
             pages * extent,
@@ -52,7 +57,7 @@ def piece_length(work: Work, tensor: int, extents: Sequence[int], axes: Sequence
     return width
 
 
-def neighbours(work: Work, tensor: int, extents: Sequence[int], axes: Sequence[int], piece: int) -> int:
+def neighbours(work: Work, tensor: int, extents: Sequence[int], axes: Container[int], piece: int) -> int:
     """How many pieces lie side by side along `axes`."""
     run = piece
     for at, stride in work.axes_of[tensor]:

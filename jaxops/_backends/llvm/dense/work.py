@@ -35,7 +35,7 @@ class Work:
     def dtype(self, tensor: int) -> np.dtype:
         return jnp.dtype(self.dtypes[tensor])
 
-    @property
+    @functools.cached_property
     def operands(self) -> tuple[int, ...]:
         return (LHS, RHS) if self.dtypes[RHS] else (LHS,)
 
@@ -82,7 +82,7 @@ class Work:
     def products(self) -> int:
         return math.prod(self.extents.values())
 
-    @property
+    @functools.cached_property
     def rough_cycles(self) -> float:
         """On one core that does 16 float32 multiply-adds, and moves 8 bytes, in a cycle."""
         weight = self.arithmetic.itemsize / 4 * (1 + (self.arithmetic.kind == "c"))
