@@ -6,7 +6,7 @@ Every integer and every address is 64 bits wide.
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,10 @@ class Int:
     def compared(self, relation: str, other: "Int | int") -> Value:
         return self.code.builder.icmp_signed(relation, self.value, self.code.integer(other).value)
 
+    def is_within(self, count: "Int | int") -> Value:
+        """Whether `0 <= self < count`."""
+        return self.code.builder.icmp_unsigned("<", self.value, self.code.integer(count).value)
+
     def at_most(self, other: "Int | int") -> "Int":
         return self.code.select(self.compared("<", other), self, other)
 
@@ -84,6 +88,7 @@ class Code:
         self.builder = ir.IRBuilder(self.function.append_basic_block())
         self.arguments = [Int(self, argument) for argument in self.function.args]
         self._known: dict[tuple[Any, ...], Value] = {}
+        self._variables: list[list[Value]] = []
 
     def integer(self, number: "Int | int") -> Int:
         return number if isinstance(number, Int) else Int(self, None, int(number))
@@ -160,20 +165,32 @@ class Code:
     def finish(self, result: Int | int = 0) -> None:
         self.builder.ret(self.integer(result).value)
 
-    def when(self, condition: Value) -> contextlib.AbstractContextManager[Any]:
-        return self.builder.if_then(condition)
+    @contextlib.contextmanager
+    def variables(self, values: Iterable[Value]) -> Iterator[list[Value]]:
+        """A list whose items keep what is assigned to them inside `when`, `loop` and `counting`."""
+        self._variables.append(list(values))
+        yield self._variables[-1]
+        self._variables.pop()
+
+    @contextlib.contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        before, earlier = self.builder.block, [list(values) for values in self._variables]
+        with self.builder.if_then(condition):
+            yield
+            after = self.builder.block
+        for values, olds in zip(self._variables, earlier):
+            for at, (new, old) in enumerate(zip(values, olds)):
+                if new is not old:
+                    values[at] = self.builder.phi(old.type)
+                    values[at].add_incoming(old, before)
+                    values[at].add_incoming(new, after)
 
     def updated_when(
         self, condition: Value, values: Sequence[Value], update: Callable[[], Sequence[Value]]
     ) -> list[Value]:
         """`update() if condition else values`."""
-        before = self.builder.block
-        with self.when(condition):
-            updated, after = update(), self.builder.block
-        merged = [self.builder.phi(value.type) for value in values]
-        for phi, old, new in zip(merged, values, updated):
-            phi.add_incoming(old, before)
-            phi.add_incoming(new, after)
+        with self.variables(values) as merged, self.when(condition):
+            merged[:] = update()
         return merged
 
     @contextlib.contextmanager
@@ -181,13 +198,17 @@ class Code:
         before, (body, after) = self.builder.block, (self.builder.append_basic_block() for _ in range(2))
         self.builder.branch(body)
         self.builder.position_at_end(body)
-        phis = [self.builder.phi(value.type) for value in carried]
-        for phi, value in zip(phis, carried):
-            phi.add_incoming(value, before)
-        carried[:] = phis
+        slots = [(values, at) for values in (carried, *self._variables) for at in range(len(values))]
+        firsts = [values[at] for values, at in slots]
+        phis = [self.builder.phi(first.type) for first in firsts]
+        for phi, first, (values, at) in zip(phis, firsts, slots):
+            phi.add_incoming(first, before)
+            values[at] = phi
         yield body, after
-        for phi, value in zip(phis, carried):
-            phi.add_incoming(value, self.builder.block)
+        for phi, first, (values, at) in zip(phis, firsts, slots):
+            phi.add_incoming(values[at], self.builder.block)
+            if values[at] is phi:
+                values[at] = first
         self.builder.position_at_end(after)
 
     @contextlib.contextmanager

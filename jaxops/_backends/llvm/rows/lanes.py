@@ -30,9 +30,22 @@ class Floats:
         return self.builder.and_(self.builder.fcmp_unordered(direction, new, old), is_open)
 
     def combined(self, reduction: str, old: Value, new: Value) -> Value:
+        builder = self.builder
         if reduction in _DIRECTIONS:
-            return self.builder.select(self.leads(_DIRECTIONS[reduction], new, old), new, old)
-        return {"add": self.builder.fadd, "mul": self.arithmetic.multiply}[reduction](old, new)
+            # The first is one instruction, which keeps an old NaN. All bits set make a new one.
+            best = builder.select(builder.fcmp_ordered(_DIRECTIONS[reduction], new, old), new, old)
+            bits = ir.VectorType(ir.IntType(8 * self.arithmetic.dtype.itemsize), new.type.count)
+            nans = builder.sext(builder.fcmp_unordered("uno", new, new), bits)
+            return builder.bitcast(builder.or_(builder.bitcast(best, bits), nans), new.type)
+        if reduction == "mul" and self.arithmetic.parts == 2:
+            return self.arithmetic.multiply(old, new)
+        if reduction == "update":
+            return new
+        return {"add": builder.fadd, "mul": builder.fmul}[reduction](old, new, flags=["contract"])
+
+    def widened(self, vector: Value) -> Value:
+        kind = ir.VectorType(self.arithmetic.real, vector.type.count)
+        return vector if vector.type == kind else self.builder.fpext(vector, kind)
 
 
 class Integers:
@@ -66,6 +79,9 @@ class Integers:
         return {"add": self.builder.add, "mul": self.builder.mul, "update": lambda _, new: new}[reduction](
             old, new
         )
+
+    def widened(self, vector: Value) -> Value:
+        return vector
 
 
 def lanes_of(code: Code, dtype: np.dtype) -> Floats | Integers:

@@ -22,6 +22,7 @@ class Array(NamedTuple):
     dtype: str
     start: int = 0
     steps: Sequence[int] = ()
+    wrap: int = 0  # in an array of indices, what is added to a negative one
 
     @property
     def itemsize(self) -> int:
@@ -29,7 +30,7 @@ class Array(NamedTuple):
 
 
 class Work(NamedTuple):
-    """Each row is a reduction, over `depth`, of the product of the factors. Axes are slowest first.
+    """Each row is a reduction, over `depth`, of a formula of the factors. Axes are slowest first.
 
     A term at which some index is outside its classes is skipped. With no `targets` each row has a place
     of its own in the result. Otherwise a row goes to the target that its key numbers, with any others.
@@ -46,10 +47,17 @@ class Work(NamedTuple):
     reduction: str
     identity: str  # the bytes of what a row starts as, in hex
     targets: Sequence[Axis] | None = None
-    in_place: bool = False  # the result holds old values, which a target that no row reaches keeps
+    # A target that no row reaches keeps an old value: the result's own, or that of one more operand.
+    in_place: bool = False
     reads_old: bool = False
     # For "exp", the result's stride between maxima and sums. For "argmin" and "argmax", the rows of a batch.
     pair: int = 0
+    copies_old: bool = False
+    formula: str = "product"
+    # If not 0, rows are not sorted: so many stretches of them are each reduced into a copy of the targets.
+    copies: int = 0
+    key_wrap: int = 0
+    sums_in_float64: bool = False
 
     @property
     def arrays(self) -> list[Array]:
@@ -60,12 +68,29 @@ class Work(NamedTuple):
         return extent(self.columns)
 
     @property
+    def keeps_old(self) -> bool:
+        return self.in_place or self.copies_old
+
+    @property
+    def parts(self) -> list[np.dtype]:
+        """The dtypes of what is held for each column of a row in the making."""
+        total = np.dtype(self.total)
+        sums = np.promote_types(total, "float64") if self.sums_in_float64 else total
+        if self.reduction == "exp":
+            return [total, sums]
+        return [total, np.dtype(f"int{8 * total.itemsize}")] if self.pair else [sums]
+
+    @property
     def row_bytes(self) -> int:
-        return self.width * np.dtype(self.total).itemsize * (2 if self.pair else 1)
+        return self.width * sum(part.itemsize for part in self.parts)
 
     def __str__(self) -> str:
-        sink = "stored" if self.targets is None else f"sorted and reduced into {extent(self.targets):,}"
-        return f"{extent(self.rows):,} rows of {self.width:,}, {sink}"
+        rows = f"{extent(self.rows):,} rows of {self.width:,}"
+        if self.targets is None:
+            return f"{rows}, stored"
+        if self.copies:
+            return f"{rows}, reduced into {self.copies} x {extent(self.targets):,}"
+        return f"{rows}, sorted and reduced into {extent(self.targets):,}"
 
     def text(self) -> str:
         return json.dumps(self, separators=(",", ":"))
@@ -83,8 +108,8 @@ class Work(NamedTuple):
         )
 
 
-def extent(axes: Sequence[Axis]) -> int:
-    return math.prod(axis.size for axis in axes)
+def extent(axes: Sequence[Axis] | None) -> int:
+    return math.prod(axis.size for axis in axes or ())
 
 
 def axes_along(

@@ -1,0 +1,169 @@
+"""The sink for narrow rows, which cost less to read than to sort. It takes their int32 keys.
+
+Each of a fixed number of tasks reduces a stretch of the rows into its own copy of the targets, and a second
+stage joins the copies in order. A copy is cleared only as far as its keys reach, so on sorted keys all the
+copies together are no larger than the result.
+"""
+
+from llvmlite import ir
+
+from jaxops._backends.llvm.code import I32, WORD, Code, Int, Value
+from jaxops._backends.llvm.cpus import LINE_BYTES, Processor
+from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
+from jaxops._backends.llvm.program import Program, Stage
+from jaxops._backends.llvm.rows.effort import bytes_a_row, result_bytes, rows_ahead, threads_for
+from jaxops._backends.llvm.rows.source import Row, Source
+from jaxops._backends.llvm.rows.terms import load_index
+from jaxops._backends.llvm.rows.work import Work, extent
+from jaxops._core.arrays import ceil_div, ceil_power_of_two
+
+BLOCK = 1024  # rows, whose keys are surveyed together
+SURVEYED = 8  # keys at a time
+PAGE = 256  # targets, which are cleared and joined together
+# Where under this share of a block's keys differ from a neighbour, runs are summed before they are stored.
+RUNS_BELOW = 1 / 3
+
+
+class _Copies:
+    def __init__(self, source: Source, block: int) -> None:
+        self.source, self.code, self.work = source, source.code, source.work
+        self.rows, self.targets = extent(self.work.rows), extent(self.work.targets)
+        self.block, self.page = min(block, self.rows), min(PAGE, block, ceil_power_of_two(self.targets))
+        self.pages = ceil_div(self.targets, self.page)
+        lines = ceil_div(self.pages * self.page * self.work.row_bytes, LINE_BYTES)
+        self.copy_bytes = (1 + lines) * LINE_BYTES
+        self._shared = self.code.load(self.code.arguments[0])
+        self._scratch = self.code.arguments[1] + SCRATCH_HEADER_BYTES
+
+    def _cleared_pages(self, copy: Int) -> list[Int]:
+        """Where the first of them is kept, and the one after the last."""
+        return [self._shared + copy * self.copy_bytes + offset for offset in (0, 8)]
+
+    def _row(self, copy: Int, target: Int) -> Int:
+        return self._shared + copy * self.copy_bytes + LINE_BYTES + target * self.work.row_bytes
+
+    def _key(self, number: Int) -> Int:
+        return load_index(self.code, self.source.keys + number * 4, 4, self.work.key_wrap)
+
+    def _survey(self, start: Int) -> tuple[Int, Int, Int]:
+        """A block's least live key, its greatest or -1, and about how many differ from the next."""
+        code, builder, width = self.code, self.code.builder, min(SURVEYED, self.block)
+        kind, start = ir.VectorType(I32, width), start.at_most(self.rows - self.block)
+
+        def each(number: int) -> Value:
+            return kind([number] * width)
+
+        found = [each(-1), each(-1), each(0)]
+        with code.loop(0, ceil_div(self.block, width), found) as step:
+            first = step * width if self.block % width == 0 else (step * width).at_most(self.block - width)
+            keys = builder.load(code.pointer(self.source.keys + (start + first) * 4, kind), align=4)
+            if self.work.key_wrap:
+                is_negative = builder.icmp_signed("<", keys, each(0))
+                keys = builder.select(is_negative, builder.add(keys, each(self.work.key_wrap)), keys)
+            live = builder.select(builder.icmp_unsigned("<", keys, each(self.targets)), keys, each(-1))
+            turned = builder.shuffle_vector(keys, keys, kind([at ^ 1 if at ^ 1 < width else at for at in range(width)]))
+            found[:] = [
+                builder.select(builder.icmp_unsigned("<", live, found[0]), live, found[0]),
+                builder.select(builder.icmp_signed(">", live, found[1]), live, found[1]),
+                builder.add(found[2], builder.zext(builder.icmp_signed("!=", keys, turned), kind)),
+            ]
+        least, greatest, changes = (
+            Int(code, builder.sext(code.call_named(f"llvm.vector.reduce.{name}.v{width}i32", I32, lanes), WORD))
+            for name, lanes in zip(("umin", "smax", "add"), found)
+        )
+        return least, greatest, changes
+
+    def _clear_to_reach(self, copy: Int, least: Int, greatest: Int) -> None:
+        code, places = self.code, self._cleared_pages(copy)
+        first, stop = least // self.page, greatest // self.page + 1
+        low, high = map(code.load, places)
+        is_empty = low.compared("==", high)
+        low, high = code.select(is_empty, first, low), code.select(is_empty, first, high)
+        for start, end in ((first, low), (high, stop)):
+            with code.counting(start * self.page, end * self.page) as target:
+                self.source.clear(self._row(copy, target))
+        code.store(places[0], low.at_most(first))
+        code.store(places[1], high.at_least(stop))
+
+    def _add_each(self, copy: Int, start: Int, stop: Int) -> None:
+        code, source = self.code, self.source
+        with code.loop(start, stop) as number:
+            if self.work.row_bytes > 8:
+                later = (number + rows_ahead(self.work)).at_most(self.rows - 1)
+                code.prefetch(self._row(copy, self._key(later)))
+                source.prefetch(later, everything=False)
+            key = self._key(number)
+            with code.when(key.is_within(self.targets)):
+                if source.has_one_term:
+                    source.add(self._row(copy, key), number)
+                else:
+                    with source.new_row(self._scratch) as row:
+                        source.add(row, number)
+                        source.merge(self._row(copy, key), row)
+
+    def _add_runs(self, copy: Int, start: Int, stop: Int) -> None:
+        code, source = self.code, self.source
+
+        def end_run(row: Row, key: Value) -> None:
+            with code.when(Int(code, key).is_within(self.targets)):
+                source.merge(self._row(copy, Int(code, key)), row)
+
+        with source.new_row(self._scratch) as row, code.variables([self._key(start).value]) as current:
+            with code.loop(start, stop) as number:
+                key = self._key(number)
+                with code.when(key.compared("!=", Int(code, current[0]))):
+                    end_run(row, current[0])
+                    source.clear(row)
+                current[0] = key.value
+                if self.work.row_bytes > 8:
+                    source.prefetch((number + rows_ahead(self.work)).at_most(self.rows - 1), everything=False)
+                source.add(row, number)
+            end_run(row, current[0])
+
+    def reduce(self) -> None:
+        code, (_, _, first, last) = self.code, self.code.arguments
+        blocks, copies = ceil_div(self.rows, self.block), self.work.copies
+        with code.loop(first, last) as copy:
+            for place in self._cleared_pages(copy):
+                code.store(place, 0)
+            with code.counting(copy * blocks // copies, (copy + 1) * blocks // copies) as block:
+                start, stop = block * self.block, ((block + 1) * self.block).at_most(self.rows)
+                least, greatest, changes = self._survey(start)
+                with code.when(greatest.compared(">=", 0)):
+                    self._clear_to_reach(copy, least, greatest)
+                    has_runs = changes.compared("<", int(RUNS_BELOW * self.block))
+                    with code.builder.if_else(has_runs) as (in_runs, apart):
+                        with in_runs:
+                            self._add_runs(copy, start, stop)
+                        with apart:
+                            self._add_each(copy, start, stop)
+        code.finish()
+
+    def join(self) -> None:
+        code, source, (_, _, first, last) = self.code, self.source, self.code.arguments
+        with code.loop(first, last) as page:
+            start = page * self.page
+            with code.loop(0, self.page) as at:
+                source.clear(self._scratch + at * self.work.row_bytes)
+            with code.loop(0, self.work.copies) as copy:
+                low, high = map(code.load, self._cleared_pages(copy))
+                with code.when((page - low).is_within(high - low)), code.loop(0, self.page) as at:
+                    source.merge(self._scratch + at * self.work.row_bytes, self._row(copy, start + at))
+            with code.loop(0, (code.integer(self.targets) - start).at_most(self.page)) as at:
+                source.write(self._scratch + at * self.work.row_bytes, self.work.targets, start + at)
+        code.finish()
+
+
+def generate(work: Work, processor: Processor, length: int | None) -> Program:
+    module = ir.Module()
+    copies, joined = (
+        _Copies(Source(Code(module, name, 4), work, processor), length or BLOCK) for name in ("reduce", "join")
+    )
+    copies.reduce()
+    joined.join()
+    shared_bytes = work.copies * copies.copy_bytes
+    stages = [
+        Stage("reduce", work.copies, threads_for(copies.rows * bytes_a_row(work)), work.row_bytes),
+        Stage("join", copies.pages, threads_for(shared_bytes), copies.page * work.row_bytes),
+    ]
+    return Program(module, stages, result_bytes(work), shared_bytes)

@@ -1,0 +1,34 @@
+"""The sink that gives each row a place of its own."""
+
+from llvmlite import ir
+
+from jaxops._backends.llvm.code import Code
+from jaxops._backends.llvm.cpus import Processor
+from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
+from jaxops._backends.llvm.program import Program, Stage
+from jaxops._backends.llvm.rows.effort import TASK_BYTES, bytes_a_row, result_bytes, rows_ahead, threads_for
+from jaxops._backends.llvm.rows.source import Source
+from jaxops._backends.llvm.rows.work import Work, extent
+from jaxops._core.arrays import ceil_div
+
+# The CPU runs far enough ahead by itself over narrower rows.
+PREFETCHED_FROM_BYTES = 32
+
+
+def generate(work: Work, processor: Processor, length: int | None) -> Program:
+    module, rows = ir.Module(), extent(work.rows)
+    length = length or max(TASK_BYTES // bytes_a_row(work), 1)
+    code = Code(module, "store", 4)
+    source, (_, scratch, first, last) = Source(code, work, processor), code.arguments
+    with code.loop(first * length, (last * length).at_most(rows)) as number:
+        if work.row_bytes * extent(work.depth) >= PREFETCHED_FROM_BYTES:
+            source.prefetch((number + rows_ahead(work)).at_most(rows - 1), everything=False)
+        if source.has_one_term:
+            source.write_term(number)
+        else:
+            with source.new_row(scratch + SCRATCH_HEADER_BYTES) as row:
+                source.add(row, number)
+                source.write(row, work.rows, number)
+    code.finish()
+    stage = Stage("store", ceil_div(rows, length), threads_for(rows * bytes_a_row(work)), work.row_bytes)
+    return Program(module, [stage], result_bytes(work), 0)

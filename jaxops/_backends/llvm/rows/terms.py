@@ -1,0 +1,85 @@
+"""Read the terms of a row: follow its indices, and apply its formula to the factors."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+from llvmlite import ir
+
+from jaxops._backends.llvm.code import Code, Int, Value
+from jaxops._backends.llvm.cpus import LINE_BYTES
+from jaxops._backends.llvm.rows.exponential import exp_of_gap
+from jaxops._backends.llvm.rows.lanes import Floats, lanes_of
+from jaxops._backends.llvm.rows.walk import Places, Walk
+from jaxops._backends.llvm.rows.work import Axis, Work
+
+# Past this much of a row, the CPU's own prefetcher has seen where the reads go.
+PREFETCHED_BYTES = 512
+
+
+def load_index(code: Code, address: Int, itemsize: int, wrap: int) -> Int:
+    index = code.load(address, ir.IntType(8 * itemsize))
+    return code.select(index.compared("<", 0), index + wrap, index) if wrap else index
+
+
+class Terms:
+    def __init__(self, code: Code, work: Work, walk: Walk) -> None:
+        self.code, self.work, self.walk = code, work, walk
+        self.lanes = lanes_of(code, np.dtype(work.total))
+
+    def followed(self, addresses: Sequence[Int]) -> tuple[list[Int], list[Value]]:
+        """The addresses with the indices' steps taken, and what must hold for them to be safe to read."""
+        work, addresses, checks = self.work, list(addresses), []
+        for at, (array, classes) in enumerate(zip(work.indices, work.classes)):
+            index = load_index(self.code, addresses[len(work.factors) + at], array.itemsize, array.wrap)
+            checks.append(index.is_within(classes))
+            for number, factor in enumerate(work.factors):
+                addresses[number] += index * (factor.steps[at] * factor.itemsize)
+        return addresses, checks
+
+    def value(self, places: Places, width: int) -> Value:
+        factors = [self.lanes.load(at, array.dtype, width) for at, array in zip(places, self.work.factors)]
+        if self.work.formula == "softmax":
+            return self._softmax(*factors)
+        ones = self.lanes.filled(np.int32(1), width)
+        return functools.reduce(functools.partial(self.lanes.combined, "mul"), factors or [ones])
+
+    def _softmax(self, value: Value, highest: Value, total: Value) -> Value:
+        assert isinstance(self.lanes, Floats)
+        builder, filled, width = self.code.builder, self.lanes.arithmetic.filled, value.type.count
+        weight = builder.fdiv(exp_of_gap(self.lanes, value, highest), total)
+        is_void = builder.fcmp_ordered("==", highest, filled(width, -np.inf))
+        return builder.select(is_void, filled(width, 0), weight)
+
+    def dot(self, addresses: Sequence[Int], axis: Axis, vector: int) -> Value:
+        """The sum of the values along `axis`, as a vector of one."""
+        assert isinstance(self.lanes, Floats)
+        arithmetic, add = self.lanes.arithmetic, functools.partial(self.lanes.combined, "add")
+        vector = min(vector, 1 << axis.size.bit_length() - 1)
+        # Only -0 changes nothing, so that the first addition can be left out.
+        with self.code.variables([arithmetic.filled(vector, -0.0)]) as total:
+
+            def add_values(places: Places, width: int) -> None:
+                zeros = arithmetic.filled(width, 0)
+                padded = arithmetic.take(self.value(places, width), zeros, (min(at, width) for at in range(vector)))
+                total[0] = add(total[0], padded)
+
+            self.walk.along(addresses, axis, vector, add_values)
+        return arithmetic.summed(total[0])
+
+    def _run_bytes(self, array: int, axes: Sequence[Axis]) -> int:
+        """How much of an array one term reads in one piece."""
+        spans = sorted((axis.strides[array], axis.size) for axis in axes if axis.strides[array] > 0)
+        reaches = list(itertools.accumulate((size for _, size in spans), operator.mul, initial=1))
+        whole = len(list(itertools.takewhile(lambda pair: pair[0][0] == pair[1], zip(spans, reaches))))
+        return reaches[whole] * self.walk.itemsizes[array]
+
+    def prefetch(self, addresses: Sequence[Int], axes: Sequence[Axis], everything: bool) -> None:
+        """What a term reads first along `axes`: through indices, or in every factor."""
+        addresses, _ = self.followed(addresses)
+        for at, factor in enumerate(self.work.factors):
+            if everything or any(factor.steps):
+                for offset in range(0, min(self._run_bytes(at, axes), PREFETCHED_BYTES), LINE_BYTES):
+                    self.code.prefetch(addresses[at] + offset)
