@@ -77,7 +77,5 @@ def test_no_module_is_in_a_cycle():
 
 def test_private_and_deprecated_parts_of_jax_stay_out():
     names = [(module, name) for module in MODULES for name in imports(module)]
-    assert {module for module, name in names if name.startswith("jax._src")} <= {
-        "jaxops._backends.pallas.launch"
-    }
+    assert {module for module, name in names if name.startswith("jax._src")} == {"jaxops._core.versions"}
     assert not [name for _, name in names if "pallas.triton" in name]

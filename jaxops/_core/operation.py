@@ -25,6 +25,10 @@ class Spec(Protocol):
     def unsplittable(self) -> frozenset[Label]:
         """The labels along which a kernel cannot work on one shard at a time."""
 
+    @property
+    def own_sizes(self) -> dict[Label, int]:
+        """The sizes of the labels that the operands and the result may not show."""
+
     def result(self, operands: Sequence[Any]) -> ArrayType: ...
 
 
@@ -56,7 +60,7 @@ class Problem(Generic[SpecT]):
     @property
     def sizes(self) -> dict[Label, int]:
         held = label_sizes((*self.spec.inputs, self.spec.output), (*self.operands, self.result))
-        return held | getattr(self.spec, "own_sizes", {})
+        return held | self.spec.own_sizes
 
     @property
     def dtypes(self) -> list[np.dtype]:

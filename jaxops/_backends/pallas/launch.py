@@ -13,6 +13,7 @@ import numpy as np
 from jaxops._core.arrays import ArrayType
 from jaxops._core.backend import Verdict
 from jaxops._core.devices import Gpu
+from jaxops._core.versions import mosaic_interpreter_state
 
 COPIED_FLOATS = tuple(map(jnp.dtype, ("float16", "bfloat16", "float32")))
 LONGEST_BOX = 256  # the most elements that one copy spans along an axis
@@ -76,9 +77,7 @@ def _interpreted(launch: MosaicLaunch) -> Callable[..., jax.Array]:
 
 
 def _run_on_host(launch: MosaicLaunch, *inputs: Any) -> np.ndarray:
-    # No public name clears the interpreter after a fault, or reads jax 0.11's verdict on races.
-    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks as state
-
+    state = mosaic_interpreter_state()
     with _INTERPRETER_LOCK, jax.default_device(jax.local_devices(backend="cpu")[0]):
         state.reset_gpu_interpret_mode_state()
         result = np.asarray(_interpreted(launch)(*jax.tree.map(np.asarray, inputs)))

@@ -32,6 +32,10 @@ class Contraction:
         return (self.lhs, self.rhs, *[()] * self.scaled, *([] if self.addend is None else [(), self.addend]))
 
     @property
+    def own_sizes(self) -> dict[Label, int]:
+        return {}
+
+    @property
     def unsplittable(self) -> frozenset[Label]:
         return frozenset()
 

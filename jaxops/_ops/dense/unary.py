@@ -31,6 +31,10 @@ class Unary:
         return (self.term,)
 
     @property
+    def own_sizes(self) -> dict[Label, int]:
+        return {}
+
+    @property
     def unsplittable(self) -> frozenset[Label]:
         return frozenset(label for label in self.term if self.term.count(label) > 1)
 

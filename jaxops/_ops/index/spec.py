@@ -133,6 +133,10 @@ class Gather:
     def unsplittable(self) -> frozenset[Label]:
         return self.addressing.picked
 
+    @property
+    def own_sizes(self) -> dict[Label, int]:
+        return {}
+
     def result(self, operands: Sequence[Any]) -> ArrayType:
         sizes = self.addressing.sizes(operands[0], operands[1:])
         return ArrayType(tuple(sizes[label] for label in self.output), operands[0].dtype)

@@ -77,6 +77,10 @@ class Sparse:
         return not set(self.entries) <= set(self.reach(self.output))
 
     @property
+    def own_sizes(self) -> dict[Label, int]:
+        return {}
+
+    @property
     def unsplittable(self) -> frozenset[Label]:
         permuted = (index.sorted_along or () for index in self.indices if index.order is not None)
         return frozenset(self.given).union(*permuted)
