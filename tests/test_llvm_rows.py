@@ -38,7 +38,7 @@ def guarded_primitive(fn, arguments, operands, vectors, random):
     def launch(description, result, *operands, in_place=False):
         name, text = description.split(" ", 1)
         if name == "sort":
-            program = sort.generate(sort.Sort(*json.loads(text), block=37, span=4))
+            program = sort.generate(sort.Sort(*json.loads(text), block=37, narrowest=4))
         else:
             program = kernel.generate(Work.parse(text), processor, length=7)
         start = operands[-1] if in_place else None
@@ -49,8 +49,8 @@ def guarded_primitive(fn, arguments, operands, vectors, random):
     with jaxops.options(backend="llvm"):
         (site,) = sites(*trace(fn, arguments), target_of("cpu"))
     problem, row_kernel = site.decision.problem, KERNELS[site.operation.name]
-    (work,) = row_kernel.tilings(problem, Cpu("any"))
-    return row_kernel.run(problem, work, launch, *map(jnp.asarray, operands))
+    plans = row_kernel.tilings(problem, Cpu("any"))
+    return row_kernel.run(problem, plans[0], launch, *map(jnp.asarray, operands))
 
 
 def hostile(random, count, size, dtype="int32"):

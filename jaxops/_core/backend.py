@@ -38,6 +38,8 @@ class Kernel(Generic[SpecT, TilesT, DeviceT]):
     verdict: Callable[[Problem[SpecT], DeviceT], Verdict]
     # After the tiles come the backend's launcher and the operands.
     run: Callable[Concatenate[Problem[SpecT], TilesT, ...], jax.Array]
+    # It follows `Problem.wraps`, so XLA need not store a wrapped copy of the indices.
+    wraps_indices: bool = False
 
 
 def tilings_unless(

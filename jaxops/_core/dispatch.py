@@ -95,7 +95,8 @@ def _choose_as_named(
 ) -> Choice | str:
     name = options.backend
     if not (backend := backends_for(operation).get(name)):
-        return "it has no kernel for this operation"
+        reason = "has no kernel for this operation"
+        return Choice(FALLBACK, f"{name} {reason}") if operation.is_optional else f"it {reason}"
     if isinstance(device := obstacle or device_for([backend], target, options.interpret), str):
         can_interpret = backend.runs_on is Gpu and not (target.gpu or options.interpret or obstacle)
         return device + "; interpret=True runs kernels on the CPU" * can_interpret

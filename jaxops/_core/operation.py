@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxops._core.arrays import ArrayType, types_of
+from jaxops._core.consumers import Fate
 from jaxops._core.labels import Label, Term, label_sizes
 
 
@@ -48,6 +49,11 @@ class Problem(Generic[SpecT]):
     partitioned: bool = False
     # The positions of the operands that XLA could compute on the fly, but must store for a kernel.
     computed: frozenset[int] = frozenset()
+    # The positions of those that XLA would copy before it let anything write to them.
+    read_only: frozenset[int] = frozenset()
+    fate: Fate = Fate.UNKNOWN  # of the result
+    # For a kernel that `wraps_indices`: what it must add to each operand's negative elements.
+    wraps: tuple[int, ...] = ()
 
     def part(self, spec: OtherT, operands: Iterable[Any]) -> "Problem[OtherT]":
         """Another problem that is solved on the way to this one, under the same conditions."""
@@ -81,3 +87,5 @@ class Operation:
     xla_runs_per_shard: bool = False
     # Runs it on each shard and combines the results, where these mesh axes split labels that it reduces.
     across_shards: Callable[..., jax.Array] = _sum_across
+    # A named backend that has no kernel for it leaves it to XLA, where it would otherwise raise.
+    is_optional: bool = False

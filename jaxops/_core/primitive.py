@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.interpreters import mlir, xla
@@ -14,12 +14,13 @@ from jax.sharding import NamedSharding
 from jaxops._core import producers, sharding
 from jaxops._core.arrays import types_of
 from jaxops._core.backend import FALLBACK, fallback_lowering, load_backend
+from jaxops._core.consumers import Fate, fate_when_lowered
 from jaxops._core.devices import Target, gpu_target, platform_target
 from jaxops._core.dispatch import Choice, choose, first_line, warn_of_fallback
 from jaxops._core.operation import Operation, Problem, Spec
 from jaxops._core.options import Options
 from jaxops._core.recording import Sighting, is_recording, record
-from jaxops._core.versions import Primitive
+from jaxops._core.versions import Primitive, equations_being_lowered
 
 OPERATIONS: dict[Primitive, Operation] = {}
 
@@ -33,6 +34,14 @@ class Decision:
     partition: sharding.Partition | None
 
 
+class Surroundings(NamedTuple):
+    """What the rest of the program says of a `Problem`."""
+
+    computed: frozenset[int]
+    read_only: frozenset[int]
+    fate: Fate
+
+
 def decide(
     operation: Operation,
     spec: Spec,
@@ -41,12 +50,12 @@ def decide(
     result: Any,
     target: Target,
     devices: int,
-    computed: frozenset[int],
+    surroundings: Surroundings,
     obstacle: str | None = None,
 ) -> Decision:
     """`devices` counts those that share the operation; inside shard_map each has its own, so it is 1."""
     whole = local = Problem(
-        spec, types_of(avals), options.deterministic, target.platform, devices > 1, computed
+        spec, types_of(avals), options.deterministic, target.platform, devices > 1, *surroundings
     )
     mesh, partition = result.sharding.mesh, None
     if devices > math.prod(mesh.shape[axis] for axis in mesh.explicit_axes):
@@ -91,8 +100,12 @@ def _lower(operation: Operation, ctx: Any, *operands: Any, spec: Spec, options: 
     )
     obstacle = "jax.export cannot hold a kernel call" if module.lowering_parameters.for_export else None
     devices = _sharing_devices(module.axis_context)
-    computed = producers.computed_values(module, operands)
-    question = (operation, spec, options, ctx.avals_in, result, target, devices, computed)
+    surroundings = Surroundings(
+        producers.computed_values(module, operands),
+        producers.read_only_values(operands),
+        fate_when_lowered(module, equations_being_lowered(ctx.primitive)),
+    )
+    question = (operation, spec, options, ctx.avals_in, result, target, devices, surroundings)
     decision = decide(*question, obstacle)
     try:
         return _lower_as_decided(operation, ctx, operands, options, decision)
@@ -109,7 +122,12 @@ def _lower_as_decided(
 ) -> Any:
     choice, (result,) = decision.choice, ctx.avals_out
     mesh = result.sharding.mesh
-    run = implementation(operation, decision.problem, choice, options.interpret)
+    problem = decision.problem
+    kernel = choice.backend != FALLBACK and load_backend(choice.backend).kernels[operation.name]
+    if kernel and kernel.wraps_indices and not is_recording():
+        operands, wraps = zip(*map(producers.before_wrapping, operands))
+        problem = dataclasses.replace(problem, wraps=wraps)
+    run = implementation(operation, problem, choice, options.interpret)
     if choice.device and is_recording():
         run = record(Sighting(operation, decision.problem, options, choice.device, choice.backend), run)
     if decision.partition:

@@ -1,6 +1,7 @@
 """What depends on the versions installed."""
 
 import importlib.metadata
+import traceback
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 else:
     Primitive = type(jax.lax.add_p)
 
-__all__ = ["INLINE", "Primitive", "installed_version", "mosaic_interpreter_state"]
+__all__ = ["INLINE", "Primitive", "equations_being_lowered", "installed_version", "mosaic_interpreter_state"]
 
 
 def installed_version(package: str) -> str:
@@ -31,3 +32,17 @@ def mosaic_interpreter_state() -> ModuleType:
 
 # Inline while tracing, so that a primitive sits beside what makes its operands. From 0.11, True waits longer.
 INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+
+
+def equations_being_lowered(primitive: Primitive) -> list[tuple[Any, Any]]:
+    """Each jaxpr around a lowering rule of `primitive`, outermost first, with its current equation.
+
+    JAX tells a rule nothing of what uses its result, so this reads the callers' frames. It only guides the
+    choice of a backend, and is empty if they are not as expected.
+    """
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "jaxpr_subcomp")
+    nest = [(frame.f_locals.get("jaxpr"), frame.f_locals.get("eqn")) for frame in frames][::-1]
+    is_whole = nest and all(
+        hasattr(jaxpr, "eqns") and hasattr(equation, "outvars") for jaxpr, equation in nest
+    )
+    return nest if is_whole and nest[-1][1].primitive is primitive else []

@@ -10,8 +10,9 @@ import jax
 from jax.interpreters import partial_eval
 
 from jaxops._core import devices
+from jaxops._core.consumers import Scope
 from jaxops._core.operation import Operation
-from jaxops._core.primitive import OPERATIONS, Decision, decide
+from jaxops._core.primitive import OPERATIONS, Decision, Surroundings, decide
 from jaxops._core.producers import computed_variables
 
 
@@ -56,16 +57,17 @@ class Site:
     decision: Decision
 
 
-def _equations(jaxpr: Any) -> Iterator[tuple[Any, frozenset[int]]]:
-    """Each of a jaxops primitive, with the positions of its computed operands."""
+def _equations(scope: Scope) -> Iterator[tuple[Any, Surroundings]]:
+    """Each of a jaxops primitive."""
     from jax.extend.core import jaxprs_in_params  # on import it would load Pallas
 
-    producers = {id(result): equation for equation in jaxpr.eqns for result in equation.outvars}
-    for equation in jaxpr.eqns:
+    for equation in scope.jaxpr.eqns:
         if equation.primitive in OPERATIONS:
-            yield equation, computed_variables(producers, equation.invars)
+            computed = computed_variables(scope.producers, equation.invars)
+            read_only = frozenset(at for at, x in enumerate(equation.invars) if scope.is_argument(x))
+            yield equation, Surroundings(computed, read_only, scope.fate(equation.outvars[0]))
         for inner in jaxprs_in_params(equation.params):
-            yield from _equations(inner)
+            yield from _equations(Scope(inner, equation, scope))
 
 
 def with_static_arguments(
@@ -118,7 +120,7 @@ def target_of(device: Any) -> devices.Target:
 
 
 def sites(jaxpr: Any, inputs: Sequence[Any], target: devices.Target) -> Iterator[Site]:
-    for equation, computed in _equations(jaxpr):
+    for equation, surroundings in _equations(Scope(jaxpr)):
         operation, params, result = OPERATIONS[equation.primitive], equation.params, equation.outvars[0].aval
         mesh = result.sharding.mesh  # type: ignore[attr-defined]
         shared_by = math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
@@ -127,7 +129,7 @@ def sites(jaxpr: Any, inputs: Sequence[Any], target: devices.Target) -> Iterator
         yield Site(
             equation,
             operation,
-            decide(operation, params["spec"], params["options"], avals, result, target, count, computed),
+            decide(operation, params["spec"], params["options"], avals, result, target, count, surroundings),
         )
 
 

@@ -39,5 +39,6 @@ def raise_if_outside(indices: Any, caller: str, axis: int, size: int, wrap: bool
 def apply_mode(indices: jax.Array, size: Any, mode: str, wrap: bool) -> jax.Array:
     """`indices` are signed and wide enough for `size`."""
     if wrap:
-        indices = jnp.where(indices < 0, indices + size, indices)
+        # In this very form, a kernel can recognise it and do it on the fly.
+        indices = jax.lax.select(indices < 0, indices + size, indices)
     return jnp.clip(indices, 0, size - 1) if mode == "clip" else indices

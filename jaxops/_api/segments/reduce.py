@@ -16,38 +16,37 @@ from jaxops._api.indices import as_indices
 from jaxops._core.arrays import Labelled, accumulator_dtype, as_operand, cast, ceil_div
 from jaxops._core.labels import fresh_label
 from jaxops._core.options import Options
+from jaxops._core.primitive import bind
 from jaxops._core.reductions import ADD, EXP, MEAN, MUL, Reduction
 from jaxops._core.versions import INLINE
-from jaxops._ops.index.exponentials import finite_below, shifted_exp
-from jaxops._ops.index.keys import clamped, is_inside
 from jaxops._ops.index.primitive import Places
+from jaxops._ops.index.softmax import Softmax, softmax_p
 from jaxops._ops.index.spec import PAIR, Addressing
 
 # Each entry reads back the state of its segment.
 SOFTMAX = dataclasses.replace(EXP, name="softmax")
 
 
-def _maximum_and_sum(places: Places, shape: tuple[Any, ...], data: Labelled) -> Sequence[jax.Array]:
-    """Each segment's maximum m, and its sum of exp(data - m), from one pass over the data."""
+def _maximum_and_sum(places: Places, shape: tuple[Any, ...], data: Labelled) -> jax.Array:
+    """Each segment's maximum m, stacked on its sum of exp(data - m), from one pass over the data."""
     start = jnp.stack(
         [jnp.full(shape, value, accumulator_dtype(data.array.dtype)) for value in (-jnp.inf, 0)]
     )
     paired = dataclasses.replace(places, addressing=places.addressing.mapped(PAIR, 0, [None]))
-    highest, total = jnp.unstack(paired.write(start, *data, EXP, blank=True))
-    return jax.lax.stop_gradient(highest), jnp.where(highest == -jnp.inf, 1, total)
+    return paired.write(start, *data, EXP, blank=True)
+
+
+def _logsumexp(places: Places, shape: tuple[Any, ...], data: Labelled) -> jax.Array:
+    highest, total = jnp.unstack(_maximum_and_sum(places, shape, data))
+    return EXP.finish(jax.lax.stop_gradient(highest), jnp.where(highest == -jnp.inf, 1, total))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def _softmax(
     addressing: Addressing, options: Options, shape: tuple[Any, ...], data: jax.Array, indices: Sequence[Any]
 ) -> jax.Array:
-    places = Places(addressing, indices, options)
-    highest, total = _maximum_and_sum(places, shape, Labelled(data, addressing.read))
-    read = Places(*clamped(addressing, shape, indices), options).read
-    weights = shifted_exp(cast(data, total.dtype), read(finite_below(highest)))
-    # XLA would repeat a segment's division for each entry: dear on the CPU, but a launch less on a GPU.
-    scale = jax.lax.platform_dependent(1 / total, cpu=jax.lax.optimization_barrier, default=lambda x: x)
-    return jnp.where(is_inside(addressing, shape, indices, addressing.read), weights * read(scale), 0)
+    state = _maximum_and_sum(Places(addressing, indices, options), shape, Labelled(data, addressing.read))
+    return bind(softmax_p, (state, data, *indices), Softmax(addressing, addressing.read), options)
 
 
 # dy = y * (dx - the segment's sum of y * dx), which needs no second exponential.
@@ -55,12 +54,13 @@ def _softmax(
 def _softmax_jvp(
     addressing: Addressing, options: Options, shape: tuple[Any, ...], primals: Any, tangents: Any
 ) -> tuple[jax.Array, jax.Array]:
-    y = _softmax(addressing, options, shape, *primals)
-    places = Places(addressing, primals[1], options)
+    data, indices = primals
+    y = _softmax(addressing, options, shape, cast(data, accumulator_dtype(data.dtype)), indices)
+    places = Places(addressing, indices, options)
     # Where y is 0, not even a NaN passes, in either direction.
     d_data = jnp.where(y == 0, 0, cast(tangents[0], y.dtype))
     mean = places.write(jnp.zeros(shape, y.dtype), y * d_data, addressing.read, ADD, blank=True)
-    return y, jnp.where(y == 0, 0, y * (d_data - places.read(mean)))
+    return cast(y, data.dtype), cast(jnp.where(y == 0, 0, y * (d_data - places.read(mean))), data.dtype)
 
 
 def _in_buckets(
@@ -103,9 +103,9 @@ def _reduce(
     if reduction in (EXP, SOFTMAX):  # each row meets what its id reads
         places, (data, _) = places.agreeing(Labelled(data, term), alike=True)
     if reduction is EXP:
-        result = cast(EXP.finish(*_maximum_and_sum(places, shape, Labelled(data, term))), data.dtype)
+        result = cast(_logsumexp(places, shape, Labelled(data, term)), data.dtype)
     elif reduction is SOFTMAX:
-        result = cast(_softmax(places.addressing, places.options, shape, data, places.indices), data.dtype)
+        result = _softmax(places.addressing, places.options, shape, data, places.indices)
     elif reduction.gives_position:
         values = cast(data, jnp.uint8) if data.dtype == jnp.bool_ else jax.lax.stop_gradient(data)
         result = places.write(jnp.full(shape, data.shape[0], jnp.int32), values, term, reduction, blank=True)

@@ -75,20 +75,24 @@ class Ordering:
     def keys(self, indices: Sequence[Any]) -> jax.Array:
         return self.space.keys(self.spec.indices_of(self.term, indices), self.entries)
 
-    def in_order(self, indices: Sequence[Any], orders: Sequence[Any]) -> tuple[jax.Array, jax.Array | None]:
-        """The keys with equal ones together, and the entry at each rank, or None if none has moved."""
-        keys, leader = self.keys(indices), self._leader
-        if self.needs_sort:
-            return sort_keys(keys)
-        if leader is None or leader.order is None:
-            return keys, None
+    def known_order(self, orders: Sequence[Any]) -> jax.Array | None:
+        """Where nothing `needs_sort`: the entry at each rank, or None if none has moved."""
+        if (leader := self._leader) is None or leader.order is None:
+            return None
         leading = (*self._own, *(leader.sorted_along or ()))
         outer, inner = volume(self._own, self.sizes), self.length // volume(leading, self.sizes)
         within = align(orders[self.spec.indices.index(leader)], leader.order, leading)
         within = jnp.broadcast_to(within, [self.sizes[label] for label in leading]).reshape(outer, -1, 1)
         first = lax.iota(jnp.int32, outer).reshape(-1, 1, 1) * within.shape[1]
-        order = ((first + within) * inner + lax.iota(jnp.int32, inner)).ravel()
-        return keys.at[order].get(mode="clip"), order
+        return ((first + within) * inner + lax.iota(jnp.int32, inner)).ravel()
+
+    def in_order(self, indices: Sequence[Any], orders: Sequence[Any]) -> tuple[jax.Array, jax.Array | None]:
+        """The keys with equal ones together, and the entry at each rank, or None if none has moved."""
+        keys = self.keys(indices)
+        if self.needs_sort:
+            return sort_keys(keys)
+        order = self.known_order(orders)
+        return keys if order is None else keys.at[order].get(mode="clip"), order
 
     def pieces(self, keys: jax.Array, longest: int) -> Pieces:
         """Cut ordered keys into pieces. How many depends on shapes alone, so the last may be empty."""

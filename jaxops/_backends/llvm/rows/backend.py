@@ -1,5 +1,6 @@
-"""Which gathers, scatters and one-hot contractions the row kernels serve, and how they are launched."""
+"""Launch the row kernels for gathers, scatters, softmax and one-hot contractions."""
 
+import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,47 +13,37 @@ from jaxops._backends.llvm.rows.describe import (
     moved_dtype,
     scatter_space,
     scatter_work,
+    softmax_work,
     sparse_work,
 )
+from jaxops._backends.llvm.rows.sinks import plans
 from jaxops._backends.llvm.rows.work import Array, Work, extent
 from jaxops._core.arrays import cast
 from jaxops._core.backend import Kernel
 from jaxops._core.devices import Cpu
 from jaxops._core.operation import Problem
 from jaxops._core.reductions import UPDATE
+from jaxops._ops.index.keys import KeySpace
+from jaxops._ops.index.softmax import Softmax
 from jaxops._ops.index.spec import Gather, Scatter
 from jaxops._ops.sparse.layout import ProductLayout
+from jaxops._ops.sparse.ordering import Ordering
 from jaxops._ops.sparse.spec import Sparse
 
 Launcher = Callable[..., jax.Array]
-MOST_ARRAYS = 12
-MOST_ROWS = 2**31 - 2  # and targets, together; the sort counts in int32
-LONGEST_SUM = 1 << 20  # of one row, which is added up in one run
-
-
-def _plans(work: Work) -> list[Work] | str:
-    if work.targets is not None and extent(work.rows) + extent(work.targets) > MOST_ROWS:
-        return f"the kernel takes up to {MOST_ROWS:,} entries and places together"
-    if extent(work.depth) > LONGEST_SUM:
-        return f"the kernel sums up to {LONGEST_SUM:,} terms for one entry"
-    if len(work.arrays) > MOST_ARRAYS:
-        return f"a step has at most {MOST_ARRAYS - 1} operands"
-    return [work]
-
-
-def _moved_plans(problem: Problem, describe: Callable[[Problem], Work]) -> list[Work] | str:
-    if problem.result.dtype.itemsize > 8:
-        return "the kernel moves elements of up to 8 bytes"
-    return _plans(describe(problem))
-
-
-def _scatter_plans(problem: Problem[Scatter], cpu: Cpu) -> list[Work] | str:
-    is_move = problem.spec.reduction is UPDATE
-    return _moved_plans(problem, scatter_work) if is_move else _plans(scatter_work(problem))
 
 
 def _converted(operands: Sequence[Any], arrays: Sequence[Array]) -> list[Any]:
     return [cast(operand, jnp.dtype(array.dtype)) for operand, array in zip(operands, arrays)]
+
+
+def _wrapped(problem: Problem, operands: Sequence[Any], but: Sequence[int]) -> tuple[list[Any], list[int]]:
+    """The operands with XLA wrapping all `but` some, and what the kernel must add in those."""
+    wraps = problem.wraps or [0] * len(operands)
+    pairs = enumerate(zip(operands, wraps))
+    return [jnp.where(x < 0, x + n, x) if n and at not in but else x for at, (x, n) in pairs], [
+        wraps[at] for at in but
+    ]
 
 
 def _launch(problem: Problem, work: Work, launch: Launcher, dtype: Any, *operands: Any) -> jax.Array:
@@ -62,49 +53,80 @@ def _launch(problem: Problem, work: Work, launch: Launcher, dtype: Any, *operand
     )
 
 
-def _sorted(work: Work, keys: jax.Array, launch: Launcher) -> jax.Array:
+def sorted_table(
+    launch: Launcher, keys: jax.Array, count: int, order: Any = None, wrap: int = 0
+) -> jax.Array:
     """A call of its own, so that XLA shares it among the operations that have the same keys."""
-    targets = extent(work.targets or ())
-    return launch(
-        f"sort [{keys.size},{targets}]", jax.ShapeDtypeStruct((targets + 1 + keys.size,), "int32"), keys
-    )
+    description = json.dumps([keys.size, count, wrap, order is not None])
+    table = jax.ShapeDtypeStruct((count + 1 + keys.size,), "int32")
+    return launch(f"sort {description}", table, keys, *[order] * (order is not None))
 
 
-def _keys(space: Any, indices: Sequence[Any], order: Any) -> jax.Array:
+def _keys(space: KeySpace, indices: Sequence[Any], order: Any) -> jax.Array:
     """Wide indices are clipped, or one that is out of range could wrap into it."""
     narrow = [jnp.clip(cast(x, jnp.int64), -1, 2**31 - 1) if x.dtype.itemsize == 8 else x for x in indices]
     return space.keys(narrow, order)
 
 
-def _gather(problem: Problem[Gather], work: Work, launch: Launcher, x: Any, *indices: Any) -> jax.Array:
+def entry_keys(ordering: Ordering, indices: Sequence[Any]) -> jax.Array:
+    return _keys(ordering.space, ordering.spec.indices_of(ordering.term, indices), ordering.entries)
+
+
+def entry_table(
+    launch: Launcher, ordering: Ordering, indices: Sequence[Any], orders: Sequence[Any]
+) -> jax.Array:
+    """The table of a step's entries. A known order is only checked."""
+    order = None if ordering.needs_sort else ordering.known_order(orders)
+    return sorted_table(launch, entry_keys(ordering, indices), ordering.space.count, order)
+
+
+def _gather(problem: Problem[Gather], work: Work, launch: Launcher, *operands: Any) -> jax.Array:
+    (x, *indices), wraps = _wrapped(problem, operands, range(1, len(operands)))
+    work = work._replace(indices=[index._replace(wrap=wrap) for index, wrap in zip(work.indices, wraps)])
     x = cast(x, moved_dtype(x.dtype))
     return _launch(problem, work, launch, x.dtype, x, *_converted(indices, work.indices))
 
 
-def _scatter(
-    problem: Problem[Scatter], work: Work, launch: Launcher, x: Any, updates: Any, *indices: Any
-) -> jax.Array:
+def _scatter(problem: Problem[Scatter], work: Work, launch: Launcher, *operands: Any) -> jax.Array:
     spec, space = problem.spec, scatter_space(problem)
+    index_is_key = len(space.axes) == 1 and len(operands) == 3 and operands[2].dtype == jnp.int32
+    (x, updates, *indices), wraps = _wrapped(problem, operands, [2] * index_is_key)
     if spec.reduction is UPDATE:
         x, updates = (cast(array, moved_dtype(x.dtype)) for array in (x, cast(updates, x.dtype)))
     else:
         x, updates = _converted([x, updates], [work.result, *work.factors])
-    table = _sorted(work, _keys(space, indices, space.entries), launch)
-    return _launch(problem, work, launch, x.dtype, updates, table, *[x] * work.in_place)
+    keys = _keys(space, indices, space.entries)
+    if work.copies:
+        work = work._replace(key_wrap=sum(wraps))
+    else:
+        keys = sorted_table(launch, keys, extent(work.targets), wrap=sum(wraps))
+    return _launch(problem, work, launch, x.dtype, updates, keys, *[x] * work.keeps_old)
 
 
-def _sparse(problem: Problem[Sparse], work: Work, launch: Launcher, *operands: Any) -> jax.Array:
-    spec, ordering = problem.spec, ProductLayout(problem).ordering
-    factors, indices, _ = spec.unpack(operands)
-    arrays = _converted([*factors, *indices], work.arrays)
-    if work.targets is not None:
-        keys = _keys(ordering.space, spec.indices_of(spec.output, indices), ordering.entries)
-        arrays.append(_sorted(work, keys, launch))
+def _softmax(
+    problem: Problem[Softmax], work: Work, launch: Launcher, state: Any, values: Any, *indices: Any
+) -> jax.Array:
+    arrays = _converted([values, state, state, *indices], work.arrays)
     return _launch(problem, work, launch, work.result.dtype, *arrays)
 
 
+def _sparse(problem: Problem[Sparse], work: Work, launch: Launcher, *operands: Any) -> jax.Array:
+    ordering, (factors, indices, orders) = ProductLayout(problem).ordering, problem.spec.unpack(operands)
+    arrays = _converted([*factors, *indices], work.arrays)
+    if work.targets is not None:
+        arrays.append(
+            entry_keys(ordering, indices) if work.copies else entry_table(launch, ordering, indices, orders)
+        )
+    return _launch(problem, work, launch, work.result.dtype, *arrays)
+
+
+def _plans_of(describe: Callable[[Problem], Work]) -> Callable[[Problem, Cpu], list[Work] | str]:
+    return lambda problem, cpu: plans(describe(problem))
+
+
 KERNELS: dict[str, Kernel[Any, Work, Cpu]] = {
-    "gather": Kernel(lambda problem, cpu: _moved_plans(problem, gather_work), verdicts.gather, _gather),
-    "scatter": Kernel(_scatter_plans, verdicts.scatter, _scatter),
-    "sparse_einsum": Kernel(lambda problem, cpu: _plans(sparse_work(problem)), verdicts.sparse, _sparse),
+    "gather": Kernel(_plans_of(gather_work), verdicts.gather, _gather, wraps_indices=True),
+    "scatter": Kernel(_plans_of(scatter_work), verdicts.scatter, _scatter, wraps_indices=True),
+    "softmax": Kernel(_plans_of(softmax_work), verdicts.softmax, _softmax),
+    "sparse_einsum": Kernel(_plans_of(sparse_work), verdicts.sparse, _sparse),
 }

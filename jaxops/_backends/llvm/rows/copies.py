@@ -61,14 +61,19 @@ class _Copies:
                 is_negative = builder.icmp_signed("<", keys, each(0))
                 keys = builder.select(is_negative, builder.add(keys, each(self.work.key_wrap)), keys)
             live = builder.select(builder.icmp_unsigned("<", keys, each(self.targets)), keys, each(-1))
-            turned = builder.shuffle_vector(keys, keys, kind([at ^ 1 if at ^ 1 < width else at for at in range(width)]))
+            turned = builder.shuffle_vector(
+                keys, keys, kind([at ^ 1 if at ^ 1 < width else at for at in range(width)])
+            )
             found[:] = [
                 builder.select(builder.icmp_unsigned("<", live, found[0]), live, found[0]),
                 builder.select(builder.icmp_signed(">", live, found[1]), live, found[1]),
                 builder.add(found[2], builder.zext(builder.icmp_signed("!=", keys, turned), kind)),
             ]
         least, greatest, changes = (
-            Int(code, builder.sext(code.call_named(f"llvm.vector.reduce.{name}.v{width}i32", I32, lanes), WORD))
+            Int(
+                code,
+                builder.sext(code.call_named(f"llvm.vector.reduce.{name}.v{width}i32", I32, lanes), WORD),
+            )
             for name, lanes in zip(("umin", "smax", "add"), found)
         )
         return least, greatest, changes
@@ -157,7 +162,8 @@ class _Copies:
 def generate(work: Work, processor: Processor, length: int | None) -> Program:
     module = ir.Module()
     copies, joined = (
-        _Copies(Source(Code(module, name, 4), work, processor), length or BLOCK) for name in ("reduce", "join")
+        _Copies(Source(Code(module, name, 4), work, processor), length or BLOCK)
+        for name in ("reduce", "join")
     )
     copies.reduce()
     joined.join()

@@ -1,5 +1,6 @@
 """Turn a gather, a scatter or a one-hot contraction into work for the row kernels."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,16 +9,18 @@ import numpy as np
 
 from jaxops._backends.llvm.rows.work import Array, Axis, Work, axes_along
 from jaxops._backends.llvm.toolchain import processor
-from jaxops._core.arrays import accumulator_dtype
+from jaxops._core.arrays import ArrayType, accumulator_dtype
 from jaxops._core.labels import Label, Term, row_major_strides, volume
 from jaxops._core.operation import Problem
 from jaxops._core.reductions import ADD, UPDATE
 from jaxops._ops.index.keys import KeySpace
+from jaxops._ops.index.softmax import Softmax
 from jaxops._ops.index.spec import PAIR, Addressing, Gather, Scatter, Slice
 from jaxops._ops.sparse.layout import ProductLayout
 from jaxops._ops.sparse.spec import Sparse
 
 Strides = dict[Label, int]
+X = 0  # among the operands
 
 
 def index_dtype(dtype: np.dtype) -> np.dtype:
@@ -44,7 +47,7 @@ def _strides(term: Term, sizes: dict[Label, int]) -> Strides:
 
 
 def _as_bits(dtype: np.dtype) -> str:
-    return f"uint{8 * dtype.itemsize}"
+    return dtype.name if dtype == np.complex128 else f"uint{8 * dtype.itemsize}"
 
 
 def _total_dtype(result: np.dtype, *operands: np.dtype) -> np.dtype:
@@ -71,25 +74,56 @@ def _targets(space: KeySpace, steps: Any, arrays: int) -> list[Axis]:
     return [Axis(size, [0] * (arrays - 1) + [steps[axis]]) for axis, size in space.axes]
 
 
-def gather_work(problem: Problem[Gather]) -> Work:
-    spec, (x, *indices) = problem.spec, problem.operands
-    addressing, bits = spec.addressing, _as_bits(moved_dtype(x.dtype))
+def _reading(
+    addressing: Addressing,
+    x: ArrayType,
+    indices: Sequence[ArrayType],
+    dtype: str,
+    others: Sequence[Term] = (),
+) -> Work:
+    """Rows that are read from x, which is the last factor. Before it come others that no index addresses."""
     sizes, (start, steps, walked) = addressing.sizes(x, indices), _addressed(addressing, x.shape)
-    picked = [addressing.picks.index(number) for number in range(len(indices))]
-    strides = [walked, *(_strides(term, sizes) for term in (*addressing.indices, spec.output))]
+    picked, output = [addressing.picks.index(number) for number in range(len(indices))], addressing.read
+    strides = [_strides(term, sizes) for term in (*others, *addressing.indices, output)]
+    strides.insert(len(others), walked)
     # Whatever comes before the last entry in the result is walked as rows, so that writes run in order.
-    split = max((at + 1 for at, label in enumerate(spec.output) if label in addressing.entries), default=0)
+    split = max((at + 1 for at, label in enumerate(output) if label in addressing.entries), default=0)
     return Work(
-        [Array(bits, start, [steps[axis] for axis in picked])],
+        [Array(dtype, start, [steps[axis] for axis in picked])],
         [Array(index_dtype(index.dtype).name) for index in indices],
         [x.shape[axis] for axis in picked],
-        Array(bits),
-        axes_along(spec.output[:split], sizes, strides),
+        Array(dtype),
+        axes_along(output[:split], sizes, strides),
         [],
-        axes_along(spec.output[split:], sizes, strides),
-        bits,
+        axes_along(output[split:], sizes, strides),
+        dtype,
         UPDATE.name,
-        spec.fill_value(x.dtype).astype(moved_dtype(x.dtype)).tobytes().hex(),
+        bytes(np.dtype(dtype).itemsize).hex(),
+    )
+
+
+def gather_work(problem: Problem[Gather]) -> Work:
+    spec, (x, *indices) = problem.spec, problem.operands
+    work = _reading(spec.addressing, x, indices, _as_bits(moved_dtype(x.dtype)))
+    return work._replace(identity=spec.fill_value(x.dtype).astype(moved_dtype(x.dtype)).tobytes().hex())
+
+
+def softmax_work(problem: Problem[Softmax]) -> Work:
+    """The factors are the values, and the state twice: its maxima, then its sums."""
+    spec, (state, values, *indices) = problem.spec, problem.operands
+    half, held = ArrayType(state.shape[1:], state.dtype), held_dtype(values.dtype).name
+    work = _reading(spec.addressing, half, indices, state.dtype.name, [spec.values])
+    (maxima,) = work.factors
+
+    def with_sums(axes: Sequence[Axis]) -> list[Axis]:
+        return [Axis(size, [*strides[:2], *strides[1:]]) for size, strides in axes]
+
+    return work._replace(
+        factors=[Array(held, 0, [0] * len(indices)), maxima, maxima._replace(start=half.size)],
+        result=Array(held),
+        rows=with_sums(work.rows),
+        columns=with_sums(work.columns),
+        formula="softmax",
     )
 
 
@@ -112,6 +146,12 @@ def scatter_work(problem: Problem[Scatter]) -> Work:
         total, dtypes = np.dtype(bits := _as_bits(moved_dtype(x.dtype))), (bits, bits)
     own = _strides(spec.updates, space.sizes)
     is_whole = not any(isinstance(pick, Slice) for pick in addressing.picks)
+    keeps_old = not (spec.blank and is_whole and held == x.dtype)
+    # Writing all of a new result is quicker than XLA's copy of x, which would come first.
+    copies_old = keeps_old and is_whole and X in problem.read_only and not pair
+    identity = reduction.identity(x.dtype if x.dtype == jnp.bool_ else total).astype(total)
+    if reduction is ADD and spec.reads_x and total.kind in "fc":  # only -0 leaves every old value as it is
+        identity = -identity
     return Work(
         [Array(dtypes[0])],
         [],
@@ -122,9 +162,10 @@ def scatter_work(problem: Problem[Scatter]) -> Work:
         axes_along(tuple(x for x in addressing.window if x != PAIR), space.sizes, [own, walked]),
         total.name,
         reduction.name,
-        reduction.identity(x.dtype if x.dtype == jnp.bool_ else total).astype(total).tobytes().hex(),
+        identity.tobytes().hex(),
         _targets(space, steps, 2),
-        in_place=not (spec.blank and is_whole and held == x.dtype),
+        in_place=keeps_old and not copies_old,
+        copies_old=copies_old,
         reads_old=spec.reads_x,
         pair=pair,
     )

@@ -111,7 +111,9 @@ class _Stage:
         code, sort, (start, stop) = self.code, self.sort, self._ranks(block)
 
         def key_of(row: Int) -> Int:
-            return self._key(row) if self.claimed is None else self._raw_key(row).at_least(-1).at_most(sort.keys)
+            return (
+                self._key(row) if self.claimed is None else self._raw_key(row).at_least(-1).at_most(sort.keys)
+            )
 
         def start_keys(low: Int, high: Int | int, rank: Int | int) -> None:
             with code.counting(low, high) as key:

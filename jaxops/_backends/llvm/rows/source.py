@@ -38,7 +38,9 @@ class Source:
         self.terms, total = Terms(code, work, self.walk), np.dtype(work.total)
         self.vector = max(processor.vectors.nbytes // max(total.itemsize, 2), 1)
         buffers = (*range(2, len(work.arrays) + 1), 1)  # the result comes before the operands
-        self.bases = [self._buffer(at) + array.start * array.itemsize for at, array in zip(buffers, work.arrays)]
+        self.bases = [
+            self._buffer(at) + array.start * array.itemsize for at, array in zip(buffers, work.arrays)
+        ]
         self.keys = self._buffer(len(work.arrays) + 1) if work.targets is not None else code.integer(0)
         self._to_old = self._buffer(len(work.arrays) + 2) - self._buffer(1) if work.copies_old else 0
         self._columns = [
@@ -68,7 +70,9 @@ class Source:
         self.walk.each([*addresses, self.code.integer(0)], outer, along, self.in_registers)
 
     def _parts_in_memory(self, row: Int, column: Int) -> Iterator[tuple[list[Int], str]]:
-        starts = itertools.accumulate((self.work.width * part.itemsize for part in self.work.parts), initial=0)
+        starts = itertools.accumulate(
+            (self.work.width * part.itemsize for part in self.work.parts), initial=0
+        )
         return (([row + start + column * x.itemsize], x.name) for start, x in zip(starts, self.work.parts))
 
     def _held(self, row: Row, places: Places, width: int) -> list[Value]:
@@ -110,13 +114,21 @@ class Source:
     def spill(self, row: Row, memory: Int) -> None:
         """See that a row from `new_row(memory)` lies there."""
         if isinstance(row, Registers):
-            self._over_columns(self.bases, lambda at, width: self._hold(memory, at, self._held(row, at, width)))
+            self._over_columns(
+                self.bases, lambda at, width: self._hold(memory, at, self._held(row, at, width))
+            )
 
     def merge(self, row: Row, later: Row) -> None:
-        self._over_columns(self.bases, lambda at, width: self._join(row, at, width, self._held(later, at, width)))
+        self._over_columns(
+            self.bases, lambda at, width: self._join(row, at, width, self._held(later, at, width))
+        )
 
     def _if_all(self, checks: Sequence[Value]) -> contextlib.AbstractContextManager[None]:
-        return self.code.when(functools.reduce(self.code.builder.and_, checks)) if checks else contextlib.nullcontext()
+        return (
+            self.code.when(functools.reduce(self.code.builder.and_, checks))
+            if checks
+            else contextlib.nullcontext()
+        )
 
     def _term(self, places: Places, width: int, number: Int) -> list[Value]:
         if self._dot:
@@ -131,7 +143,9 @@ class Source:
         def add_term(addresses: Sequence[Int]) -> None:
             addresses, checks = self.terms.followed(addresses)
             with self._if_all(checks):
-                self._over_columns(addresses, lambda at, width: self._join(row, at, width, self._term(at, width, number)))
+                self._over_columns(
+                    addresses, lambda at, width: self._join(row, at, width, self._term(at, width, number))
+                )
 
         addresses = self.walk.moved(self.bases, self.work.rows, number)
         self.walk.each(addresses, self._depth, add_term, self._unrolls_depth)
@@ -157,19 +171,26 @@ class Source:
 
     def write_old(self, target: Int) -> None:
         addresses = self.walk.moved(self.bases, self.work.targets or (), target)
-        self._over_columns(addresses, lambda places, width: self.state.put(self._old(places, width), places[-2]))
+        self._over_columns(
+            addresses, lambda places, width: self.state.put(self._old(places, width), places[-2])
+        )
 
     def write_term(self, number: Int) -> None:
         """Put a row that `has_one_term` straight in its own place."""
         addresses, checks = self.terms.followed(self.walk.moved(self.bases, self.work.rows, number))
 
         def put(state: Callable[[Places, int], list[Value]]) -> None:
-            self._over_columns(addresses, lambda places, width: self.state.put(state(places, width), places[-2]))
+            self._over_columns(
+                addresses, lambda places, width: self.state.put(state(places, width), places[-2])
+            )
 
         if not checks:
             put(lambda places, width: self._term(places, width, number))
             return
-        with self.code.builder.if_else(functools.reduce(self.code.builder.and_, checks), True) as (live, padding):
+        with self.code.builder.if_else(functools.reduce(self.code.builder.and_, checks), True) as (
+            live,
+            padding,
+        ):
             with live:
                 put(lambda places, width: self._term(places, width, number))
             with padding:

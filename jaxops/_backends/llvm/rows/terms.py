@@ -63,7 +63,9 @@ class Terms:
 
             def add_values(places: Places, width: int) -> None:
                 zeros = arithmetic.filled(width, 0)
-                padded = arithmetic.take(self.value(places, width), zeros, (min(at, width) for at in range(vector)))
+                padded = arithmetic.take(
+                    self.value(places, width), zeros, (min(at, width) for at in range(vector))
+                )
                 total[0] = add(total[0], padded)
 
             self.walk.along(addresses, axis, vector, add_values)

@@ -67,3 +67,7 @@ def sparse(problem: Problem[Sparse], cpu: Cpu) -> Verdict:
         return Verdict(False, "many rows share a matrix, for which XLA has a matmul")
     reason = "it gathers, multiplies and sums in one pass, on every core"
     return _objection(sparse_work(problem), FEWEST_PRODUCTS) or Verdict(True, reason)
+
+
+def softmax(problem: Problem, cpu: Cpu) -> Verdict:
+    return Verdict(True, "x")

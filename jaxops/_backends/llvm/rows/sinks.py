@@ -1,0 +1,41 @@
+"""The ways in which some work could reach its result, most promising first."""
+
+from jaxops._backends.llvm.rows.work import Work, extent
+
+MOST_ARRAYS = 12
+MOST_ROWS = 2**31 - 2  # and targets, together; the sort counts in int32
+LONGEST_SUM = 1 << 20  # of one row, which is added up in one run
+# A copy of the targets is cleared and joined, which must cost less than the rows that go into it.
+ROWS_FOR_EACH_COPIED = 2.5
+FEWEST_ROWS_A_COPY, MOST_COPIES = 1 << 13, 64
+MOST_COPIED_BYTES = 32  # for each row
+WIDEST_COPIED_BYTES = 128  # of a row; from there on, a sort costs less than the copies' traffic
+LONGEST_FLOAT32_SUM = 1 << 16
+
+
+def _in_copies(work: Work) -> Work | None:
+    rows, targets = extent(work.rows), extent(work.targets)
+    # It writes every target, and cannot tell which of them got no row.
+    is_neutral = work.reads_old and not (work.reduction == "mul" and work.total.startswith("complex"))
+    if work.reduction in ("update", "argmin", "argmax") or (work.keeps_old and not is_neutral):
+        return None
+    affordable = min(int(rows / targets / ROWS_FOR_EACH_COPIED), rows // FEWEST_ROWS_A_COPY, MOST_COPIES)
+    copies = 1 << max(affordable, 1).bit_length() - 1
+    is_long = rows * extent(work.depth) // copies > LONGEST_FLOAT32_SUM
+    sums = work.reduction in ("add", "exp") and work.total in ("float32", "complex64")
+    work = work._replace(copies=copies, sums_in_float64=sums and is_long)
+    while work.copies * targets * work.row_bytes > MOST_COPIED_BYTES * rows:
+        work = work._replace(copies=work.copies // 2)
+    return work if work.copies else None
+
+
+def plans(work: Work) -> list[Work] | str:
+    if work.targets is not None and extent(work.rows) + extent(work.targets) > MOST_ROWS:
+        return f"the kernel takes up to {MOST_ROWS:,} entries and places together"
+    if extent(work.depth) > LONGEST_SUM:
+        return f"the kernel sums up to {LONGEST_SUM:,} terms for one entry"
+    if len(work.arrays) > MOST_ARRAYS:
+        return f"a step has at most {MOST_ARRAYS - 1} operands"
+    if work.targets is None or not (copied := _in_copies(work)):
+        return [work]
+    return [copied, work] if copied.row_bytes <= WIDEST_COPIED_BYTES else [work, copied]
