@@ -13,7 +13,7 @@ from benchmarks.case import Case, Implementation, Input, Setting, with_gradient
 from benchmarks.index_patterns import SYNTHETIC_GRAPHS, pattern_ids, scaled
 
 
-def _softmax_by_hand(data: Any, ids: Any, count: int, indices_are_sorted: bool) -> Any:
+def softmax_by_hand(data: Any, ids: Any, count: int, indices_are_sorted: bool) -> Any:
     settings = {"segment_ids": ids, "num_segments": count, "indices_are_sorted": indices_are_sorted}
     weights = jnp.exp(data - jax.ops.segment_max(jax.lax.stop_gradient(data), **settings)[ids])
     return weights / jax.ops.segment_sum(weights, **settings)[ids]
@@ -25,7 +25,7 @@ _PLAIN = types.SimpleNamespace(
     gather=functools.partial(jnp.take, axis=0),
     segment_sum=jax.ops.segment_sum,
     segment_max=jax.ops.segment_max,
-    segment_softmax=_softmax_by_hand,
+    segment_softmax=softmax_by_hand,
 )
 
 

@@ -173,9 +173,9 @@ class Code:
         self._variables.pop()
 
     @contextlib.contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: Value, likely: bool | None = None) -> Iterator[None]:
         before, earlier = self.builder.block, [list(values) for values in self._variables]
-        with self.builder.if_then(condition):
+        with self.builder.if_then(condition, likely):
             yield
             after = self.builder.block
         for values, olds in zip(self._variables, earlier):
@@ -233,9 +233,9 @@ class Code:
             self.builder.cbranch(self.builder.icmp_signed("!=", following, last), body, after)
 
     @contextlib.contextmanager
-    def counting(self, start: Int | int, stop: Int | int) -> Iterator[Int]:
+    def counting(self, start: Int | int, stop: Int | int, likely: bool | None = None) -> Iterator[Int]:
         """A loop that may have no rounds."""
-        with self.when(self.integer(start).compared("<", stop)), self.loop(start, stop) as index:
+        with self.when(self.integer(start).compared("<", stop), likely), self.loop(start, stop) as index:
             yield index
 
     @contextlib.contextmanager
@@ -244,7 +244,7 @@ class Code:
         with self._cycle([] if carried is None else carried) as (body, after):
 
             def leave_if(condition: Value) -> None:
-                with self.when(condition):
+                with self.when(condition, likely=False):
                     self.builder.branch(after)
 
             yield leave_if

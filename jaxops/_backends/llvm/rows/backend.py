@@ -16,6 +16,7 @@ from jaxops._backends.llvm.rows.describe import (
     softmax_work,
     sparse_work,
 )
+from jaxops._backends.llvm.rows.hoisting import hoisted
 from jaxops._backends.llvm.rows.sinks import plans
 from jaxops._backends.llvm.rows.work import Array, Work, extent
 from jaxops._core.arrays import cast
@@ -111,7 +112,11 @@ def _softmax(
 
 
 def _sparse(problem: Problem[Sparse], work: Work, launch: Launcher, *operands: Any) -> jax.Array:
-    ordering, (factors, indices, orders) = ProductLayout(problem).ordering, problem.spec.unpack(operands)
+    (factors, indices, orders), (gathers, rest) = problem.spec.unpack(operands), hoisted(problem)
+    for at, gather in gathers.items():
+        own = problem.spec.indices_of(problem.spec.factors[at], indices)
+        factors[at] = _gather(gather, gather_work(gather), launch, factors[at], *own)
+    ordering = ProductLayout(rest).ordering
     arrays = _converted([*factors, *indices], work.arrays)
     if work.targets is not None:
         arrays.append(

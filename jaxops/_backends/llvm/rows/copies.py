@@ -32,6 +32,8 @@ class _Copies:
         self.pages = ceil_div(self.targets, self.page)
         lines = ceil_div(self.pages * self.page * self.work.row_bytes, LINE_BYTES)
         self.copy_bytes = (1 + lines) * LINE_BYTES
+        # Over lighter rows the CPU runs far enough ahead by itself.
+        self._is_heavy = self.work.row_bytes * extent(self.work.depth) > 8
         self._shared = self.code.load(self.code.arguments[0])
         self._scratch = self.code.arguments[1] + SCRATCH_HEADER_BYTES
 
@@ -56,6 +58,7 @@ class _Copies:
         found = [each(-1), each(-1), each(0)]
         with code.loop(0, ceil_div(self.block, width), found) as step:
             first = step * width if self.block % width == 0 else (step * width).at_most(self.block - width)
+            code.prefetch(self.source.keys + (start + first + self.block) * 4)
             keys = builder.load(code.pointer(self.source.keys + (start + first) * 4, kind), align=4)
             if self.work.key_wrap:
                 is_negative = builder.icmp_signed("<", keys, each(0))
@@ -93,12 +96,12 @@ class _Copies:
     def _add_each(self, copy: Int, start: Int, stop: Int) -> None:
         code, source = self.code, self.source
         with code.loop(start, stop) as number:
-            if self.work.row_bytes > 8:
+            if self._is_heavy:
                 later = (number + rows_ahead(self.work)).at_most(self.rows - 1)
                 code.prefetch(self._row(copy, self._key(later)))
                 source.prefetch(later, everything=False)
             key = self._key(number)
-            with code.when(key.is_within(self.targets)):
+            with code.when(key.is_within(self.targets), likely=True):
                 if source.has_one_term:
                     source.add(self._row(copy, key), number)
                 else:
@@ -110,17 +113,17 @@ class _Copies:
         code, source = self.code, self.source
 
         def end_run(row: Row, key: Value) -> None:
-            with code.when(Int(code, key).is_within(self.targets)):
+            with code.when(Int(code, key).is_within(self.targets), likely=True):
                 source.merge(self._row(copy, Int(code, key)), row)
 
         with source.new_row(self._scratch) as row, code.variables([self._key(start).value]) as current:
             with code.loop(start, stop) as number:
                 key = self._key(number)
-                with code.when(key.compared("!=", Int(code, current[0]))):
+                with code.when(key.compared("!=", Int(code, current[0])), likely=False):
                     end_run(row, current[0])
                     source.clear(row)
                 current[0] = key.value
-                if self.work.row_bytes > 8:
+                if self._is_heavy:
                     source.prefetch((number + rows_ahead(self.work)).at_most(self.rows - 1), everything=False)
                 source.add(row, number)
             end_run(row, current[0])

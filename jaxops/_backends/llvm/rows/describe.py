@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._backends.llvm.rows.hoisting import hoisted, with_masked_lanes
 from jaxops._backends.llvm.rows.work import Array, Axis, Work, axes_along
 from jaxops._backends.llvm.toolchain import processor
 from jaxops._core.arrays import ArrayType, accumulator_dtype
@@ -172,6 +173,7 @@ def scatter_work(problem: Problem[Scatter]) -> Work:
 
 
 def sparse_work(problem: Problem[Sparse]) -> Work:
+    problem = hoisted(problem).rest
     spec, layout = problem.spec, ProductLayout(problem)
     axes, sizes, (factors, indices, _) = layout.axes, layout.sizes, spec.unpack(problem.operands)
     result, held = held_dtype(spec.dtype), [held_dtype(factor.dtype) for factor in factors]
@@ -183,7 +185,7 @@ def sparse_work(problem: Problem[Sparse]) -> Work:
         _strides(term, sizes) for term in (*spec.factors, *(x.term for x in spec.indices), spec.output)
     ]
     steps = row_major_strides(problem.result.shape)
-    return Work(
+    work = Work(
         [
             Array(_factor_dtype(factor.dtype, total), 0, [own.get(index.label, 0) for index in spec.indices])
             for factor, own in zip(factors, strides)
@@ -199,3 +201,4 @@ def sparse_work(problem: Problem[Sparse]) -> Work:
         ADD.identity(total).tobytes().hex(),
         _targets(layout.ordering.space, steps, len(strides)) if layout.rows_meet else None,
     )
+    return with_masked_lanes(work)

@@ -95,7 +95,7 @@ class _Stage:
                 leave_if(rank.compared(">=", stop))
                 place = self._place_in_order(rank)
                 falls = place.compared("<" if self.claimed is None else "<=", before)
-                with code.when(falls):
+                with code.when(falls, likely=False):
                     code.store(self.shared + block * 4, 0, I32)
                 leave_if(falls)
                 carried[:] = (rank + 1).value, place.value
@@ -116,7 +116,7 @@ class _Stage:
             )
 
         def start_keys(low: Int, high: Int | int, rank: Int | int) -> None:
-            with code.counting(low, high) as key:
+            with code.counting(low, high, likely=False) as key:
                 code.store(self.table + key * 4, rank, I32)
 
         earlier = key_of(self._claimed_row((start - 1).at_least(0)))

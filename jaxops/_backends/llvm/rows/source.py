@@ -49,7 +49,10 @@ class Source:
         ] or [Axis(1, [1] * len(self.walk.itemsizes))]
         # Where a row's sum runs along memory, vectors run along it too.
         last, factors = work.depth[-1:], len(work.factors)
-        is_dot = last and 1 in last[0].strides[:factors] and not any(last[0].strides[factors:])
+        is_dot = last and 1 in last[0].strides[:factors]
+        is_dot = is_dot and all(
+            x.masks_lanes or not step for x, step in zip(work.indices, last[0].strides[factors:])
+        )
         is_dot = is_dot and total.kind in "fc" and last[0].size >= min(work.width, self.vector)
         self._dot, self._depth = (last, work.depth[:-1]) if is_dot else ([], work.depth)
         self._column_vector = 1 if is_dot else self.vector
@@ -125,7 +128,7 @@ class Source:
 
     def _if_all(self, checks: Sequence[Value]) -> contextlib.AbstractContextManager[None]:
         return (
-            self.code.when(functools.reduce(self.code.builder.and_, checks))
+            self.code.when(functools.reduce(self.code.builder.and_, checks), likely=True)
             if checks
             else contextlib.nullcontext()
         )

@@ -11,7 +11,7 @@ from llvmlite import ir
 from jaxops._backends.llvm.code import Code, Int, Value
 from jaxops._backends.llvm.cpus import LINE_BYTES
 from jaxops._backends.llvm.rows.exponential import exp_of_gap
-from jaxops._backends.llvm.rows.lanes import Floats, lanes_of
+from jaxops._backends.llvm.rows.lanes import Floats, Integers, lanes_of
 from jaxops._backends.llvm.rows.walk import Places, Walk
 from jaxops._backends.llvm.rows.work import Axis, Work
 
@@ -33,6 +33,8 @@ class Terms:
         """The addresses with the indices' steps taken, and what must hold for them to be safe to read."""
         work, addresses, checks = self.work, list(addresses), []
         for at, (array, classes) in enumerate(zip(work.indices, work.classes)):
+            if array.masks_lanes:
+                continue
             index = load_index(self.code, addresses[len(work.factors) + at], array.itemsize, array.wrap)
             checks.append(index.is_within(classes))
             for number, factor in enumerate(work.factors):
@@ -44,7 +46,13 @@ class Terms:
         if self.work.formula == "softmax":
             return self._softmax(*factors)
         ones = self.lanes.filled(np.int32(1), width)
-        return functools.reduce(functools.partial(self.lanes.combined, "mul"), factors or [ones])
+        product = functools.reduce(functools.partial(self.lanes.combined, "mul"), factors or [ones])
+        for array, classes, pieces in zip(self.work.indices, self.work.classes, places[len(factors) :]):
+            if array.masks_lanes:
+                indices = Integers(self.code, np.dtype(array.dtype)).load(pieces, array.dtype, width)
+                is_live = self.code.builder.icmp_unsigned("<", indices, indices.type([classes] * width))
+                product = self.code.builder.select(is_live, product, self.lanes.filled(np.int32(0), width))
+        return product
 
     def _softmax(self, value: Value, highest: Value, total: Value) -> Value:
         assert isinstance(self.lanes, Floats)

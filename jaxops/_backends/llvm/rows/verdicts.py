@@ -1,73 +1,102 @@
 """Whether "auto" takes a row kernel."""
 
-from jaxops._backends.llvm.rows.describe import scatter_work, sparse_work
+from jaxops._backends.llvm.rows.describe import gather_work, scatter_work, softmax_work, sparse_work
+from jaxops._backends.llvm.rows.sinks import plans
 from jaxops._backends.llvm.rows.work import Work, extent
 from jaxops._backends.llvm.toolchain import UNTESTED, is_tested_platform
 from jaxops._core.backend import Verdict
+from jaxops._core.consumers import Fate
 from jaxops._core.devices import Cpu
 from jaxops._core.operation import Problem
 from jaxops._core.reductions import UPDATE
+from jaxops._ops.index.softmax import Softmax
 from jaxops._ops.index.spec import Gather, Scatter
-from jaxops._ops.sparse.grouping import grouping_of
 from jaxops._ops.sparse.spec import Sparse
 
-# Fewer elements stay in the cache, where XLA's one thread is as quick as a sort and a kernel.
-FEWEST_STORED, FEWEST_PRODUCTS = 1 << 22, 1 << 20
+# With fewer terms, a kernel saves microseconds and takes 0.1 s to compile.
+FEWEST_MOVED, FEWEST_COMPUTED = 1 << 19, 1 << 16
 # Sorting a row costs about as much as XLA spends on this many of its elements.
-NARROWEST = 32
+NARROWEST_SORTED = 32
 LONGEST_ACCURATE_SUM = 1 << 14
-WIDE_ROW_BYTES = 256
-LARGE_RESULT_BYTES = 32 << 20  # past the cache, and in pages that are new to the process
+# A larger array is new to the process each time, and XLA faults its pages in one by one.
+FRESH_BYTES = 32 << 20
 UPDATES = 1  # among the operands
 
 
 def _objection(work: Work, fewest: int) -> Verdict | None:
-    rows, terms = extent(work.rows), work.width * extent(work.depth)
     if not is_tested_platform():
         return UNTESTED
-    if rows * terms < fewest:
+    if extent(work.rows) * extent(work.depth) * work.width < fewest:
         return Verdict(False, "it is too small to repay a kernel")
-    if terms < NARROWEST:
-        return Verdict(False, f"on rows of under {NARROWEST} elements, XLA's plain loop is quicker")
     if extent(work.depth) > LONGEST_ACCURATE_SUM:
         return Verdict(False, "the kernel would add a long sum in one run, and XLA's is more accurate")
-    if work.in_place and extent(work.targets or ()) > rows:
-        return Verdict(False, "the kernel visits every place, and most get no update")
     return None
 
 
+def _across_memory(work: Work) -> Verdict | None:
+    """Vectors would be put together one number at a time."""
+    if work.width >= 4 and not {work.columns[-1].strides[array] for array in (0, -1)} <= {0, 1}:
+        return Verdict(False, "its rows do not lie along memory")
+    return None
+
+
+def _is_fresh(problem: Problem) -> bool:
+    return problem.result.size * problem.result.dtype.itemsize >= FRESH_BYTES
+
+
+def _first_plan(work: Work) -> Work:
+    found = plans(work)
+    assert not isinstance(found, str)
+    return found[0]
+
+
 def gather(problem: Problem[Gather], cpu: Cpu) -> Verdict:
-    return Verdict(False, "XLA fuses a gather with what follows, and may never store it")
+    work, fate = gather_work(problem), problem.fate
+    if objection := _objection(work, FEWEST_MOVED) or _across_memory(work):
+        return objection
+    if fate is Fate.OVERWRITTEN and not _is_fresh(problem):
+        return Verdict(False, "XLA fuses it with the elementwise work that follows")
+    if fate is not Fate.UNKNOWN and 0 in problem.computed and problem.operands[0].size > problem.result.size:
+        return Verdict(False, "XLA computes only the rows that it reads")
+    return Verdict(fate is not Fate.UNKNOWN, fate.value)
 
 
 def scatter(problem: Problem[Scatter], cpu: Cpu) -> Verdict:
-    if problem.spec.reduction is UPDATE:
-        return Verdict(False, "no rows are combined, and XLA skips the writes that lose")
-    work = scatter_work(problem)
-    if not any(axis.strides[0] == 1 for axis in work.columns[-1:]):
-        return Verdict(False, "the rows of updates do not lie along memory")
-    if work.columns[-1].strides[-1] != 1:
-        return Verdict(False, "the rows of the result do not lie along memory")
-    if objection := _objection(work, FEWEST_STORED):
+    work, spec = _first_plan(scatter_work(problem)), problem.spec
+    rows, targets, is_wide = extent(work.rows), extent(work.targets), work.width >= NARROWEST_SORTED
+    if (
+        is_tested_platform()
+        and work.copies_old
+        and is_wide
+        and _is_fresh(problem)
+        and not _across_memory(work)
+    ):
+        return Verdict(True, "it writes a large result once, on every core, where XLA first copies x")
+    fewest = FEWEST_COMPUTED if work.pair else FEWEST_MOVED
+    if objection := _objection(work, fewest) or _across_memory(work):
         return objection
+    if work.keeps_old and targets > rows:
+        return Verdict(False, "the kernel visits every place, and most get no update")
+    if spec.reduction is UPDATE:
+        return Verdict(False, "no rows are combined, and XLA skips the writes that lose")
     if work.pair:
         return Verdict(True, "it takes one pass over the rows, where XLA takes three and stores one")
-    if problem.operands[UPDATES].dtype.name in ("bfloat16", "float16") and problem.spec.reduction.rounds:
-        return Verdict(True, "it widens 16-bit rows as it reads them, where XLA stores a wide copy")
-    if work.row_bytes >= WIDE_ROW_BYTES and not work.in_place:
-        if problem.result.size * work.result.itemsize >= LARGE_RESULT_BYTES:
-            return Verdict(True, "it writes each row of a large result once, on every core")
-        if problem.spec.addressing.is_sorted and UPDATES not in problem.computed:
-            return Verdict(True, "sorted rows are read in order, on every core")
-    return Verdict(False, "XLA reads the rows in order, which gains more than other cores do")
+    if problem.operands[UPDATES].dtype.name in ("bfloat16", "float16") and spec.reduction.rounds:
+        if is_wide or work.copies:
+            return Verdict(True, "it widens 16-bit rows as it reads them, where XLA stores a wide copy")
+    if work.copies > 1:
+        return Verdict(True, "each core reduces its own stretch of the rows")
+    if is_wide or (spec.addressing.is_sorted and work.width > 4):
+        return Verdict(True, "it reduces each place's rows in registers, on every core")
+    return Verdict(False, f"sorting rows of under {NARROWEST_SORTED} elements costs more than XLA's one pass")
+
+
+def softmax(problem: Problem[Softmax], cpu: Cpu) -> Verdict:
+    work = softmax_work(problem)
+    reason = "it reads, exponentiates and divides in one pass, on every core"
+    return _objection(work, FEWEST_COMPUTED) or _across_memory(work) or Verdict(True, reason)
 
 
 def sparse(problem: Problem[Sparse], cpu: Cpu) -> Verdict:
-    if grouping_of(problem.spec, problem.spec.sizes(problem.operands)):
-        return Verdict(False, "many rows share a matrix, for which XLA has a matmul")
     reason = "it gathers, multiplies and sums in one pass, on every core"
-    return _objection(sparse_work(problem), FEWEST_PRODUCTS) or Verdict(True, reason)
-
-
-def softmax(problem: Problem, cpu: Cpu) -> Verdict:
-    return Verdict(True, "x")
+    return _objection(sparse_work(problem), FEWEST_COMPUTED) or Verdict(True, reason)

@@ -23,6 +23,7 @@ class Array(NamedTuple):
     start: int = 0
     steps: Sequence[int] = ()
     wrap: int = 0  # in an array of indices, what is added to a negative one
+    masks_lanes: bool = False  # it holds indices that vary along a vector, and which no factor follows
 
     @property
     def itemsize(self) -> int:

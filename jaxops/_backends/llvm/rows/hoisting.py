@@ -1,0 +1,53 @@
+"""Gather once the numbers that a one-hot step would look up many times, as finite elements do.
+
+The index then serves only as a mask, so vectors can run along its entries.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+from jaxops._backends.llvm.rows.work import Work
+from jaxops._core.arrays import ArrayType
+from jaxops._core.labels import volume
+from jaxops._core.operation import Problem
+from jaxops._ops.index.spec import Gather
+from jaxops._ops.sparse.spec import Sparse
+
+FEWEST_LOOKUPS = 4  # of each number
+FEWEST_LANES = 4
+
+
+class Hoisted(NamedTuple):
+    gathers: dict[int, Problem[Gather]]  # by the position of the factor that each replaces
+    rest: Problem[Sparse]
+
+
+def hoisted(problem: Problem[Sparse]) -> Hoisted:
+    spec, sizes, operands = problem.spec, problem.sizes, list(problem.operands)
+    terms, gathers = list(spec.factors), {}
+    for at, term in enumerate(spec.factors):
+        reach = spec.reach(term)
+        is_looked_up = any(label in spec.given for label in term) and set(reach) <= set(spec.entries)
+        if (
+            is_looked_up
+            and not spec.window
+            and FEWEST_LOOKUPS * volume(reach, sizes) <= volume(spec.entries, sizes)
+        ):
+            indices = spec.indices_of(term, spec.unpack(problem.operands)[1])
+            gathers[at] = problem.part(Gather(spec.addressing(term)), [operands[at], *indices])
+            terms[at], operands[at] = reach, ArrayType(*gathers[at].result)
+    rest = problem.part(dataclasses.replace(spec, factors=tuple(terms)), operands) if gathers else problem
+    return Hoisted(gathers, rest)
+
+
+def with_masked_lanes(work: Work) -> Work:
+    """Rows of one number get vectors along their last axis, if no index that varies along it is followed."""
+    axes = work.depth or (work.rows[1:] if work.targets is None else ())
+    if work.columns or not axes or axes[-1].size < FEWEST_LANES or not work.total.startswith("float"):
+        return work
+    last, factors = axes[-1], len(work.factors)
+    varying = [at for at, stride in enumerate(last.strides[factors:-1]) if stride]
+    if any(factor.steps[at] for factor in work.factors for at in varying) or 1 not in last.strides[:factors]:
+        return work
+    work = work._replace(indices=[x._replace(masks_lanes=at in varying) for at, x in enumerate(work.indices)])
+    return work if work.depth else work._replace(rows=work.rows[:-1], columns=[last])
