@@ -1,6 +1,7 @@
 """CPU kernels, generated with llvmlite for the shapes at hand, and run on XLA's threads."""
 
 from jaxops._backends.llvm.dense import backend as dense
+from jaxops._backends.llvm.grouped import backend as grouped
 from jaxops._backends.llvm.rows import backend as rows
 from jaxops._backends.llvm.toolchain import launch_kernel, toolchain_fault
 from jaxops._core.backend import Backend
@@ -8,7 +9,12 @@ from jaxops._core.devices import Cpu
 
 BACKEND = Backend(
     runs_on=Cpu,
-    kernels={"einsum": dense.KERNEL, "unary_einsum": dense.KERNEL, **rows.KERNELS},
+    kernels={
+        "einsum": dense.KERNEL,
+        "unary_einsum": dense.KERNEL,
+        **rows.KERNELS,
+        "sparse_einsum": grouped.KERNEL,
+    },
     device_refusal=lambda cpu: None,
     launcher=lambda cpu, interpret: launch_kernel,
     toolchain_fault=lambda cpu, interpret: toolchain_fault(),

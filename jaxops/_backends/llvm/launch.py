@@ -29,6 +29,7 @@ TARGET = "jaxops_llvm_1"
 # A description is one of these names, a space, and what that module's `program(text, processor)` reads.
 GENERATORS = {
     "dense": "jaxops._backends.llvm.dense.kernel",
+    "grouped": "jaxops._backends.llvm.grouped.kernel",
     "rows": "jaxops._backends.llvm.rows.kernel",
     "sort": "jaxops._backends.llvm.rows.sort",
 }

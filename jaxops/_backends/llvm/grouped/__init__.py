@@ -1,0 +1,1 @@
+"""Kernels for rows that share matrices, such as experts and edge types."""

@@ -1,0 +1,103 @@
+"""Which one-hot contractions the grouped kernels serve, when "auto" takes them, and how they are launched."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops._backends.llvm.dense.backend import DTYPES
+from jaxops._backends.llvm.grouped.describe import Layout
+from jaxops._backends.llvm.grouped.work import RIGHT, SCORE, Work
+from jaxops._backends.llvm.rows import backend as rows
+from jaxops._backends.llvm.toolchain import UNTESTED, is_tested_platform, processor
+from jaxops._core.arrays import align, cast, sum_to
+from jaxops._core.backend import Kernel, Verdict
+from jaxops._core.devices import Cpu
+from jaxops._core.operation import Problem
+from jaxops._ops.sparse.grouping import grouping_of
+from jaxops._ops.sparse.spec import Sparse
+
+Launcher = Callable[..., jax.Array]
+ROW_KERNEL = rows.KERNELS["sparse_einsum"]
+MOST_COUNTED = 2**31 - 2  # rows are numbered and sorted in int32
+FEWEST_PRODUCTS = 1 << 20
+
+
+def _layout(problem: Problem[Sparse]) -> Layout | None:
+    """None where the row kernels must serve."""
+    spec = problem.spec
+    sizes, dtypes = spec.sizes(problem.operands), [*problem.dtypes[: len(spec.factors)], spec.dtype]
+    if (
+        (grouping := grouping_of(spec, sizes)) is None
+        or any(dtype.name not in DTYPES for dtype in dtypes)
+        or (any(dtype.name == "float16" for dtype in dtypes) and not processor().converts_float16)
+        or (any(dtype.kind == "c" for dtype in dtypes) and spec.dtype.kind != "c")
+        or not (isinstance(spec.precision, tuple) or spec.precision == lax.DotAlgorithmPreset.DEFAULT)
+    ):
+        return None
+    layout = Layout(problem, grouping)
+    work, scales = layout.work, (problem.operands[at].size for at in layout.scales)
+    counts = (work.rows + work.targets, work.lefts, work.rights, *scales, *sizes.values())
+    return layout if max(counts) <= MOST_COUNTED else None
+
+
+def _tilings(problem: Problem[Sparse], cpu: Cpu) -> Any:
+    layout = _layout(problem)
+    return ROW_KERNEL.tilings(problem, cpu) if layout is None else [layout.work]
+
+
+def _verdict(problem: Problem[Sparse], cpu: Cpu) -> Verdict:
+    if (layout := _layout(problem)) is None:
+        return ROW_KERNEL.verdict(problem, cpu)
+    if not is_tested_platform():
+        return UNTESTED
+    if layout.work.products < FEWEST_PRODUCTS:
+        return Verdict(False, "it is too small to repay a kernel")
+    return Verdict(True, "rows that share a matrix are gathered, multiplied and summed in one pass")
+
+
+def _from_scores(
+    layout: Layout, launch: Launcher, scores: jax.Array, live: jax.Array, *operands: Any
+) -> jax.Array:
+    """What is left is a contraction of one number for each row."""
+    problem, spec = layout.problem, layout.problem.spec
+    shape = [layout.sizes[label] for label in layout.rows]
+    scores = jnp.where(live, scores, 0).reshape(shape)
+    if not layout.scales and not spec.scatters:
+        return cast(sum_to(scores, layout.rows, spec.output), spec.dtype)
+    rest = dataclasses.replace(spec, factors=(layout.rows, *(spec.factors[at] for at in layout.scales)))
+    arrays = [scores, *(operands[at] for at in layout.scales), *operands[layout.output :]]
+    part = problem.part(rest, arrays)
+    tilings = ROW_KERNEL.tilings(part, Cpu("any"))
+    return ROW_KERNEL.run(part, next(iter(tilings)), launch, *arrays)
+
+
+def _run(problem: Problem[Sparse], work: Any, launch: Launcher, *operands: Any) -> jax.Array:
+    if not isinstance(work, Work):
+        return ROW_KERNEL.run(problem, work, launch, *operands)
+    layout, spec = _layout(problem), problem.spec
+    assert layout is not None
+    arrays = layout.operands(*spec.unpack(operands)[:2])
+    if not work.pooled:
+        keys = arrays["right_row" if work.form == RIGHT else "group"]
+        table = jax.ShapeDtypeStruct((work.targets + 1 + work.rows,), "int32")
+        arrays["table"] = launch(f"sort [{work.rows},{work.targets}]", table, keys)
+
+    def launched(shape: Any, dtype: Any) -> jax.Array:
+        chosen = (arrays[name] for name in work.operands)
+        return launch(f"grouped {work.text()}", jax.ShapeDtypeStruct(shape, dtype), *chosen)
+
+    if work.form == SCORE:
+        return _from_scores(
+            layout, launch, launched([work.rows], work.total), arrays["group"] >= 0, *operands
+        )
+    labels = layout.labels(work.form)
+    result = launched(layout.shape(work.form), spec.dtype)
+    return align(result.reshape([layout.sizes[label] for label in labels]), labels, spec.output)
+
+
+# For any one-hot contraction: the row kernels take what is not matrix work.
+KERNEL: Kernel[Sparse, Any, Cpu] = Kernel(_tilings, _verdict, _run)
