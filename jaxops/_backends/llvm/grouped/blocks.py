@@ -45,6 +45,7 @@ class Blocks(NamedTuple):
     stretches: Cut  # of the rows, in order
     depths: Cut
     columns: Cut
+    streams_matrices: bool  # they do not stay in the cache
     batch: int = BATCH
 
     @property
@@ -63,17 +64,16 @@ def _tile(work: Work, family: Vectors, lanes: int) -> tuple[int, int]:
         tiles = ceil_div(work.width, vectors * lanes) * (
             ceil_div(tall, height) if work.form == MATRIX else tall / height + 0.5
         )
-        return tiles * (vectors * height + (vectors + height) / 2)
+        return tiles * (vectors * height + vectors + height / 4)
 
     return min(((vectors, max(height // parts, 1)) for vectors, height in family.tiles), key=instructions)
 
 
-def _for_rows(work: Work, family: Vectors, panel: int) -> tuple[Cut, Cut, Cut]:
+def _for_rows(work: Work, family: Vectors, panel: int, is_cached: bool) -> tuple[Cut, Cut, Cut]:
     """A block of a matrix stays in the second cache while rows pass by."""
     itemsize = work.total.itemsize
-    depths = _evenly(work.depth, family.level2_bytes // 2 // WIDE_BYTES)
+    depths = _evenly(work.depth, family.level2_bytes // 4 // WIDE_BYTES)
     columns = _evenly(work.width, WIDE_BYTES // itemsize, panel)
-    is_cached = work.groups * work.depth * work.width * itemsize <= family.level2_bytes
     if work.form == SCORE:
         length = SHORTEST_STRETCH if not is_cached else 2 * CACHED_SHARING
         return _evenly(work.rows, max(min(length, work.rows // TASKS), CACHED_SHARING)), depths, columns
@@ -104,6 +104,7 @@ def _for_matrices(work: Work, panel: int, height: int) -> tuple[Cut, Cut, Cut]:
 def blocks_of(work: Work, family: Vectors) -> Blocks:
     lanes = max(family.nbytes // work.total.itemsize, 1)
     vectors, height = _tile(work, family, lanes)
+    is_cached = work.groups * work.depth * work.width * work.dtype(MATRIX).itemsize <= family.level2_bytes
     if work.form in (RIGHT, SCORE):
-        return Blocks(lanes, vectors, height, *_for_rows(work, family, vectors * lanes))
-    return Blocks(lanes, vectors, height, *_for_matrices(work, vectors * lanes, height))
+        return Blocks(lanes, vectors, height, *_for_rows(work, family, vectors * lanes, is_cached), not is_cached)
+    return Blocks(lanes, vectors, height, *_for_matrices(work, vectors * lanes, height), not is_cached)

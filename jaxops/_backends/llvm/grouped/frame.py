@@ -11,8 +11,6 @@ from jaxops._backends.llvm.vectors import Arithmetic
 from jaxops._core.arrays import ceil_div
 
 UNROLL = 4
-# Past this much of a row, the CPU's own prefetcher has seen where the reads go.
-PREFETCHED_BYTES = 1024
 
 
 def spaced(nbytes: int) -> int:
@@ -66,14 +64,11 @@ class Frame:
     def clear(self, start: Int, nbytes: Int | int) -> None:
         self.code.call("memset", start, 0, nbytes)
 
-    def prefetch(self, name: str, start: Int, length: int) -> None:
-        """A piece of a row of a tensor."""
-        itemsize = self.work.dtype(name).itemsize
-        nbytes = min(length * itemsize, PREFETCHED_BYTES)
-        whole = self.work.depth if name == "left" else self.work.width
-        is_aligned = not (whole * itemsize % LINE_BYTES or nbytes % LINE_BYTES)
-        for offset in (*range(0, nbytes, LINE_BYTES), *[nbytes - 1] * (not is_aligned)):
-            self.code.prefetch(start + offset)
+    def lines(self, name: str, length: int, whole: int) -> list[int]:
+        """An offset into each cache line of a piece of a tensor's row, which is `whole` long."""
+        nbytes, stride = (count * self.work.dtype(name).itemsize for count in (length, whole))
+        is_aligned = nbytes % LINE_BYTES == stride % LINE_BYTES == 0 or LINE_BYTES % stride == 0
+        return [*range(0, nbytes, LINE_BYTES), *[nbytes - 1] * (not is_aligned)]
 
     def length(self, cut: Cut, index: Int) -> Int:
         if cut.last == cut.block:

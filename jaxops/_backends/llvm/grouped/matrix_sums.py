@@ -1,7 +1,8 @@
 """For each group, the sum of the outer products of its rows: the gradient of the matrices."""
 
 from jaxops._backends.llvm.code import Int
-from jaxops._backends.llvm.grouped.frame import Frame
+from jaxops._backends.llvm.grouped.frame import UNROLL, Frame
+from jaxops._backends.llvm.grouped.lookahead import Lookahead
 from jaxops._backends.llvm.grouped.panels import Panels
 from jaxops._backends.llvm.grouped.stretches import Stretches
 from jaxops._core.arrays import ceil_div
@@ -18,6 +19,12 @@ class _Block:
         self._row_bytes = self.panels.count * self.panels.term_bytes
         self._nbytes = self._strips * blocks.height * self._row_bytes
         self._sums = frame.reserve(self._nbytes)
+        self._lines = (
+            frame.lines("left", blocks.depths.block, frame.work.depth),
+            frame.lines("right", blocks.columns.block, frame.work.width),
+        )
+        rounds = self._strips * self.panels.count * ceil_div(blocks.batch, UNROLL)
+        self._ahead = Lookahead(frame, blocks.batch * sum(map(len, self._lines)), rounds)
 
     def _pieces(self, row: Int, depth_block: Int, column_block: Int) -> tuple[Int, Int]:
         frame, blocks = self.frame, self.blocks
@@ -40,14 +47,9 @@ class _Block:
                 self.panels.pack_left(at, left, length, frame.scale_of(row))
             for length in frame.lengths(blocks.columns, column_block):
                 self.panels.pack_term(at, "right", right, length)
-
-    def _look_ahead(self, following: Int, tile: Int, depth_block: Int, column_block: Int) -> None:
-        """Each tile fetches its share of the next batch."""
-        blocks, tiles = self.blocks, self._strips * self.panels.count
-        with self.code.counting(tile * blocks.batch // tiles, (tile + 1) * blocks.batch // tiles) as at:
-            left, right = self._pieces(self.stretches.row_near(following + at), depth_block, column_block)
-            self.frame.prefetch("left", left, blocks.depths.block)
-            self.frame.prefetch("right", right, blocks.columns.block)
+            following = self._pieces(self.stretches.row_near(first + count + at), depth_block, column_block)
+            for piece, lines in zip(following, self._lines):
+                self._ahead.add(piece, lines)
 
     def sum(self, start: Int, stop: Int, depth_block: Int, column_block: Int) -> None:
         frame, code, panels, height, batch = (
@@ -62,13 +64,12 @@ class _Block:
         with code.loop(0, (stop - start + (batch - 1)) // batch) as number:
             first = start + number * batch
             count = (stop - first).at_most(batch)
+            self._ahead.clear()
             self._pack(first, count, depth_block, column_block)
+            self._ahead.spread_over(strips * panels.count_in(column_block) * (count // UNROLL))
             with code.loop(0, strips) as strip, code.loop(0, panels.count_in(column_block)) as panel:
-                self._look_ahead(first + count, strip * panels.count + panel, depth_block, column_block)
-                left = panels.rows + strip * (height * frame.itemsize)
-                for at, vectors in enumerate(
-                    panels.tile(left, (frame.itemsize, panels.row_bytes), panel, count, 1)
-                ):
+                left, strides = panels.rows + strip * (height * frame.itemsize), (frame.itemsize, panels.row_bytes)
+                for at, vectors in enumerate(panels.tile(left, strides, panel, count, 1, self._ahead)):
                     panels.add(vectors, self._sums + (strip * height + at) * self._row_bytes, panel)
 
     def write(self, destination: Int, name: str, depth_block: Int, column_block: Int) -> None:

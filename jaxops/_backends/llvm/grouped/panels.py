@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from jaxops._backends.llvm.code import Int, Value
 from jaxops._backends.llvm.cpus import transposable
 from jaxops._backends.llvm.grouped.frame import UNROLL, Frame, spaced
+from jaxops._backends.llvm.grouped.lookahead import Lookahead
 from jaxops._core.arrays import ceil_div
 
 
@@ -72,7 +73,7 @@ class Panels:
             move(code.integer(terms - terms % together), terms % together) if terms % together else None
 
     def tile(
-        self, left: Int, strides: tuple[int, int], panel: Int, terms: Int, multiple: int
+        self, left: Int, strides: tuple[int, int], panel: Int, terms: Int, multiple: int, ahead: Lookahead
     ) -> list[list[Value]]:
         """The vectors of each of a tile's rows.
 
@@ -82,6 +83,7 @@ class Panels:
             panel: the panel's number.
             terms: how many there are.
             multiple: a known divisor of `terms`.
+            ahead: what to fetch meanwhile, in a round for every `UNROLL` terms.
         """
         code, numbers, blocks, start = self.code, self.numbers, self.blocks, self.panel(panel)
         parts, total = numbers.parts, self.frame.work.total
@@ -99,20 +101,28 @@ class Panels:
                     later += [numbers.multiply_add(vector, factor, next(earlier)) for vector in vectors]
             return later
 
-        def add_rounds(first: Int | int, stop: Int, length: int, sums: list[Value]) -> list[Value]:
-            with code.loop(first, stop, sums) as number:
-                for at in range(length):
-                    sums[:] = add(number * length + at, sums)
-            return sums
+        def add_rounds() -> list[Value]:
+            carried = [progress.value, *sums]
+            with code.loop(0, rounds, carried) as number:
+                ahead.fetch(Int(code, carried[0]))
+                carried[0] = (Int(code, carried[0]) + pace).value
+                for at in range(UNROLL):
+                    carried[1:] = add(number * UNROLL + at, carried[1:])
+            ahead.pause(Int(code, carried[0]))
+            return carried[1:]
 
+        def add_rest() -> list[Value]:
+            carried = list(sums)
+            with code.loop(rounds * UNROLL, terms, carried) as term:
+                carried[:] = add(term, carried)
+            return carried
+
+        rounds, (progress, pace) = terms // UNROLL, ahead.resume()
         if multiple % UNROLL == 0:
-            sums = add_rounds(0, terms // UNROLL, UNROLL, sums)
+            sums = add_rounds()
         else:
-            rounds = terms // UNROLL
-            for first, stop, length in ((code.integer(0), rounds, UNROLL), (rounds * UNROLL, terms, 1)):
-                sums = code.updated_when(
-                    first.compared("<", stop), sums, lambda: add_rounds(first, stop, length, list(sums))
-                )
+            sums = code.updated_when(rounds.compared(">", 0), sums, add_rounds)
+            sums = code.updated_when((terms % UNROLL).compared(">", 0), sums, add_rest)
         each = blocks.vectors * parts
         return [
             [

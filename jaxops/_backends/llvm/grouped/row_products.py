@@ -7,18 +7,19 @@ from typing import NamedTuple
 
 from jaxops._backends.llvm.code import I32, Int
 from jaxops._backends.llvm.cpus import LINE_BYTES
-from jaxops._backends.llvm.grouped.frame import Frame
+from jaxops._backends.llvm.grouped.frame import UNROLL, Frame
+from jaxops._backends.llvm.grouped.lookahead import Lookahead
 from jaxops._backends.llvm.grouped.panels import Panels
 from jaxops._backends.llvm.grouped.stretches import Stretches
 from jaxops._core.arrays import ceil_div
 
 # Rows are fetched about this many vector multiply-adds before they are needed.
 AHEAD_PRODUCTS = 4096
-AHEAD_ROWS = 8
+AHEAD_ROWS, FARTHEST = 8, 64
 
 
 class Rows(NamedTuple):
-    """For each position in some order of rows, the addresses of its things. `left` may look past the end."""
+    """For each position in some order of rows, the addresses of its things. They may look past the end."""
 
     left: Callable[[Int], Int]
     scale: Callable[[Int], Int | None]
@@ -30,10 +31,24 @@ class _Products:
 
     def __init__(self, frame: Frame, slots: int) -> None:
         self.frame, self.code, self.work, self.blocks = frame, frame.code, frame.work, frame.blocks
-        self.panels = Panels(frame, self.blocks.height, self.blocks.depths.block)
-        self._places = frame.reserve(8 * self.blocks.height)
+        work, blocks, depths, columns = self.work, self.blocks, self.blocks.depths, self.blocks.columns
+        self.panels = Panels(frame, blocks.height, depths.block)
+        self._places = frame.reserve(8 * blocks.height)
         self._slot_bytes = self.panels.count * self.panels.term_bytes
         self._sums = frame.reserve((slots + 1) * self._slot_bytes)
+        # A block of a matrix lies in memory as so many pieces of rows, this long and this far apart.
+        self._pieces, length, self._stride = (
+            (columns.block, depths.block, work.depth)
+            if work.is_transposed
+            else (depths.block, columns.block, work.width)
+        )
+        self._piece_lines = frame.lines("matrix", length, self._stride)
+        self._left_lines = frame.lines("left", depths.block, work.depth)
+        self._slot_lines = list(range(0, self._slot_bytes, LINE_BYTES)) if blocks.streams_matrices else []
+        own = blocks.height * (len(self._left_lines) + len(self._slot_lines))
+        lines = own + len(self._piece_lines) * blocks.streams_matrices
+        self._ahead = Lookahead(frame, lines, self.panels.count * ceil_div(depths.block, UNROLL))
+        self._most_pieces = (self._ahead.capacity - own) // len(self._piece_lines)
 
     def sums(self, slot: Int) -> Int:
         return self._sums + slot * self._slot_bytes
@@ -41,64 +56,75 @@ class _Products:
     def clear(self, slots: Int) -> None:
         self.frame.clear(self._sums, (slots + 1) * self._slot_bytes)
 
-    def _pack_matrix(self, group: Int, depth_block: Int, column_block: Int) -> None:
-        frame, work, depths, columns = self.frame, self.work, self.blocks.depths, self.blocks.columns
+    def _corner(self, group: Int, depth_block: Int, column_block: Int) -> Int:
+        work, blocks = self.work, self.blocks
         steps = (1, work.depth) if work.is_transposed else (work.width, 1)
-        corner = depth_block * (depths.block * steps[0]) + column_block * (columns.block * steps[1])
-        source = frame.element("matrix", group * (work.depth * work.width) + corner)
-        if work.is_transposed:
+        corner = depth_block * (blocks.depths.block * steps[0]) + column_block * (blocks.columns.block * steps[1])
+        return self.frame.element("matrix", group * (work.depth * work.width) + corner)
+
+    def _pack_matrix(self, source: Int, depth_block: Int, column_block: Int) -> None:
+        frame, depths, columns = self.frame, self.blocks.depths, self.blocks.columns
+        if self.work.is_transposed:
             for terms in frame.lengths(depths, depth_block):
                 self.panels.pack_transposed(source, terms, frame.length(columns, column_block))
             return
         for length in frame.lengths(columns, column_block):
             with self.code.loop(0, frame.length(depths, depth_block)) as term:
-                row = frame.element("matrix", term * work.width, source)
-                frame.prefetch(
-                    "matrix", row + AHEAD_ROWS * work.width * work.dtype("matrix").itemsize, length
-                )
-                self.panels.pack_term(term, "matrix", row, length)
+                self.panels.pack_term(term, "matrix", frame.element("matrix", term * self._stride, source), length)
 
     def _pack_rows(self, rows: Rows, first: Int, stop: Int, depth_block: Int) -> None:
-        code, depths = self.code, self.blocks.depths
-        count = (stop - first).at_most(self.blocks.height)
-        for length in self.frame.lengths(depths, depth_block):
+        """And note which later rows to fetch."""
+        frame, code, blocks, depths = self.frame, self.code, self.blocks, self.blocks.depths
+        count = (stop - first).at_most(blocks.height)
+        products = depths.block * self.panels.count * blocks.vectors
+        distance = min(max(AHEAD_PRODUCTS // products, blocks.height), FARTHEST)
+        for length in frame.lengths(depths, depth_block):
             with code.loop(0, count) as at:
-                source = self.frame.element("left", depth_block * depths.block, rows.left(first + at))
-                self.panels.pack_left(at, source, length, rows.scale(first + at))
-                code.store(self._places + at * 8, self.sums(rows.slot(first + at)))
-        with code.counting(count, self.blocks.height) as at:
+                position, later = first + at, first + at + distance
+                source, following = (
+                    frame.element("left", depth_block * depths.block, rows.left(x)) for x in (position, later)
+                )
+                self.panels.pack_left(at, source, length, rows.scale(position))
+                code.store(self._places + at * 8, self.sums(rows.slot(position)))
+                self._ahead.add(following, self._left_lines)
+                if self._slot_lines:
+                    self._ahead.add(self.sums(rows.slot(later)), self._slot_lines)
+        with code.counting(count, blocks.height) as at:
             code.store(self._places + at * 8, self._sums)
 
-    def _look_ahead(self, rows: Rows, first: Int, panel: Int, depth_block: Int) -> None:
-        """Each tile fetches its share of some later rows, and the sums that it will add to."""
-        blocks, count = self.blocks, self.panels.count
-        products = blocks.depths.block * count * blocks.vectors
-        ahead = max(AHEAD_PRODUCTS // products, blocks.height)
-        share = ceil_div(blocks.height, count)
-        with self.code.when((panel * share).compared("<", blocks.height)):
-            for at in range(share):
-                row = rows.left(first + panel * share + (ahead + at))
-                start = self.frame.element("left", depth_block * blocks.depths.block, row)
-                self.frame.prefetch("left", start, blocks.depths.block)
-        if blocks.depths.block * blocks.vectors * blocks.height >= AHEAD_PRODUCTS // 8:
-            for at in range(blocks.height):
-                start = self.code.load(self._places + at * 8) + panel * self.panels.term_bytes
-                for offset in range(0, self.panels.term_bytes, LINE_BYTES):
-                    self.code.prefetch(start + offset)
+    def _fetch_share(self, corner: Int, strip: Int, strips: Int) -> None:
+        """Each strip of rows fetches its share of the next block of a matrix."""
+        share = ((strips + (self._pieces - 1)) // strips).at_most(self._most_pieces)
+        with self.code.counting(strip * share, ((strip + 1) * share).at_most(self._pieces)) as piece:
+            self._ahead.add(self.frame.element("matrix", piece * self._stride, corner), self._piece_lines)
 
-    def add(self, rows: Rows, group: Int, start: Int, stop: Int, column_block: Int) -> None:
-        """The rows at some positions, of which there is at least one, times one block of a group's matrix."""
+    def add(self, rows: Rows, start: Int, stop: Int, block: tuple[Int, Int], following: tuple[Int, Int]) -> None:
+        """Multiply the rows at some positions, of which there is at least one.
+
+        Args:
+            block: their group, and a block of its columns.
+            following: a guess at the next such.
+        """
         code, panels, height, depths = self.code, self.panels, self.blocks.height, self.blocks.depths
         strides, multiple = (panels.row_bytes, self.frame.itemsize), math.gcd(depths.block, depths.last)
+        (group, column_block), strips = block, (stop - start + (height - 1)) // height
         with code.loop(0, depths.count) as depth_block:
-            self._pack_matrix(group, depth_block, column_block)
-            with code.loop(0, (stop - start + (height - 1)) // height) as number:
-                first = start + number * height
-                self._pack_rows(rows, first, stop, depth_block)
-                with code.loop(0, panels.count_in(column_block)) as panel:
-                    self._look_ahead(rows, first, panel, depth_block)
-                    terms = self.frame.length(depths, depth_block)
-                    for at, vectors in enumerate(panels.tile(panels.rows, strides, panel, terms, multiple)):
+            terms, count = self.frame.length(depths, depth_block), panels.count_in(column_block)
+            self._pack_matrix(self._corner(group, depth_block, column_block), depth_block, column_block)
+            next_corner = code.select(
+                depth_block.compared("<", depths.count - 1),
+                self._corner(group, depth_block + 1, column_block),
+                self._corner(following[0], code.integer(0), following[1]),
+            )
+            with code.loop(0, strips) as strip:
+                self._ahead.clear()
+                self._pack_rows(rows, start + strip * height, stop, depth_block)
+                if self.blocks.streams_matrices:
+                    self._fetch_share(next_corner, strip, strips)
+                self._ahead.spread_over(count * (terms // UNROLL))
+                with code.loop(0, count) as panel:
+                    tile = panels.tile(panels.rows, strides, panel, terms, multiple, self._ahead)
+                    for at, vectors in enumerate(tile):
                         panels.add(vectors, code.load(self._places + at * 8), panel)
 
 
@@ -111,7 +137,8 @@ class _ByGroup:
         self.most_slots = min(length, self.work.targets, length // max(self.work.pooled, 1) + 2)
         # A record holds the row of `left`, the slot, and the scale.
         self._record_bytes = 8 + frame.itemsize * self.work.is_scaled
-        self._unsorted, self._records = (frame.reserve(length * self._record_bytes) for _ in range(2))
+        self._unsorted = frame.reserve(length * self._record_bytes)
+        self._records = frame.reserve((length + FARTHEST) * self._record_bytes)
         self._groups, self._targets = frame.reserve(4 * length), frame.reserve(4 * (self.most_slots + 1))
         self._bounds = frame.reserve(4 * (self.work.groups + 3))
         self._stretch, self._slots = frame.header + 8, frame.header + 16
@@ -121,8 +148,7 @@ class _ByGroup:
         return self._records + position * self._record_bytes
 
     def _left(self, position: Int) -> Int:
-        record = self._record(position.at_most(self.frame.blocks.stretches.block - 1))
-        return self.frame.element("left", self.code.load(record, I32) * self.work.depth)
+        return self.frame.element("left", self.code.load(self._record(position), I32) * self.work.depth)
 
     def _scale(self, position: Int) -> Int | None:
         return self._record(position) + 8 if self.work.is_scaled else None
@@ -198,7 +224,7 @@ def sum_into_targets(frame: Frame, stretches: Stretches) -> int:
             with code.loop(0, frame.work.groups) as group:
                 start, stop = order.start(group), order.start(group + 1)
                 with code.when(start.compared("<", stop)):
-                    products.add(order.rows, group, start, stop, column_block)
+                    products.add(order.rows, start, stop, (group, column_block), (group + 1, column_block))
             for length in frame.lengths(columns, column_block):
                 with code.loop(1, order.slots() + 1) as slot:
                     for destination, name in stretches.destinations(stretch, order.target(slot)):
@@ -241,7 +267,8 @@ def scores(frame: Frame, stretches: Stretches) -> int:
         frame.clear(totals, (stop - start) * frame.itemsize)
         with code.loop(0, columns.count) as column_block:
             products.clear(stop - start)
-            products.add(rows, group, start, stop, column_block)
+            following = group + (column_block + 1) // columns.count, (column_block + 1) % columns.count
+            products.add(rows, start, stop, (group, column_block), following)
 
             def right(rank: Int) -> Int:
                 return frame.element(
@@ -250,7 +277,9 @@ def scores(frame: Frame, stretches: Stretches) -> int:
 
             for length in frame.lengths(columns, column_block):
                 with code.loop(start, stop) as rank:
-                    frame.prefetch("right", right(rank + AHEAD_ROWS), length)
+                    later = right(rank + AHEAD_ROWS)
+                    for offset in frame.lines("right", length, frame.work.width):
+                        code.prefetch(later + offset)
                     part = _dot(frame, products.sums(rows.slot(rank)), right(rank), length)
                     frame.store(
                         code.builder.fadd(frame.load(totals, rank - start, 1), part), totals, rank - start
