@@ -46,7 +46,8 @@ class _Products:
         self._left_lines = frame.lines("left", depths.block, work.depth)
         self._slot_lines = list(range(0, self._slot_bytes, LINE_BYTES)) if blocks.streams_matrices else []
         own = blocks.height * (len(self._left_lines) + len(self._slot_lines))
-        lines = own + len(self._piece_lines) * blocks.streams_matrices
+        strips = ceil_div(blocks.stretches.block, work.groups * blocks.height)
+        lines = own + len(self._piece_lines) * ceil_div(self._pieces, strips) * blocks.streams_matrices
         self._ahead = Lookahead(frame, lines, self.panels.count * ceil_div(depths.block, UNROLL))
         self._most_pieces = (self._ahead.capacity - own) // len(self._piece_lines)
 
