@@ -19,7 +19,7 @@ _FORMS = {RIGHT: sum_into_targets, MATRIX: sum_into_matrices, SCORE: scores}
 
 def generate(work: Work, blocks: Blocks) -> Program:
     module = ir.Module()
-    frame = Frame(Code(module, "multiply", 4), work, blocks)
+    frame = Frame(Code(module, "multiply", 4, hides_counters=True), work, blocks)
     stretches = Stretches(frame)
     tasks = _FORMS[work.form](frame, stretches)
     frame.code.finish()
@@ -28,7 +28,7 @@ def generate(work: Work, blocks: Blocks) -> Program:
         return Program(module, stages, work.rows * work.total.itemsize, 0)
     result_bytes = work.targets * stretches.elements * work.dtype(work.form).itemsize
     if stretches.needs_closing:
-        closing = Stretches(Frame(Code(module, "closing", 4), work, blocks))
+        closing = Stretches(Frame(Code(module, "closing", 4, hides_counters=True), work, blocks))
         closing.close()
         closing.code.finish()
         stages.append(Stage("closing", closing.closing_tasks, max(result_bytes // THREAD_BYTES, 1), 0))
