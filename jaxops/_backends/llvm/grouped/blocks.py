@@ -3,18 +3,20 @@
 from typing import NamedTuple
 
 from jaxops._backends.llvm.cpus import Vectors
-from jaxops._backends.llvm.grouped.work import MATRIX, RIGHT, SCORE, Work
+from jaxops._backends.llvm.grouped.work import MATRIX, SCORE, Work
 from jaxops._core.arrays import ceil_div
 
-# Work is cut into this many tasks, where that leaves each one efficient.
-TASKS = 16
-# A stretch should have so many rows for each matrix that it packs, and more if they come from memory.
+# Work is cut into at least so many tasks, where that leaves each efficient, and large work into more.
+FEWEST_TASKS, ENOUGH_TASKS, TASK_PRODUCTS = 16, 64, 1 << 30
+# A stretch should have so many rows for each matrix that it packs, and more if those come from memory.
 FEWEST_SHARING, CACHED_SHARING, STREAMED_SHARING = 48, 128, 512
 SHORTEST_STRETCH, LONGEST_STRETCH = 1024, 1 << 16
-# Of one row of a block. Reads of shorter pieces waste the time that it takes to find them.
-NARROW_BYTES, WIDE_BYTES = 256, 512
-# The rows that are packed at once for a sum over rows.
-BATCH = 128
+# Of one row of a block. Reads of shorter pieces do not repay the time that it takes to find them.
+NARROW_BYTES, WIDE_BYTES = 256, 1024
+# The packed rows of a tile stay in the first cache, and no sum in a register is longer.
+LONGEST_SUM = 512
+LONGEST_BATCH = 128
+SUMS_BYTES = 4 << 20  # of one task's targets
 
 
 class Cut(NamedTuple):
@@ -45,8 +47,8 @@ class Blocks(NamedTuple):
     stretches: Cut  # of the rows, in order
     depths: Cut
     columns: Cut
-    streams_matrices: bool  # they do not stay in the cache
-    batch: int = BATCH
+    streams_matrices: bool = False  # those that are read do not stay in the cache
+    batch: int = 0  # the rows that are packed at once, for a sum over rows
 
     @property
     def panel(self) -> int:
@@ -69,42 +71,66 @@ def _tile(work: Work, family: Vectors, lanes: int) -> tuple[int, int]:
     return min(((vectors, max(height // parts, 1)) for vectors, height in family.tiles), key=instructions)
 
 
-def _for_rows(work: Work, family: Vectors, panel: int, is_cached: bool) -> tuple[Cut, Cut, Cut]:
-    """A block of a matrix stays in the second cache while rows pass by."""
-    itemsize = work.total.itemsize
-    depths = _evenly(work.depth, family.level2_bytes // 4 // WIDE_BYTES)
-    columns = _evenly(work.width, WIDE_BYTES // itemsize, panel)
-    if work.form == SCORE:
-        length = SHORTEST_STRETCH if not is_cached else 2 * CACHED_SHARING
-        return _evenly(work.rows, max(min(length, work.rows // TASKS), CACHED_SHARING)), depths, columns
+def _tasks(work: Work) -> int:
+    return min(max(work.products // TASK_PRODUCTS, FEWEST_TASKS), ENOUGH_TASKS)
+
+
+def most_targets(work: Work, length: int) -> int:
+    """That so many rows reach, in their order."""
+    return min(length, work.targets, ceil_div(length, work.pooled or 1) + bool(length % (work.pooled or 1)))
+
+
+def _stretch_and_width(work: Work, widest: int, is_cached: bool) -> tuple[int, int]:
+    """Shorter stretches pack the matrices more often, and narrower blocks the rows."""
     sharing = CACHED_SHARING if is_cached else STREAMED_SHARING
-    length = min(max(sharing * work.groups, SHORTEST_STRETCH), LONGEST_STRETCH)
-    if ceil_div(work.rows, length) * columns.count < TASKS:
-        columns = _evenly(work.width, NARROW_BYTES // itemsize, panel)
-        length = min(length, max(work.rows * columns.count // TASKS, FEWEST_SHARING * work.groups))
+    length = min(max(sharing * work.groups, SHORTEST_STRETCH), LONGEST_STRETCH, work.rows)
+    width, shortest = min(widest, work.width), FEWEST_SHARING * work.groups
+    narrowest = NARROW_BYTES // work.total.itemsize
+    if not (is_cached or work.is_transposed):  # then the width is what one read of memory brings
+        narrowest = NARROW_BYTES * (2 if work.rows < shortest else 1) // work.dtype(MATRIX).itemsize
+    while (
+        ceil_div(work.rows, length) * ceil_div(work.width, width) < _tasks(work)
+        or most_targets(work, length) * width * work.total.itemsize > SUMS_BYTES
+    ):
+        if width > narrowest and length <= 2 * width * work.groups:
+            width = max(width // 2, narrowest)
+        elif length >= 2 * shortest:
+            length = ceil_div(length, 2)
+        else:
+            break
     # A task looks at every group, which must not outweigh its rows.
-    length = max(length, work.groups)
-    return _evenly(work.rows, length, work.pooled if 0 < work.pooled <= length else 1), depths, columns
+    return max(length, work.groups), width
 
 
-def _for_matrices(work: Work, panel: int, height: int) -> tuple[Cut, Cut, Cut]:
+def _for_rows(work: Work, family: Vectors, lanes: int, vectors: int, height: int) -> Blocks:
+    """A packed block of a matrix stays in the second cache while rows pass by, and the next one arrives."""
+    itemsize = work.total.itemsize
+    is_cached = work.groups * work.depth * work.width * work.dtype(MATRIX).itemsize <= family.level2_bytes
+    width = WIDE_BYTES // itemsize // (2 if work.is_transposed else 1)
+    if work.form == SCORE:
+        length = max(min(2 * CACHED_SHARING if is_cached else SHORTEST_STRETCH, work.rows // _tasks(work)), height)
+    else:
+        length, width = _stretch_and_width(work, width, is_cached)
+    columns = _evenly(work.width, width, vectors * lanes)
+    depths = _evenly(work.depth, min(family.level2_bytes // 4 // (columns.block * itemsize), LONGEST_SUM), lanes)
+    stretches = _evenly(work.rows, length, work.pooled if 0 < work.pooled <= length else 1)
+    return Blocks(lanes, vectors, height, stretches, depths, columns, streams_matrices=not is_cached)
+
+
+def _for_matrices(work: Work, family: Vectors, lanes: int, vectors: int, height: int) -> Blocks:
     """A block of the result stays in the second cache while rows pass by."""
-    side = 2 * WIDE_BYTES // work.total.itemsize
-    depths, columns = _evenly(work.depth, side, height), _evenly(work.width, side, panel)
-    if depths.count * columns.count < TASKS:
-        depths, columns = (
-            _evenly(work.depth, side // 2 + height, height),
-            _evenly(work.width, side // 2, panel),
-        )
-    # Each stretch may leave two unfinished matrices. Those come to a few words a row, or a few blocks.
-    few = max(TASKS // (depths.count * columns.count), work.rows // (work.depth * work.width), 1)
-    return _evenly(work.rows, max(ceil_div(work.rows, few), SHORTEST_STRETCH)), depths, columns
+    itemsize = work.total.itemsize
+    columns = _evenly(work.width, 2 * WIDE_BYTES // itemsize, vectors * lanes)
+    row_bytes = columns.block * itemsize
+    depths = _evenly(work.depth, min(family.level2_bytes // 2 // row_bytes, WIDE_BYTES // itemsize) + height, height)
+    # Each stretch may leave two unfinished matrices. Those come to a few words a row, or two blocks a task.
+    count = max(_tasks(work) // (depths.count * columns.count), work.rows // (work.depth * work.width), 1)
+    stretches = _evenly(work.rows, max(ceil_div(work.rows, count), SHORTEST_STRETCH))
+    batch = min(family.level2_bytes // 4 // row_bytes, LONGEST_BATCH)
+    return Blocks(lanes, vectors, height, stretches, depths, columns, batch=batch)
 
 
 def blocks_of(work: Work, family: Vectors) -> Blocks:
     lanes = max(family.nbytes // work.total.itemsize, 1)
-    vectors, height = _tile(work, family, lanes)
-    is_cached = work.groups * work.depth * work.width * work.dtype(MATRIX).itemsize <= family.level2_bytes
-    if work.form in (RIGHT, SCORE):
-        return Blocks(lanes, vectors, height, *_for_rows(work, family, vectors * lanes, is_cached), not is_cached)
-    return Blocks(lanes, vectors, height, *_for_matrices(work, vectors * lanes, height), not is_cached)
+    plan = _for_matrices if work.form == MATRIX else _for_rows
+    return plan(work, family, lanes, *_tile(work, family, lanes))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jaxops._backends.llvm.code import I32, Int
 from jaxops._backends.llvm.cpus import LINE_BYTES
+from jaxops._backends.llvm.grouped.blocks import most_targets
 from jaxops._backends.llvm.grouped.frame import UNROLL, Frame
 from jaxops._backends.llvm.grouped.lookahead import Lookahead
 from jaxops._backends.llvm.grouped.panels import Panels
@@ -135,7 +136,7 @@ class _ByGroup:
     def __init__(self, frame: Frame, stretches: Stretches) -> None:
         self.frame, self.code, self.work, self.stretches = frame, frame.code, frame.work, stretches
         length = frame.blocks.stretches.block
-        self.most_slots = min(length, self.work.targets, length // max(self.work.pooled, 1) + 2)
+        self.most_slots = most_targets(self.work, length)
         # A record holds the row of `left`, the slot, and the scale.
         self._record_bytes = 8 + frame.itemsize * self.work.is_scaled
         self._unsorted = frame.reserve(length * self._record_bytes)
