@@ -23,7 +23,8 @@ from jaxops._ops.sparse.spec import Sparse
 Launcher = Callable[..., jax.Array]
 ROW_KERNEL = rows.KERNELS["sparse_einsum"]
 MOST_COUNTED = 2**31 - 2  # rows are numbered and sorted in int32
-FEWEST_PRODUCTS = 1 << 20
+# With fewer, XLA gathers a matrix for each row, which is as quick as a kernel and quicker to compile.
+FEWEST_PRODUCTS = 1 << 17
 
 
 def _layout(problem: Problem[Sparse]) -> Layout | None:
@@ -54,7 +55,7 @@ def _verdict(problem: Problem[Sparse], cpu: Cpu) -> Verdict:
         return ROW_KERNEL.verdict(problem, cpu)
     if not is_tested_platform():
         return UNTESTED
-    if layout.work.products < FEWEST_PRODUCTS:
+    if layout.work.products <= FEWEST_PRODUCTS:
         return Verdict(False, "it is too small to repay a kernel")
     return Verdict(True, "rows that share a matrix are gathered, multiplied and summed in one pass")
 
@@ -80,11 +81,12 @@ def _run(problem: Problem[Sparse], work: Any, launch: Launcher, *operands: Any) 
         return ROW_KERNEL.run(problem, work, launch, *operands)
     layout, spec = _layout(problem), problem.spec
     assert layout is not None
-    arrays = layout.operands(*spec.unpack(operands)[:2])
+    factors, indices, orders = spec.unpack(operands)
+    arrays = layout.operands(factors, indices)
     if not work.pooled:
         keys = arrays["right_row" if work.form == RIGHT else "group"]
-        table = jax.ShapeDtypeStruct((work.targets + 1 + work.rows,), "int32")
-        arrays["table"] = launch(f"sort [{work.rows},{work.targets}]", table, keys)
+        order = None if layout.ordering.needs_sort else layout.ordering.known_order(orders)
+        arrays["table"] = rows.sorted_table(launch, keys, work.targets, order)
 
     def launched(shape: Any, dtype: Any) -> jax.Array:
         chosen = (arrays[name] for name in work.operands)

@@ -108,11 +108,15 @@ def _for_rows(work: Work, family: Vectors, lanes: int, vectors: int, height: int
     is_cached = work.groups * work.depth * work.width * work.dtype(MATRIX).itemsize <= family.level2_bytes
     width = WIDE_BYTES // itemsize // (2 if work.is_transposed else 1)
     if work.form == SCORE:
-        length = max(min(2 * CACHED_SHARING if is_cached else SHORTEST_STRETCH, work.rows // _tasks(work)), height)
+        length = max(
+            min(2 * CACHED_SHARING if is_cached else SHORTEST_STRETCH, work.rows // _tasks(work)), height
+        )
     else:
         length, width = _stretch_and_width(work, width, is_cached)
     columns = _evenly(work.width, width, vectors * lanes)
-    depths = _evenly(work.depth, min(family.level2_bytes // 4 // (columns.block * itemsize), LONGEST_SUM), lanes)
+    depths = _evenly(
+        work.depth, min(family.level2_bytes // 4 // (columns.block * itemsize), LONGEST_SUM), lanes
+    )
     stretches = _evenly(work.rows, length, work.pooled if 0 < work.pooled <= length else 1)
     return Blocks(lanes, vectors, height, stretches, depths, columns, streams_matrices=not is_cached)
 
@@ -122,7 +126,9 @@ def _for_matrices(work: Work, family: Vectors, lanes: int, vectors: int, height:
     itemsize = work.total.itemsize
     columns = _evenly(work.width, 2 * WIDE_BYTES // itemsize, vectors * lanes)
     row_bytes = columns.block * itemsize
-    depths = _evenly(work.depth, min(family.level2_bytes // 2 // row_bytes, WIDE_BYTES // itemsize) + height, height)
+    depths = _evenly(
+        work.depth, min(family.level2_bytes // 2 // row_bytes, WIDE_BYTES // itemsize) + height, height
+    )
     # Each stretch may leave two unfinished matrices. Those come to a few words a row, or two blocks a task.
     count = max(_tasks(work) // (depths.count * columns.count), work.rows // (work.depth * work.width), 1)
     stretches = _evenly(work.rows, max(ceil_div(work.rows, count), SHORTEST_STRETCH))

@@ -1,4 +1,4 @@
-"""See a one-hot contraction as work for the grouped kernels: three plain tensors, and numbers for each row."""
+"""See a one-hot contraction as work for the grouped kernels: three tensors, and numbers for each row."""
 
 import dataclasses
 import functools
@@ -16,6 +16,7 @@ from jaxops._core.labels import Label, Term, distinct, volume
 from jaxops._core.operation import Problem
 from jaxops._ops.index.keys import PADDING
 from jaxops._ops.sparse.grouping import Grouping
+from jaxops._ops.sparse.ordering import Ordering
 from jaxops._ops.sparse.spec import Sparse
 
 
@@ -85,8 +86,13 @@ class Layout:
         return self.form == RIGHT and not set(self._target) & set(self.problem.spec.given)
 
     @functools.cached_property
+    def ordering(self) -> Ordering:
+        rows = distinct(self.grouping.batch, self.grouping.rows)
+        return Ordering(self.problem.spec, self.sizes, self._target, rows)
+
+    @property
     def rows(self) -> Term:
-        return distinct(self._target * self._is_in_order, self.grouping.batch, self.grouping.rows)
+        return self.ordering.entries
 
     @functools.cached_property
     def work(self) -> Work:

@@ -35,8 +35,7 @@ class Frame:
     def number(self, name: str, row: Int, count: int) -> Int:
         """An item of one of the arrays of int32. Any that is not below `count` becomes `count`."""
         item = self.code.load(self.buffers[name] + row * 4, I32)
-        is_inside = self.code.builder.icmp_unsigned("<", item.value, self.code.integer(count).value)
-        return self.code.select(is_inside, item, count)
+        return self.code.select(item.is_within(count), item, count)
 
     def left_of(self, row: Int) -> Int:
         number = self.number("left_row", row, self.work.lefts - 1)
@@ -76,7 +75,7 @@ class Frame:
         return self.code.select(index.compared("<", cut.count - 1), cut.block, cut.last)
 
     def lengths(self, cut: Cut, index: Int) -> Iterator[int]:
-        """Each length that the block may have, while the code that is written runs for that length alone."""
+        """Each length that the block may have, within a branch for it."""
         if cut.last == cut.block:
             yield cut.block
             return

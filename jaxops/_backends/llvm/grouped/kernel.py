@@ -7,7 +7,8 @@ from jaxops._backends.llvm.cpus import Processor
 from jaxops._backends.llvm.grouped.blocks import Blocks, blocks_of
 from jaxops._backends.llvm.grouped.frame import Frame
 from jaxops._backends.llvm.grouped.matrix_sums import sum_into_matrices
-from jaxops._backends.llvm.grouped.row_products import scores, sum_into_targets
+from jaxops._backends.llvm.grouped.row_sums import sum_into_targets
+from jaxops._backends.llvm.grouped.scores import scores
 from jaxops._backends.llvm.grouped.stretches import Stretches
 from jaxops._backends.llvm.grouped.work import MATRIX, RIGHT, SCORE, Work
 from jaxops._backends.llvm.program import Program, Stage

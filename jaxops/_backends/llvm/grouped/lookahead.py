@@ -27,7 +27,9 @@ class Lookahead:
         builder, kind = self.code.builder, ir.VectorType(WORD, len(offsets))
         single = builder.bitcast(start.value, ir.VectorType(WORD, 1))
         starts = builder.shuffle_vector(single, single, ir.VectorType(I32, len(offsets))(None))
-        builder.store(builder.add(starts, kind(offsets)), self.code.pointer(self._lines + position * 8, kind), 8)
+        builder.store(
+            builder.add(starts, kind(offsets)), self.code.pointer(self._lines + position * 8, kind), 8
+        )
 
     def add(self, start: Int, offsets: list[int]) -> None:
         length = self.code.load(self._length)

@@ -68,7 +68,10 @@ class _Block:
             self._pack(first, count, depth_block, column_block)
             self._ahead.spread_over(strips * panels.count_in(column_block) * (count // UNROLL))
             with code.loop(0, strips) as strip, code.loop(0, panels.count_in(column_block)) as panel:
-                left, strides = panels.rows + strip * (height * frame.itemsize), (frame.itemsize, panels.row_bytes)
+                left, strides = (
+                    panels.rows + strip * (height * frame.itemsize),
+                    (frame.itemsize, panels.row_bytes),
+                )
                 for at, vectors in enumerate(panels.tile(left, strides, panel, count, 1, self._ahead)):
                     panels.add(vectors, self._sums + (strip * height + at) * self._row_bytes, panel)
 

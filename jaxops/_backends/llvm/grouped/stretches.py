@@ -66,7 +66,7 @@ class Stretches:
         )
 
     def destinations(self, stretch: Int, target: Int) -> Iterator[tuple[Int, str]]:
-        """Where a stretch's sum for a target may go, and as what. Code that is written runs for that alone."""
+        """Each place that a stretch's sum for a target may go to, and as what, within a branch for it."""
         code, name = self.code, self.work.form
         whole = self.frame.element(name, target * self.elements)
         if not self.can_split:
