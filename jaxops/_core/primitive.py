@@ -11,7 +11,7 @@ import jax
 from jax.interpreters import mlir, xla
 from jax.sharding import NamedSharding
 
-from jaxops._core import producers, sharding
+from jaxops._core import masks, producers, sharding
 from jaxops._core.arrays import types_of
 from jaxops._core.backend import FALLBACK, fallback_lowering, load_backend
 from jaxops._core.consumers import Fate, fate_when_lowered
@@ -91,7 +91,9 @@ def _sharing_devices(context: Any) -> int:
     return context.num_devices
 
 
-def _lower(operation: Operation, ctx: Any, *operands: Any, spec: Spec, options: Options, **_: Any) -> Any:
+def _lower(
+    operation: Operation, ctx: Any, *operands: Any, spec: Spec, options: Options, **params: Any
+) -> Any:
     module, (result,) = ctx.module_context, ctx.avals_out
     mesh = result.sharding.mesh
     platforms = tuple(ctx.platforms or module.platforms)
@@ -100,6 +102,10 @@ def _lower(operation: Operation, ctx: Any, *operands: Any, spec: Spec, options: 
     )
     obstacle = "jax.export cannot hold a kernel call" if module.lowering_parameters.for_export else None
     devices = _sharing_devices(module.axis_context)
+    if operation.skips_masks and devices == 1:
+        product = functools.partial(ctx.primitive.bind, spec=spec, options=options, **params)
+        if results := masks.lower_skipping_masks(ctx, target.platform, product, operands):
+            return results
     surroundings = Surroundings(
         producers.computed_values(module, operands),
         producers.read_only_values(operands),

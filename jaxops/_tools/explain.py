@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.interpreters import partial_eval
 
-from jaxops._core import devices
+from jaxops._core import devices, masks
 from jaxops._core.consumers import Scope
 from jaxops._core.operation import Operation
 from jaxops._core.primitive import OPERATIONS, Decision, Surroundings, decide
@@ -57,17 +57,28 @@ class Site:
     decision: Decision
 
 
-def _equations(scope: Scope) -> Iterator[tuple[Any, Surroundings]]:
+def _operands(scope: Scope, equation: Any, platform: str) -> Iterator[Any]:
+    """As lowering sees them."""
+    for operand in equation.invars:
+        producer = scope.producers.get(id(operand))
+        is_masked = (
+            producer and producer.primitive is masks.mask_p and OPERATIONS[equation.primitive].skips_masks
+        )
+        skips = is_masked and masks.is_skipped(platform, operand.aval, equation.outvars[0].aval)
+        yield producer.invars[0] if producer and skips else operand
+
+
+def _equations(scope: Scope, platform: str) -> Iterator[tuple[Any, Surroundings]]:
     """Each of a jaxops primitive."""
     from jax.extend.core import jaxprs_in_params  # on import it would load Pallas
 
     for equation in scope.jaxpr.eqns:
         if equation.primitive in OPERATIONS:
-            computed = computed_variables(scope.producers, equation.invars)
+            computed = computed_variables(scope.producers, list(_operands(scope, equation, platform)))
             read_only = frozenset(at for at, x in enumerate(equation.invars) if scope.is_argument(x))
             yield equation, Surroundings(computed, read_only, scope.fate(equation.outvars[0]))
         for inner in jaxprs_in_params(equation.params):
-            yield from _equations(Scope(inner, equation, scope))
+            yield from _equations(Scope(inner, equation, scope), platform)
 
 
 def with_static_arguments(
@@ -120,7 +131,7 @@ def target_of(device: Any) -> devices.Target:
 
 
 def sites(jaxpr: Any, inputs: Sequence[Any], target: devices.Target) -> Iterator[Site]:
-    for equation, surroundings in _equations(Scope(jaxpr)):
+    for equation, surroundings in _equations(Scope(jaxpr), target.platform):
         operation, params, result = OPERATIONS[equation.primitive], equation.params, equation.outvars[0].aval
         mesh = result.sharding.mesh  # type: ignore[attr-defined]
         shared_by = math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)

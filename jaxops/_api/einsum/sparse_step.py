@@ -16,6 +16,7 @@ from jaxops._api.operands.one_hot import OneHot
 from jaxops._api.operands.order import ascending
 from jaxops._core.arrays import Labelled, accumulator_dtype, align, cast, drop_broadcast_axes
 from jaxops._core.labels import Label, Term, distinct, fresh_label, volume
+from jaxops._core.masks import masked
 from jaxops._core.options import Options
 from jaxops._core.precision import Precision
 from jaxops._core.primitive import bind
@@ -196,7 +197,7 @@ class Stepper:
             is_reached = shared or not all(selector.hot.entries for selector in family)
             is_met = {*map(id, family)} <= {*map(id, present)}
             if is_reached and not is_met and jnp.issubdtype(array.dtype, jnp.inexact):
-                array = jnp.where(self._is_read(family, shared, value), array, jnp.zeros((), array.dtype))
+                array = masked(array, self._is_read(family, shared, value))
         return Labelled(array, value.term)
 
     def hide_padded_results(

@@ -24,7 +24,7 @@ def _contract_across(spec: Contraction, axes: MeshAxes, run: Callable[..., Any],
     return jax.lax.psum(run(*shards), axes)
 
 
-einsum_p = define_primitive(Operation("einsum", across_shards=_contract_across))
+einsum_p = define_primitive(Operation("einsum", skips_masks=True, across_shards=_contract_across))
 
 
 def contract(spec: Contraction, lhs: Any, rhs: Any, alpha: Any = None, **params: Any) -> jax.Array:
