@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jaxops._api.einsum.parse import Equation, apply_shapes
-from jaxops._api.einsum.plan import plan_steps
+from jaxops._api.einsum.plan import plan_steps, stored_outer_products
 from jaxops._api.einsum.sparse_step import Selector, Stepper, hots_of, selector_of, with_cheaper_copies
 from jaxops._api.einsum.unary import keep_only, spread_to
 from jaxops._api.operands.one_hot import OneHot
@@ -35,7 +35,7 @@ from jaxops._core.sharding import (
     restricted_sharding,
 )
 from jaxops._ops.dense.primitive import einsum_p
-from jaxops._ops.dense.spec import Contraction
+from jaxops._ops.dense.spec import Contraction, StoredProduct
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,7 +147,9 @@ def _contract_all(
         values = with_cheaper_copies(values, distinct(output), sizes)
     hots, count = hots_of(values), len(values)
     selectors = {at: values[at] for at in hots}
-    steps = plan_steps([value.term for value in values], hots, distinct(output), sizes, request.optimize)
+    terms = [value.term for value in values]
+    steps = plan_steps(terms, hots, distinct(output), sizes, request.optimize)
+    stored = set() if hots else stored_outer_products(steps, terms, sizes)
     stepper, waiting = Stepper(sizes, request.precision, request.options), selectors
     for step in steps:
         dtype, is_last = dtypes[step is steps[-1]], step is steps[-1]
@@ -165,7 +167,8 @@ def _contract_all(
         if present or (hots and (dtype.itemsize == 1 or not jnp.issubdtype(dtype, jnp.inexact))):
             result = stepper.contract(inputs, step.output, dtype, placed)
         else:
-            spec = Contraction(inputs[0].term, inputs[1].term, step.output, dtype, request.precision)
+            kind = StoredProduct if step in stored else Contraction
+            spec = kind(inputs[0].term, inputs[1].term, step.output, dtype, request.precision)
             operands = [value.array for value in inputs]
             if epilogue and is_last:
                 spec, operands = epilogue.added_to(spec), [*operands, *epilogue.operands()]

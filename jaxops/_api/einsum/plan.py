@@ -76,6 +76,26 @@ def _find_path(
     )[0]
 
 
+def stored_outer_products(steps: Sequence[Step], terms: Sequence[Term], sizes: dict[str, Any]) -> set[Step]:
+    """Those that lead to a matmul, which reads its operands from memory, directly or through one another.
+
+    Each is at least twice as large as its operands, so storing them all costs less than the last one again.
+    """
+    known, values = _known(sizes), [*terms, *(step.output for step in steps)]
+    found, read = set(), set[int]()
+    for number, step in reversed(list(enumerate(steps, len(terms)))):
+        lhs, *others, result = (
+            {x for x in values[at] if known[x] > 1} for at in (*step.inputs, number)
+        )
+        if len(others) == 1 and lhs - (rhs := others[0]) and rhs - lhs:
+            if (lhs & rhs) - result:
+                read.update(step.inputs)
+            elif number in read:
+                read.update(step.inputs)
+                found.add(step)
+    return found
+
+
 def plan_steps(
     terms: Sequence[Term], hots: Mapping[int, Hot], output: Term, sizes: dict[str, Any], optimize: Any
 ) -> list[Step]:

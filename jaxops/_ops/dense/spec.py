@@ -52,3 +52,10 @@ class Contraction:
         scale = "alpha * " if self.scaled else ""
         offset = "" if self.addend is None else f" + beta * addend[{show(self.addend)}]"
         return f"{scale}{show_equation((self.lhs, self.rhs), self.output)}{offset}"
+
+
+class StoredProduct(Contraction):
+    """An outer product that must be written to memory, so that XLA gains nothing by fusing it.
+
+    It adds no field, so what `autotune` measured of the plain contraction holds for it too.
+    """

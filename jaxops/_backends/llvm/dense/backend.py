@@ -14,7 +14,7 @@ from jaxops._backends.llvm.toolchain import UNTESTED, is_tested_platform, proces
 from jaxops._core.backend import Kernel, Verdict, tilings_unless
 from jaxops._core.devices import Cpu
 from jaxops._core.operation import Problem
-from jaxops._ops.dense.spec import Contraction
+from jaxops._ops.dense.spec import Contraction, StoredProduct
 from jaxops._ops.dense.unary import Unary
 
 DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
@@ -52,7 +52,7 @@ def _tilings(problem: Problem[Contraction | Unary], cpu: Cpu) -> list[Tiles]:
 def _verdict(problem: Problem[Contraction | Unary], cpu: Cpu) -> Verdict:
     if not is_tested_platform():
         return UNTESTED
-    return verdict(work_of(problem), processor(), problem.computed)
+    return verdict(work_of(problem), processor(), problem.computed, isinstance(problem.spec, StoredProduct))
 
 
 def run(

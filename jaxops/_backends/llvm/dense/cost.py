@@ -23,7 +23,7 @@ def _term_cycles(rows: int, columns: int, parts: int, latency: float) -> float:
 
 
 @functools.lru_cache(4096)
-def _register_tile(vectors: Vectors, rows: int, columns: int, parts: int) -> tuple[int, int]:
+def register_tile(vectors: Vectors, rows: int, columns: int, parts: int) -> tuple[int, int]:
     def balanced(length: int, most: int) -> int:
         return ceil_div(length, ceil_div(length, most))
 
@@ -45,7 +45,7 @@ class Estimate:
     def __init__(self, blocks: Blocks, order: str, weights: Weights, splits: int | None = None) -> None:
         self.blocks, self.work, self.weights = blocks, blocks.work, weights
         work, lengths, parts = blocks.work, blocks.lengths, 1 + (blocks.work.arithmetic.kind == "c")
-        rows, columns = self.tile = _register_tile(blocks.vectors, lengths["M"], lengths["N"], parts)
+        rows, columns = self.tile = register_tile(blocks.vectors, lengths["M"], lengths["N"], parts)
         self.counts = {group: ceil_div(lengths[group], items) for group, items in zip("BMN", (1, *self.tile))}
         self.loops = [group for group in reversed(order) if self.counts[group] > 1]  # innermost first
         self.tiles, self.size = math.prod(self.counts.values()), work.arithmetic.itemsize

@@ -1,11 +1,12 @@
 """Search for the lanes and the blocks of a contraction."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator
 
 from jaxops._backends.llvm.cpus import Vectors
-from jaxops._backends.llvm.dense.cost import complete
+from jaxops._backends.llvm.dense.cost import complete, register_tile
 from jaxops._backends.llvm.dense.tiles import Blocks, Tiles
 from jaxops._backends.llvm.dense.work import HOLDERS, OUT, Work
 from jaxops._core.arrays import ceil_div
@@ -19,6 +20,8 @@ SEEDED_RUN_BYTES = 256
 ORDERS = ("BMN", "BNM", "MNB", "NMB")
 # How many of the best plans to improve, and by how many changes at most.
 SEARCH = ((6, 2), (3, 16))
+# Where the rows, the columns and the sum are all this long, the best few lanes are tried as a matmul too.
+MATMUL_EXTENT, PANELLED_PLANS = 32, 4
 SLIGHT_GAIN, NO_GAIN = 0.96, 0.998
 
 
@@ -40,6 +43,14 @@ def _next_extent(size: int, extent: int, unit: int) -> int:
     low, high = math.ceil(1.5 * extent), min(3 * extent, size)
     stride = unit * max(1, extent // unit // 256 * TILE_MULTIPLE)
     return min([*range(ceil_div(low, stride) * stride, high + 1, stride), high], key=waste)
+
+
+def _even_extent(size: int, most: int, unit: int) -> int:
+    """The multiple of `unit`, from half of `most` to a little over, that covers `size` with least overlap."""
+    if size <= 1.25 * most:
+        return size
+    candidates = range(max(most // unit, 1) * unit, most // 2, -unit)
+    return min(size, min(candidates, key=lambda extent: ceil_div(size, extent) * (extent + unit / 4), default=1))
 
 
 def _unit(blocks: Blocks, at: int) -> int:
@@ -134,6 +145,29 @@ def _seeded(blocks: Blocks) -> Tiles:
     return complete(blocks)
 
 
+def _panels(start: Blocks) -> Iterator[Blocks]:
+    """A matmul's classic blocks, which doubling seldom reaches: whole tiles, and a sum as long as fits.
+
+    One tile's rows, or its columns, stay in the first cache while the other operand passes from the second.
+    """
+    work, vectors, size = start.work, start.vectors, start.work.arithmetic.itemsize
+    rows, columns = register_tile(vectors, LONGEST_LIST, LONGEST_LIST, 1 + (work.arithmetic.kind == "c"))
+    rows *= start.width
+    depth = min(work.extents["K"], vectors.level1_bytes // (rows * size))
+    passing = vectors.level2_bytes // (depth * size)
+    for lengths in ((rows, passing), (passing // 4, 3 * columns), (4 * rows, passing)):
+        extents = list(start.extents)
+        for group, most, unit in zip("MNK", (*lengths, depth), (rows, columns, 1)):
+            inner = 1
+            for at in dict.fromkeys([*start.lanes * (group == "M"), *work.list_order[group]]):
+                if at not in start.lanes[:-1]:
+                    even = _even_extent(work.axes[at].size, most // inner, unit // math.gcd(unit, inner))
+                    extents[at] = max(even, extents[at])
+                inner *= extents[at]
+        if _fits(blocks := dataclasses.replace(start, extents=tuple(extents))):
+            yield blocks
+
+
 def _reordered(tiles: Tiles) -> Iterator[Tiles]:
     orders = ORDERS if tiles.blocks.lengths["B"] > 1 else ORDERS[:2]
     return (complete(tiles.blocks, order) for order in orders if order != tiles.order)
@@ -163,4 +197,9 @@ def tilings(work: Work, vectors: Vectors) -> list[Tiles]:
     for count, rounds in SEARCH:
         plans[:count] = [_improved(tiles, rounds) for tiles in plans[:count]]
         plans.sort(key=_cycles)
-    return plans
+    if min(work.extents[group] for group in "MNK") >= MATMUL_EXTENT:
+        lanes = {(x.blocks.swapped, x.blocks.lanes) for x in plans[:PANELLED_PLANS]}
+        chosen = (x for x in starts if x.lane_group == "M" and (x.swapped, x.lanes) in lanes)
+        panels = sorted((complete(blocks) for start in chosen for blocks in _panels(start)), key=_cycles)
+        plans += dict.fromkeys(x for tiles in panels[:2] if (x := _improved(tiles, 4)) not in plans)
+    return sorted(plans, key=_cycles)

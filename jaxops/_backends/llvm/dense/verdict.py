@@ -39,11 +39,14 @@ def _elementwise_verdict(work: Work) -> Verdict:
     return Verdict(False, "XLA fuses elementwise work and plain sums with their neighbours")
 
 
-def verdict(work: Work, processor: Processor, computed: frozenset[int]) -> Verdict:
-    """`computed` holds the operands that XLA could make on the fly."""
+def verdict(work: Work, processor: Processor, computed: frozenset[int], is_stored: bool) -> Verdict:
+    """`computed` holds the operands that XLA could make on the fly. `is_stored` is known of the result."""
     extents, nbytes = work.extents, sum(work.nbytes)
     if work.rough_cycles < LEAST_CYCLES:
         return Verdict(False, "it is too small to repay a kernel's compilation")
+    computes_much = any(4 * work.nbytes[x] >= nbytes for x in computed.intersection(work.operands))
+    if is_stored and not computes_much:
+        return Verdict(True, "a later step needs this product in memory, so XLA could not fuse it away")
     if not work.dtypes[RHS] or extents["K"] == 1 or extents["M"] == extents["N"] == 1:
         return _elementwise_verdict(work)
     has_instructions = bool({"amx-bf16", "avx512bf16"} & processor.features)
@@ -53,7 +56,7 @@ def verdict(work: Work, processor: Processor, computed: frozenset[int]) -> Verdi
         return Verdict(True, "XLA would make transposed copies")
     if work.arithmetic.kind != "c" and min(extents[group] for group in "MNK") >= LARGE_EXTENT:
         return Verdict(False, "it is a plain, large matmul, which XLA does as well")
-    if any(4 * work.nbytes[operand] >= nbytes for operand in computed.intersection(work.operands)):
+    if computes_much:
         return Verdict(False, "it is a plain matmul, into which XLA may fold what computes a large operand")
     is_native = work.dtypes[LHS] == work.dtypes[RHS] in ("float32", "float64")
     if is_native and extents["B"] == 1 and 1 in (extents["M"], extents["N"]):
