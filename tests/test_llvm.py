@@ -17,6 +17,11 @@ import jaxops
 from jaxops._backends.llvm import launch, structs
 from jaxops._backends.llvm.dense import backend as dense
 from jaxops._backends.llvm.toolchain import is_tested_platform
+from jaxops._core.arrays import types_of
+from jaxops._core.operation import Problem
+from jaxops._core.tuning_cache import key_of
+from jaxops._ops.dense.spec import Contraction, StoredProduct
+from jaxops._tools.explain import target_of
 from tests.backends import abstract, assert_close, has_gpu, normal, operands_of, shapes_of, widened
 
 pytestmark = pytest.mark.skipif(has_gpu(0) or not is_tested_platform(), reason="needs x86-64 Linux alone")
@@ -79,6 +84,29 @@ def test_auto_leaves_xla_a_transpose_that_it_can_fold():
     assert only_step(jaxops.matmul, x, w).backend == "llvm"
     assert only_step(lambda x, w: jaxops.matmul(2 * x, w), x, w).backend == "llvm"
     assert only_step(lambda x, w: jaxops.matmul(x, w.T), x, w).backend == "xla"
+
+
+def test_outer_products_take_a_kernel_only_on_their_way_to_a_matmul(rng):
+    sizes = {"a": 2, "b": 3, "c": 256, "d": 512, "e": 4}
+
+    def products_backends(equation, operands):
+        fn = jax.jit(lambda *operands: jaxops.einsum(equation, *operands, optimize=False))
+        assert_close(fn(*operands), np.einsum(equation, *map(widened, operands), optimize=True))
+        return [step.backend for step in jaxops.explain(fn, *operands).operations[:-1]]
+
+    for equation, expected in {
+        "c,d,a,b,ace->bde": ["llvm"] * 3,
+        "c,d,a,b->abcd": ["xla"] * 2,
+        "c,d,a,acd->a": ["xla"] * 2,  # no matmul: XLA can fuse such a sum
+    }.items():
+        assert products_backends(equation, operands_of(rng, equation, sizes)) == expected
+
+
+def test_a_stored_product_has_the_tuning_key_of_a_plain_one():
+    fields = (("i",), ("j",), ("i", "j"), np.dtype("float32"), ())
+    operands = types_of([abstract((4,)), abstract((5,))])
+    plain, stored = (Problem(kind(*fields), operands, False, "cpu") for kind in (Contraction, StoredProduct))
+    assert key_of("einsum", plain, target_of(None).device) == key_of("einsum", stored, target_of(None).device)
 
 
 def test_a_plain_product_that_is_left_to_xla_does_not_copy_the_matrix():
@@ -149,6 +177,38 @@ def test_derivatives_and_batches_of_one_operand(rng, equation):
     with jaxops.options(backend="llvm"):
         assert {step.backend for step in jaxops.explain(derivatives(jaxops.einsum), x).operations} == {"llvm"}
         assert_close(derivatives(jaxops.einsum)(x), derivatives(jnp.einsum)(x))
+
+
+def test_the_checkpoint_policy_keeps_a_kernel_from_running_again(rng):
+    def gradient(einsum, policy):
+        layer = jax.checkpoint(lambda x, y: jnp.sin(einsum(EQUATION, x, y)), policy=policy)
+        return jax.jit(jax.value_and_grad(lambda x, y: layer(x, y).sum(), (0, 1)))
+
+    operands = [x / 4 for x in operands_of(rng, EQUATION, SIZES)]
+    # The value and two gradients, and the value again unless it was saved.
+    for policy, calls in ((jaxops.dots_saveable, 3), (jax.checkpoint_policies.nothing_saveable, 4)):
+        assert gradient(jaxops.einsum, policy).lower(*operands).as_text().count(f"@{launch.TARGET}") == calls
+    found = gradient(jaxops.einsum, jaxops.dots_saveable)(*operands)
+    assert_close(found[1], gradient(jnp.einsum, None)(*operands)[1])
+
+
+def test_a_sum_over_an_explicit_mesh_and_its_gradient(rng):
+    x, y = operands_of(rng, EQUATION, SIZES)
+    mesh = jax.make_mesh((4, 2), ("a", "d"))
+
+    def value_and_gradients(einsum, **placement):
+        def fn(x, y):
+            value, pull_back = jax.vjp(lambda x, y: einsum(EQUATION, x, y, **placement), x, y)
+            return value, pull_back(value)
+
+        return jax.jit(fn)
+
+    expected = value_and_gradients(jnp.einsum)(x, y)
+    with jax.set_mesh(mesh), jaxops.options(backend="llvm"):
+        placed = jax.device_put((x, y), (P("a", None, "d"), P("d")))
+        ours = value_and_gradients(jaxops.einsum, out_sharding=P(None, None, "a")).lower(*placed).compile()
+        assert ours.as_text().count(f'"{launch.TARGET}"') == 3 and "all-gather" not in ours.as_text()
+        assert_close(ours(*placed), expected)
 
 
 def test_a_complex_epilogue_is_fused(rng):

@@ -14,7 +14,7 @@ from jaxops._backends.llvm.compiler import host
 from jaxops._backends.llvm.cpus import AVX2, AVX512, BITS128, Processor
 from jaxops._backends.llvm.dense.cost import complete
 from jaxops._backends.llvm.dense.kernel import generate
-from jaxops._backends.llvm.dense.tiling import tilings
+from jaxops._backends.llvm.dense.tiling import _panels, _smallest_blocks, tilings
 from jaxops._backends.llvm.dense.work import OUT, Work, strided_axes
 from jaxops._core.arrays import ceil_div
 from tests.guarded import run_guarded
@@ -90,20 +90,20 @@ def small_integers(random, shape, dtype):
     return np.asarray(real + 1j * imaginary if dtype in COMPLEX else real).astype(jnp.dtype(dtype))
 
 
-def check_random_kernel(random, vectors):
-    processor, (terms, sizes) = processor_for(vectors), random_terms(random)
+def check_kernel(random, vectors, terms, sizes, choose_tiles):
+    processor = processor_for(vectors)
     dtypes = tuple(
         None if term is None else name for term, name in zip(terms, random_dtypes(random, processor))
     )
     work = Work(strided_axes([term or "" for term in terms], sizes), dtypes, random.random() < 0.3)
-    tiles = random_tiles(random, work, vectors)
+    tiles = choose_tiles(random, work, vectors)
 
     def array(tensor):
         return small_integers(random, [sizes[label] for label in terms[tensor]], dtypes[tensor])
 
     operands = [array(tensor) for tensor in work.operands]
     equation = f"{','.join(terms[: len(operands)])}->{terms[OUT]}"
-    expected = np.einsum(equation, *(x.astype(np.complex128) for x in operands))
+    expected = np.einsum(equation, *(x.astype(np.complex128) for x in operands), optimize=True)
     if work.scaled:
         operands.append(small_integers(random, (), work.scale_dtype.name))
         expected = expected * operands[-1]
@@ -124,4 +124,26 @@ def check_random_kernel(random, vectors):
 def test_random_layouts_and_plans(vectors, seed):
     random = np.random.default_rng([seed, vectors.nbytes])
     for _ in range(30):
-        check_random_kernel(random, vectors)
+        check_kernel(random, vectors, *random_terms(random), random_tiles)
+
+
+@pytest.mark.parametrize("vectors", [AVX512, AVX2, BITS128], ids=lambda vectors: vectors.name)
+def test_the_blocks_of_a_matmul(vectors):
+    def panel_tiles(random, work, vectors):
+        starts = [x for x in _smallest_blocks(work, False, vectors) if x.lane_group == "M"]
+        panels = [blocks for start in starts for blocks in _panels(start)]
+        return complete(panels[random.integers(len(panels))])
+
+    random = np.random.default_rng(vectors.nbytes)
+    for _ in range(3):
+        sizes = {x: int(random.integers(2, 6) if x in "ace" else random.integers(16, 50)) for x in "abcdef"}
+        terms = ["".join(random.permutation(list(term))) for term in ("abef", "cdef", "abcd")]
+        check_kernel(random, vectors, (*terms, None), sizes, panel_tiles)
+
+
+def test_a_matmul_of_awkward_extents_wastes_little_on_overlapping_tiles():
+    axes = strided_axes(["kp", "nk", "pn", ""], {"k": 146, "p": 292, "n": 730})
+    work = Work(axes, ("float64", "float64", "float64", None))
+    tiles = tilings(work, AVX2)[0]
+    blocks, sums = tiles.blocks, math.prod([*tiles.tile, *tiles.tile_counts.values()])
+    assert math.prod(blocks.counts) * sums * blocks.width * blocks.lengths["K"] < 1.04 * work.products

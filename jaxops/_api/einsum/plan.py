@@ -84,9 +84,7 @@ def stored_outer_products(steps: Sequence[Step], terms: Sequence[Term], sizes: d
     known, values = _known(sizes), [*terms, *(step.output for step in steps)]
     found, read = set(), set[int]()
     for number, step in reversed(list(enumerate(steps, len(terms)))):
-        lhs, *others, result = (
-            {x for x in values[at] if known[x] > 1} for at in (*step.inputs, number)
-        )
+        lhs, *others, result = ({x for x in values[at] if known[x] > 1} for at in (*step.inputs, number))
         if len(others) == 1 and lhs - (rhs := others[0]) and rhs - lhs:
             if (lhs & rhs) - result:
                 read.update(step.inputs)

@@ -94,7 +94,9 @@ class Estimate:
         lanes = blocks.lanes if blocks.is_vector(operand) else work.list_order["N"]
         width = blocks.width if blocks.is_vector(operand) else self.tile[RHS]
         piece = piece_length(work, operand, blocks.extents, lanes, width)
-        beside = neighbours(work, operand, blocks.extents, set(range(len(work.axes))).difference(lanes), piece)
+        beside = neighbours(
+            work, operand, blocks.extents, set(range(len(work.axes))).difference(lanes), piece
+        )
         together = transposable(width // piece, piece * self.size, beside)
         extras = (width / piece / together - 1) * weights.moved_piece + together // 2 * weights.shuffle
         nbytes = blocks.packed_bytes(operand)

@@ -50,7 +50,9 @@ def _even_extent(size: int, most: int, unit: int) -> int:
     if size <= 1.25 * most:
         return size
     candidates = range(max(most // unit, 1) * unit, most // 2, -unit)
-    return min(size, min(candidates, key=lambda extent: ceil_div(size, extent) * (extent + unit / 4), default=1))
+    return min(
+        size, min(candidates, key=lambda extent: ceil_div(size, extent) * (extent + unit / 4), default=1)
+    )
 
 
 def _unit(blocks: Blocks, at: int) -> int:
