@@ -1,6 +1,7 @@
 """The CPU backend within JAX: when it is taken, its threads, and programs that outlive their process."""
 
 import concurrent.futures
+import gc
 import os
 import pathlib
 import subprocess
@@ -67,6 +68,8 @@ def only_step(fn, *args):
         ("ni,nj->ij", {"n": 10**5, "i": 8, "j": 8}, "float32", "llvm", "these extents"),
         ("ik,kj->ij", dict.fromkeys("ijk", 2048), "float32", "xla", "plain, large matmul"),
         ("ij,j->i", dict.fromkeys("ij", 2048), "float32", "xla", "with a vector"),
+        ("abc,ab->c", {"a": 5, "b": 4000, "c": 80}, "float32", "llvm", "tall matrix"),
+        ("i,ij->j", {"i": 8, "j": 10**6}, "float32", "xla", "with a vector"),
         ("i,j->ij", dict.fromkeys("ij", 2048), "float32", "xla", "fuses"),
         ("ij,ij->i", dict.fromkeys("ij", 2048), "float32", "xla", "fuses"),
         ("ij->j", dict.fromkeys("ij", 2048), "float32", "xla", "fuses"),
@@ -239,6 +242,17 @@ def test_each_distinct_step_is_compiled_once(monkeypatch):
                 x
             )
     assert 1 <= len(programs) <= 2  # a step may take its operands in either order
+
+
+@pytest.mark.parametrize("is_enabled", [False, True])
+def test_compiling_leaves_the_garbage_collector_as_it_was(is_enabled):
+    (gc.enable if is_enabled else gc.disable)()
+    try:
+        with jaxops.options(backend="llvm"):
+            jax.jit(jaxops.matmul).lower(abstract((7, 19 + is_enabled)), abstract((19 + is_enabled, 5)))
+        assert gc.isenabled() == is_enabled
+    finally:
+        gc.enable()
 
 
 def test_a_result_past_2_to_the_31_elements():

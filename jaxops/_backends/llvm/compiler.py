@@ -1,8 +1,10 @@
 """Turn a module of LLVM IR into machine code in this process."""
 
+import contextlib
 import functools
+import gc
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -32,6 +34,23 @@ def _machine(processor: Processor, effort: int) -> Any:
     return target.create_target_machine(processor.model, features, effort, jit=True)
 
 
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A module is thousands of objects that soon die together.
+
+    If collections ran meanwhile, they would count as old, and bring on a walk of the whole heap, which takes
+    longer than the compilation.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@collector_paused()
 def compile_module(
     module: ir.Module, names: Sequence[str], processor: Processor, effort: int = 2
 ) -> list[int]:

@@ -60,5 +60,8 @@ def verdict(work: Work, processor: Processor, computed: frozenset[int], is_store
         return Verdict(False, "it is a plain matmul, into which XLA may fold what computes a large operand")
     is_native = work.dtypes[LHS] == work.dtypes[RHS] in ("float32", "float64")
     if is_native and extents["B"] == 1 and 1 in (extents["M"], extents["N"]):
+        innermost, _ = work.axes_of[LHS if extents["N"] == 1 else RHS][0]
+        if work.axes[innermost].group != "K" and extents["K"] >= extents["M"] * extents["N"]:
+            return Verdict(True, "XLA is slow to sum the rows of a tall matrix, and may transpose it first")
         return Verdict(False, "it is a plain product with a vector, which XLA does as well")
     return Verdict(True, "a kernel made for these extents is faster than XLA's general matmul")
