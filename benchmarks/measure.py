@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -21,6 +22,8 @@ GPU_ROUNDS, GPU_BATCH_SECONDS = 5, 0.008
 # Calls rotate among copies of small inputs, so that they are read from memory and not from a cache.
 ROTATED_BYTES = 256 << 20
 MOST_COPIES = 24
+# On a CPU, a baseline whose checked call takes longer than this is not run again.
+LONG_SECONDS = 0.5
 
 
 def lowered(case: Case, way: Implementation) -> jax.stages.Lowered:
@@ -36,6 +39,7 @@ class Measurement:
     def __init__(self, case: Case, interpret: bool = False) -> None:
         self.case, self.row = case, new_row(case)
         self.row |= {"ms": {}, "spread": {}, "error": {}, "temporary_bytes": {}, "interpreted": interpret}
+        self.row["compile_s"] = {}
         with recording_failure(self.row, "jaxops"):
             self.row |= backend_fields(case, interpret=interpret)
         backends = self.row["accepted"] if on_gpu() or interpret else []
@@ -50,7 +54,9 @@ class Measurement:
         for name, way in {"jaxops": case.jaxops, **case.baselines, **named}.items():
             with recording_failure(self.row, name):
                 if way.library == "jax":
+                    start = time.perf_counter()
                     self._lowered[name] = lowered(case, way)
+                    self.row["compile_s"][name] = time.perf_counter() - start
                 if library := load_library(way.library):
                     self._ready[name] = way, library
         with recording_failure(self.row, "case"):
@@ -61,7 +67,9 @@ class Measurement:
             name, program = self._lowered.popitem()
             way, _ = self._ready[name]
             with recording_failure(self.row, name):
+                start = time.perf_counter() - self.row["compile_s"][name]
                 self._compiled[name] = compiled = program.compile(dict(way.compiler_options))
+                self.row["compile_s"][name] = significant(time.perf_counter() - start)
                 if memory := compiled.memory_analysis():
                     self.row["temporary_bytes"][name] = memory.temp_size_in_bytes
 
@@ -77,10 +85,14 @@ class Measurement:
         def contender(name: str, way: Implementation, library: Library) -> Timed:
             run = self._compiled.get(name, way.run)
             rotation = itertools.cycle([way.prepare(*copy) for copy in copies(library)])
-            result = run(*next(rotation))
-            library.wait(result)
+            library.wait(first := next(rotation))
+            start = time.perf_counter()
+            library.wait(result := run(*first))
+            seconds = time.perf_counter() - start
             error = self._checker.error(jax.tree.map(library.to_jax, result), expected)
             self.row["error"][name] = significant(error)
+            if seconds > LONG_SECONDS and name != "jaxops" and not on_gpu():
+                self.row["ms"][name], self.row["spread"][name] = significant(1e3 * seconds), 0
             return Timed(lambda: run(*next(rotation)), library.wait)
 
         contenders = {}
@@ -88,7 +100,7 @@ class Measurement:
             if name not in self.row["failed"]:
                 with recording_failure(self.row, name):
                     contenders[name] = contender(name, way, library)
-        return contenders
+        return {name: timed for name, timed in contenders.items() if name not in self.row["ms"]}
 
     def run(self, ceilings: Ceilings, rounds: int | None = None) -> Row:
         """What fails or gives a wrong result is listed under `failed`, and has no time."""
@@ -102,6 +114,6 @@ class Measurement:
                 row["ms"][name], row["spread"][name] = significant(timing.median_ms), round(timing.spread, 3)
         if timed := [name for name in self.case.plain_jax if name in row["ms"]]:
             row["best_jax"] = best = min(timed, key=row["ms"].get)
-            for field in ("ms", "spread", "error", "temporary_bytes"):
+            for field in ("ms", "spread", "error", "temporary_bytes", "compile_s"):
                 row[field]["jax"] = row[field].get(best)
         return row

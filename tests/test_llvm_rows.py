@@ -1,6 +1,8 @@
 """The CPU's row kernels between guard pages, on hostile indices, in short tasks that run in any order."""
 
+import dataclasses
 import functools
+import itertools
 import json
 
 import jax
@@ -11,7 +13,7 @@ import pytest
 import jaxops
 from jaxops._backends.llvm.cpus import FAMILIES
 from jaxops._backends.llvm.rows import kernel, sort
-from jaxops._backends.llvm.rows.backend import KERNELS
+from jaxops._backends.llvm.rows.backend import KERNELS, sorted_table
 from jaxops._backends.llvm.rows.work import Work
 from jaxops._core.devices import Cpu
 from jaxops._tools.explain import sites, target_of, trace
@@ -23,7 +25,7 @@ from tests.test_llvm_kernels import processor_for
 from tests.test_segments import oracle, segment
 
 each_width = pytest.mark.parametrize("vectors", FAMILIES, ids=lambda vectors: vectors.name)
-WIDTHS = dict(zip(FAMILIES, (147, 77, 3)))
+WIDTHS = dict(zip(FAMILIES, (291, 77, 3)))
 
 
 @pytest.fixture(autouse=True)
@@ -31,8 +33,7 @@ def llvm():
     return Backend.or_skip("llvm")
 
 
-def guarded_primitive(fn, arguments, operands, vectors, random):
-    """The one primitive of `fn`, straight on `operands`: nothing has checked or clipped the indices."""
+def guarded_launcher(vectors, random):
     processor = processor_for(vectors)
 
     def launch(description, result, *operands, in_place=False):
@@ -40,17 +41,26 @@ def guarded_primitive(fn, arguments, operands, vectors, random):
         if name == "sort":
             program = sort.generate(sort.Sort(*json.loads(text), block=37, narrowest=4))
         else:
-            program = kernel.generate(Work.parse(text), processor, length=7)
+            program = kernel.generate(Work.parse(text), processor, length=11)
         start = operands[-1] if in_place else None
         before, after = run_guarded(program, processor, result, operands, random, start)
         assert before.tobytes() == after.tobytes()
         return jnp.array(after)
 
+    return launch
+
+
+def guarded_primitive(fn, arguments, operands, vectors, random, copies=0, **changes):
+    """The last primitive of `fn`, straight on `operands`: nothing has checked or clipped the indices."""
     with jaxops.options(backend="llvm"):
-        (site,) = sites(*trace(fn, arguments), target_of("cpu"))
-    problem, row_kernel = site.decision.problem, KERNELS[site.operation.name]
-    plans = row_kernel.tilings(problem, Cpu("any"))
-    return row_kernel.run(problem, plans[0], launch, *map(jnp.asarray, operands))
+        *_, site = sites(*trace(fn, arguments), target_of("cpu"))
+    problem, row_kernel = dataclasses.replace(site.decision.problem, **changes), KERNELS[site.operation.name]
+    (work,) = (work for work in row_kernel.tilings(problem, Cpu("any")) if not work.copies)
+    if copies and work.targets is not None:
+        work = work._replace(
+            copies=copies, sums_in_float64=work.total == "float32" and work.reduction != "max"
+        )
+    return row_kernel.run(problem, work, guarded_launcher(vectors, random), *map(jnp.asarray, operands))
 
 
 def hostile(random, count, size, dtype="int32"):
@@ -91,36 +101,115 @@ def test_a_gather_reads_nothing_outside(x64, rng, vectors, index_dtype, axis):
 
 @each_width
 @pytest.mark.parametrize(
-    ("reduction", "dtype", "index_dtype"),
-    [("add", "bfloat16", "int64"), ("update", "int8", "int32"), ("max", "float64", "int32")],
+    ("reduction", "dtype", "index_dtype", "copies", "in_place"),
+    [
+        ("add", "bfloat16", "int64", 0, True),
+        ("add", "float32", "int32", 3, False),
+        ("update", "int8", "int32", 0, False),
+        ("update", "complex128", "int32", 0, True),
+        ("max", "float64", "int32", 2, True),
+    ],
 )
-def test_a_scatter_writes_nothing_outside(x64, rng, vectors, reduction, dtype, index_dtype):
-    x, updates = (normal(rng, (rows, WIDTHS[vectors]), dtype) for rows in (23, 90))
-    ids = hostile(rng, 90, 23, index_dtype)
+def test_a_scatter_writes_nothing_outside(x64, rng, vectors, reduction, dtype, index_dtype, copies, in_place):
+    x, updates = (normal(rng, (rows, WIDTHS[vectors]), dtype) for rows in (43, 90))
+    ids = hostile(rng, 90, 43, index_dtype)
     scatter = functools.partial(jaxops.scatter, reduction=reduction, **FALSE_PROMISES)
-    found = guarded_primitive(scatter, (x, ids, updates), (x, updates, ids), vectors, rng)
+    read_only = frozenset([] if in_place else [0])
+    found = guarded_primitive(
+        scatter, (x, ids, updates), (x, updates, ids), vectors, rng, copies, read_only=read_only
+    )
     assert_close(found, write_at(x, take_positions(x, ids, wrap=False), updates, reduction))
 
 
+@pytest.mark.parametrize("copies", [0, 2])
+def test_a_kernel_wraps_negative_indices_once(rng, copies):
+    x, updates, ids = (
+        normal(rng, (43, 2)),
+        normal(rng, (90, 2)),
+        hostile(rng, 90, 43) - rng.choice([0, 43, 86], 90),
+    )
+    ids, positions = ids.astype("int32"), take_positions(x, ids.astype("int32"))
+    add, run = (
+        functools.partial(jaxops.scatter, reduction="add"),
+        functools.partial(guarded_primitive, vectors=FAMILIES[1], random=rng),
+    )
+    found = run(add, (x, ids, updates), (x, updates, ids), copies=copies, wraps=(0, 0, 43))
+    assert_close(found, write_at(x, positions, updates, "add"))
+    found = run(functools.partial(jaxops.gather, fill_value=0), (x, ids), (x, ids), wraps=(0, 43))
+    assert_close(found, read_at(x, positions, 0))
+
+
 @each_width
-@pytest.mark.parametrize("name", ["sum", "argmax"])
-def test_segments_that_span_many_tasks(rng, vectors, name):
+@pytest.mark.parametrize(("name", "copies"), [("sum", 0), ("sum", 5), ("argmax", 0)])
+def test_segments_that_span_many_tasks(rng, vectors, name, copies):
     data, ids = normal(rng, (200, WIDTHS[vectors]), "int32"), hostile(rng, 200, 150)
+    ids[60:] = np.sort(ids[60:])[::-1]  # so that each copy grows, downwards, and meets runs
     blank = np.zeros((150, WIDTHS[vectors]), "int32")
-    found = guarded_primitive(segment(name, 150), (data, ids), (blank, data, ids), vectors, rng)
+    found = guarded_primitive(segment(name, 150), (data, ids), (blank, data, ids), vectors, rng, copies)
     assert_close(found, oracle(name, data, ids, 150))
 
 
 @each_width
-@pytest.mark.parametrize("name", ["sparse_times_dense", "edge_scores", "embedding_bag", "finite_elements"])
-def test_a_one_hot_step_follows_no_bad_index(rng, vectors, name):
-    sizes = dict(zip("edsfhblvinjm", (40, 9, 7, WIDTHS[vectors], 2, 9, 5, 6, 3, 8, 3, 8)))
+@pytest.mark.parametrize("copies", [0, 3])
+def test_both_halves_of_a_softmax(rng, vectors, copies):
+    data, ids = normal(rng, (90, WIDTHS[vectors])), hostile(rng, 90, 20)
+    blank = np.zeros((2, 20, WIDTHS[vectors]), "float32")
+    state = guarded_primitive(segment("logsumexp", 20), (data, ids), (blank, data, ids), vectors, rng, copies)
+    found = guarded_primitive(segment("softmax", 20), (data, ids), (state, data, ids), vectors, rng)
+    assert_close(found, oracle("softmax", data, ids, 20))
+
+
+@each_width
+@pytest.mark.parametrize(
+    ("name", "copies"),
+    [("sparse_times_dense", 0), ("edge_scores", 0), ("embedding_bag", 0), ("finite_elements", 2)],
+)
+def test_a_one_hot_step_follows_no_bad_index(rng, vectors, name, copies):
+    sizes = dict(zip("edsfhblvinjm", (40, 9, 7, WIDTHS[vectors], 2, 9, 5, 6, 5, 8, 5, 8)))
     example = Example.make(rng, *EXAMPLES[name], sizes)
     classes = filter(None, example.classes)
     indices = [hostile(rng, x.size, size).reshape(x.shape) for x, size in zip(example.indices, classes)]
     step = functools.partial(example.ours, optimize=[tuple(range(len(example.classes)))])
-    found = guarded_primitive(step, (indices, example.data), (*example.data, *indices), vectors, rng)
+    found = guarded_primitive(step, (indices, example.data), (*example.data, *indices), vectors, rng, copies)
     assert_close(found, example.expected(indices, example.data))
+
+
+ORDERS = {
+    "none": lambda rng, true: None,
+    "true": lambda rng, true: true,
+    "unstable": lambda rng, true: np.concatenate([true[:90], true[90:110][::-1], true[110:]]),
+    "repeated": lambda rng, true: np.where(np.arange(200) == 74, true[73], true),
+    "hostile": lambda rng, true: hostile(rng, 200, 200),
+}
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize("order", ORDERS)
+def test_the_sort_believes_no_claim(rng, is_sorted, order):
+    keys = hostile(rng, 200, 150)
+    keys = np.sort(keys.view("uint32")).view("int32") if is_sorted else keys
+    claimed = ORDERS[order](rng, np.argsort(keys, kind="stable").astype("int32"))
+    table = np.asarray(sorted_table(guarded_launcher(FAMILIES[1], rng), keys, 150, claimed))
+    for key, (start, stop) in enumerate(itertools.pairwise(table[:151])):
+        np.testing.assert_array_equal(table[151:][start:stop], np.flatnonzero(keys == key))
+    # Only a true order, taken as it is, leaves negative padding in front.
+    assert (table[0] > 0) == (order == "true")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_exponential_is_within_its_stated_error(x64, rng, dtype):
+    gaps = rng.uniform(np.log(np.finfo(dtype).smallest_normal) + 1e-3, 0, (1, 50_000)).astype(dtype)
+    state, ids = np.stack([np.zeros_like(gaps), np.ones_like(gaps)]), np.zeros(1, "int32")
+    found = guarded_primitive(segment("softmax", 1), (gaps, ids), (state, gaps, ids), FAMILIES[1], rng)
+    expected = np.exp(gaps.astype(np.longdouble))
+    assert (np.abs(np.asarray(found) - expected) / np.spacing(expected.astype(dtype))).max() < 1.5
+
+
+def test_a_hot_place_among_many_is_summed_accurately(llvm):
+    count = 1 << 20
+    ids = np.where(np.arange(count) % 2, 7, np.arange(count) // 16).astype("int32")
+    found = llvm.run(segment("sum", count // 16), np.full(count, 0.1, "float32"), ids)
+    np.testing.assert_allclose(found, np.bincount(ids) * float(np.float32(0.1)), rtol=1e-6)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -140,17 +229,39 @@ def backend_of(fn, *types):
 @pytest.mark.parametrize(
     ("call", "shape", "chosen"),
     [
-        (segment("sum", 1000), (1 << 17, 64), "xla"),
-        (segment("sum", 1000, indices_are_sorted=True), (1 << 17, 64), "llvm"),
-        (segment("sum", 1 << 17), (1 << 17, 64), "llvm"),
+        (segment("sum", 1000), (1 << 17, 64), "llvm"),
         (segment("logsumexp", 1000), (1 << 17, 64), "llvm"),
-        (segment("sum", 1000), (1 << 24, 1), "xla"),
+        (segment("softmax", 1000), (1 << 17, 1), "xla"),
+        (segment("sum", 1000), (1 << 24, 1), "llvm"),
+        (segment("sum", 1 << 24), (1 << 24, 1), "xla"),
         (segment("sum", 1000), (1000, 64), "xla"),
-        (jaxops.gather, (1 << 17, 64), "xla"),
+        (jaxops.gather, (1 << 15, 64), "llvm"),
+        (lambda x, ids: jaxops.gather(x, ids).sum(), (1 << 20, 64), "xla"),
+        (lambda x, ids: 2 * jaxops.gather(x, ids), (1 << 15, 64), "xla"),
+        (lambda x, ids: 2 * jaxops.gather(x, ids), (1 << 20, 64), "llvm"),
     ],
 )
 def test_what_auto_takes(call, shape, chosen):
     assert backend_of(call, abstract(shape), abstract(shape[:1], "int32")) == chosen
+
+
+@pytest.mark.parametrize("reduction", ["gather", "add"])
+def test_no_wrapped_copy_of_the_indices_is_stored(llvm, reduction):
+    call = (
+        jaxops.gather
+        if reduction == "gather"
+        else lambda x, ids: jaxops.scatter(x, ids, 1.0, reduction="add")
+    )
+    with llvm.options():
+        compiled = jax.jit(call).lower(abstract((8,)), abstract((4096,), "int32")).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4096
+
+
+def test_data_that_looks_like_wrapped_indices_is_still_wrapped(llvm):
+    def read(x, ids):
+        return jaxops.gather(jax.lax.select(x < 0, x + 5, x), ids)
+
+    assert llvm.run(read, np.array([-1, 2], "int32"), np.array([0, -1], "int32")).tolist() == [4, 2]
 
 
 @pytest.mark.parametrize(("length", "chosen"), [(1 << 10, "llvm"), (1 << 20, "xla")])

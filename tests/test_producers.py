@@ -1,4 +1,4 @@
-"""Lowering and `explain` agree on which operands are computed, and so would have to be stored."""
+"""Lowering and `explain` agree on where operands come from, and on what becomes of a result."""
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +6,7 @@ import pytest
 
 import jaxops
 from jaxops._core import primitive
+from jaxops._core.consumers import Fate
 from jaxops._tools.explain import sites, target_of, trace
 from tests.backends import abstract
 
@@ -27,16 +28,55 @@ PRODUCERS = {
 }
 
 
+def as_explained_and_lowered(fn, types, monkeypatch, **jit_options):
+    jitted, lowered, choose = jax.jit(fn, **jit_options), [], primitive.choose
+    explained = [site.decision.problem for site in sites(*trace(jitted, types), target_of("cpu"))]
+    monkeypatch.setattr(primitive, "choose", lambda *asked: lowered.append(asked[1]) or choose(*asked))
+    jitted.lower(*types)
+    return explained, lowered
+
+
 @pytest.mark.parametrize("name", PRODUCERS)
-def test_both_see_the_same(name, monkeypatch):
+def test_both_see_the_same_producer(name, monkeypatch):
     produce, is_computed = PRODUCERS[name]
 
     def layer(x, w):
         return jaxops.einsum("ij,jk->ki", produce(x), w)
 
-    types = abstract((8, 8)), abstract((8, 3))
-    *_, explained = sites(*trace(layer, types), target_of("H100"))
-    lowered, choose = [], primitive.choose
-    monkeypatch.setattr(primitive, "choose", lambda *asked: lowered.append(asked[1]) or choose(*asked))
-    jax.jit(layer).lower(*types)
-    assert explained.decision.problem.computed == lowered[-1].computed == ({0} if is_computed else set())
+    for problems in as_explained_and_lowered(layer, (abstract((8, 8)), abstract((8, 3))), monkeypatch):
+        assert problems[-1].computed == ({0} if is_computed else set())
+
+
+CONSUMERS = {
+    "result": (lambda read, x: read(), [Fate.STORED]),
+    "matmul": (lambda read, x: read().reshape(16, 4) @ x[:4], [Fate.STORED]),
+    "result of an inner jit": (lambda read, x: jax.jit(read)(), [Fate.STORED]),
+    "scaled": (lambda read, x: jax.nn.relu(x[:, :1] * read()), [Fate.OVERWRITTEN]),
+    "two meet": (lambda read, x: read() - read(), [Fate.OVERWRITTEN, Fate.UNKNOWN]),
+    "summed": (lambda read, x: (2 * read()).sum(), [Fate.UNKNOWN]),
+    "summed outside its jit": (lambda read, x: jax.jit(read)().sum(), [Fate.UNKNOWN]),
+    "sliced": (lambda read, x: read()[:2], [Fate.UNKNOWN]),
+}
+
+
+@pytest.mark.values
+@pytest.mark.parametrize("name", CONSUMERS)
+def test_both_see_the_same_fate(name, monkeypatch):
+    consume, fates = CONSUMERS[name]
+
+    def layer(x):
+        return consume(lambda: jaxops.gather(x, IDS), x)
+
+    for problems in as_explained_and_lowered(layer, [abstract((8, 8))], monkeypatch):
+        assert [problem.fate for problem in problems] == fates
+
+
+@pytest.mark.parametrize(("scale", "donated", "is_read_only"), [(1, (), True), (1, 0, False), (2, (), False)])
+def test_both_see_what_may_be_overwritten(scale, donated, is_read_only, monkeypatch):
+    def update(x):
+        return jaxops.scatter(x if scale == 1 else scale * x, IDS, 1.0)
+
+    for (problem,) in as_explained_and_lowered(
+        update, [abstract((8, 8))], monkeypatch, donate_argnums=donated
+    ):
+        assert (0 in problem.read_only) == is_read_only

@@ -106,7 +106,7 @@ def _positions(variable: Any, variables: Sequence[Any]) -> list[int]:
 
 
 def fate_when_lowered(module_context: Any, nest: Sequence[tuple[Any, Any]]) -> Fate:
-    """`nest` holds each jaxpr that is being lowered, outermost first, and the equation that it has reached."""
+    """`nest` holds each jaxpr being lowered, outermost first, and the equation that it has reached."""
     known, scope, caller = module_context.cached_primitive_lowerings.setdefault(__name__, {}), None, None
     for jaxpr, equation in nest:
         scope, caller = (

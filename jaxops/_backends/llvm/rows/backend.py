@@ -11,6 +11,7 @@ from jaxops._backends.llvm.rows import verdicts
 from jaxops._backends.llvm.rows.describe import (
     gather_work,
     moved_dtype,
+    read_indices,
     scatter_space,
     scatter_work,
     softmax_work,
@@ -117,7 +118,7 @@ def _sparse(problem: Problem[Sparse], work: Work, launch: Launcher, *operands: A
         own = problem.spec.indices_of(problem.spec.factors[at], indices)
         factors[at] = _gather(gather, gather_work(gather), launch, factors[at], *own)
     ordering = ProductLayout(rest).ordering
-    arrays = _converted([*factors, *indices], work.arrays)
+    arrays = _converted([*factors, *(indices[at] for at in read_indices(rest))], work.arrays)
     if work.targets is not None:
         arrays.append(
             entry_keys(ordering, indices) if work.copies else entry_table(launch, ordering, indices, orders)

@@ -172,26 +172,33 @@ def scatter_work(problem: Problem[Scatter]) -> Work:
     )
 
 
+def read_indices(problem: Problem[Sparse]) -> list[int]:
+    """Those that a kernel reads. One that only the result follows is in the keys, with its padding."""
+    spec = problem.spec
+    followed = {label for term in spec.factors for label in term}
+    return [at for at, x in enumerate(spec.indices) if x.label in followed or x.label not in spec.output]
+
+
 def sparse_work(problem: Problem[Sparse]) -> Work:
     problem = hoisted(problem).rest
     spec, layout = problem.spec, ProductLayout(problem)
-    axes, sizes, (factors, indices, _) = layout.axes, layout.sizes, spec.unpack(problem.operands)
+    axes, sizes, (factors, arrays, _) = layout.axes, layout.sizes, spec.unpack(problem.operands)
+    read = read_indices(problem)
+    indices = [spec.indices[at] for at in read]
     result, held = held_dtype(spec.dtype), [held_dtype(factor.dtype) for factor in factors]
     inexact = [dtype for dtype in (result, *held) if jnp.issubdtype(dtype, jnp.inexact)]
     total = _total_dtype(*inexact or [result])
     if total.kind != accumulator_dtype(result).kind:
         result = total
-    strides = [
-        _strides(term, sizes) for term in (*spec.factors, *(x.term for x in spec.indices), spec.output)
-    ]
+    strides = [_strides(term, sizes) for term in (*spec.factors, *(x.term for x in indices), spec.output)]
     steps = row_major_strides(problem.result.shape)
     work = Work(
         [
-            Array(_factor_dtype(factor.dtype, total), 0, [own.get(index.label, 0) for index in spec.indices])
+            Array(_factor_dtype(factor.dtype, total), 0, [own.get(index.label, 0) for index in indices])
             for factor, own in zip(factors, strides)
         ],
-        [Array(index_dtype(index.dtype).name) for index in indices],
-        [index.classes for index in spec.indices],
+        [Array(index_dtype(arrays[at].dtype).name) for at in read],
+        [index.classes for index in indices],
         Array(result.name),
         axes_along(axes.row, sizes, strides),
         axes_along(axes.depth, sizes, strides),

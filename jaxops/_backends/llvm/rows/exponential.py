@@ -29,9 +29,16 @@ def exp_of_negative(lanes: Floats, x: Value) -> Value:
     exponent, rest = builder.fsub(shifted, number(shift)), x
     for part in _LOG_2:
         rest = fused(exponent, number(-part), rest)
-    series, *coefficients = (number(1 / math.factorial(term)) for term in reversed(range(_TERMS[dtype.name])))
-    for coefficient in coefficients:
-        series = fused(series, rest, coefficient)
+    # Neighbouring terms are joined in pairs, so that the multiplications do not wait for each other.
+    terms, square = (
+        [number(1 / math.factorial(n)) for n in range(2, _TERMS[dtype.name])],
+        builder.fmul(rest, rest),
+    )
+    step = rest
+    while len(terms) > 1:
+        pairs = [fused(high, step, low) for low, high in zip(terms[::2], terms[1::2])]
+        terms, step = pairs + terms[2 * len(pairs) :], square if step is rest else builder.fmul(step, step)
+    series = builder.fadd(fused(terms[0], square, rest), number(1))
     power = builder.bitcast(builder.shl(builder.bitcast(shifted, bits), bits([info.nmant] * width)), x.type)
     vanishes = builder.fcmp_ordered("<", x, number(math.log(info.smallest_normal)))
     return builder.select(vanishes, number(0), builder.fmul(series, power))

@@ -6,7 +6,7 @@ MOST_ARRAYS = 12
 MOST_ROWS = 2**31 - 2  # and targets, together; the sort counts in int32
 LONGEST_SUM = 1 << 20  # of one row, which is added up in one run
 # A copy of the targets is cleared and joined, which must cost less than the rows that go into it.
-ROWS_FOR_EACH_COPIED = 2.5
+ROWS_FOR_EACH_COPIED, ROWS_FOR_TWO_COPIES = 4, 3
 FEWEST_ROWS_A_COPY, MOST_COPIES = 1 << 13, 64
 MOST_COPIED_BYTES = 32  # for each row
 WIDEST_COPIED_BYTES = 128  # of a row; from there on, a sort costs less than the copies' traffic
@@ -19,8 +19,8 @@ def _in_copies(work: Work) -> Work | None:
     is_neutral = work.reads_old and not (work.reduction == "mul" and work.total.startswith("complex"))
     if work.reduction in ("update", "argmin", "argmax") or (work.keeps_old and not is_neutral):
         return None
-    affordable = min(int(rows / targets / ROWS_FOR_EACH_COPIED), rows // FEWEST_ROWS_A_COPY, MOST_COPIES)
-    copies = 1 << max(affordable, 1).bit_length() - 1
+    affordable = max(rows // targets // ROWS_FOR_EACH_COPIED, 2 * (rows >= ROWS_FOR_TWO_COPIES * targets))
+    copies = 1 << max(min(affordable, rows // FEWEST_ROWS_A_COPY, MOST_COPIES), 1).bit_length() - 1
     is_long = rows * extent(work.depth) // copies > LONGEST_FLOAT32_SUM
     sums = work.reduction in ("add", "exp") and work.total in ("float32", "complex64")
     work = work._replace(copies=copies, sums_in_float64=sums and is_long)

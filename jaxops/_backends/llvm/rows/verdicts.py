@@ -8,7 +8,7 @@ from jaxops._core.backend import Verdict
 from jaxops._core.consumers import Fate
 from jaxops._core.devices import Cpu
 from jaxops._core.operation import Problem
-from jaxops._core.reductions import UPDATE
+from jaxops._core.reductions import EXP, UPDATE
 from jaxops._ops.index.softmax import Softmax
 from jaxops._ops.index.spec import Gather, Scatter
 from jaxops._ops.sparse.spec import Sparse
@@ -20,6 +20,9 @@ NARROWEST_SORTED = 32
 LONGEST_ACCURATE_SUM = 1 << 14
 # A larger array is new to the process each time, and XLA faults its pages in one by one.
 FRESH_BYTES = 32 << 20
+# A row's exponential takes a whole vector, where XLA fills one with several rows.
+NARROWEST_EXPONENTIAL = 3
+TOO_NARROW = Verdict(False, "XLA takes the exponentials of several such narrow rows at once")
 UPDATES = 1  # among the operands
 
 
@@ -79,6 +82,8 @@ def scatter(problem: Problem[Scatter], cpu: Cpu) -> Verdict:
         return Verdict(False, "the kernel visits every place, and most get no update")
     if spec.reduction is UPDATE:
         return Verdict(False, "no rows are combined, and XLA skips the writes that lose")
+    if spec.reduction is EXP and work.width < NARROWEST_EXPONENTIAL:
+        return TOO_NARROW
     if work.pair:
         return Verdict(True, "it takes one pass over the rows, where XLA takes three and stores one")
     if problem.operands[UPDATES].dtype.name in ("bfloat16", "float16") and spec.reduction.rounds:
@@ -93,10 +98,14 @@ def scatter(problem: Problem[Scatter], cpu: Cpu) -> Verdict:
 
 def softmax(problem: Problem[Softmax], cpu: Cpu) -> Verdict:
     work = softmax_work(problem)
+    if work.width < NARROWEST_EXPONENTIAL:
+        return TOO_NARROW
     reason = "it reads, exponentiates and divides in one pass, on every core"
     return _objection(work, FEWEST_COMPUTED) or _across_memory(work) or Verdict(True, reason)
 
 
 def sparse(problem: Problem[Sparse], cpu: Cpu) -> Verdict:
+    work = sparse_work(problem)
+    fewest = FEWEST_COMPUTED if work.indices or len(work.factors) > 1 else FEWEST_MOVED
     reason = "it gathers, multiplies and sums in one pass, on every core"
-    return _objection(sparse_work(problem), FEWEST_COMPUTED) or Verdict(True, reason)
+    return _objection(work, fewest) or Verdict(True, reason)
