@@ -119,7 +119,7 @@ def test_a_permuted_factor_with_a_short_inner_strand_compiles(dtype):
 
 def nearest_tf32(x):
     fraction, exponent = np.frexp(widened(x))
-    return np.ldexp(np.floor(fraction * 2**11 + 0.5) / 2**11, exponent)
+    return np.ldexp(np.trunc(fraction * 2**11 + np.sign(fraction) / 2) / 2**11, exponent)
 
 
 @pytest.mark.parametrize("grouped", [False, True])

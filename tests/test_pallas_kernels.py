@@ -12,8 +12,7 @@ from benchmarks.cross_compile import cross_compile
 from jaxops._backends.pallas import dense as pallas_backend
 from jaxops._core.devices import GPUS
 from tests.backends import abstract, assert_close, has_gpu, normal, operands_of, widened
-from tests.test_aligned import TF32
-from tests.test_einsum_kernel import call_of, sized
+from tests.test_einsum_kernel import call_of, nearest_tf32, sized
 
 pytestmark = pytest.mark.usefixtures("pallas")
 ROWS = (abstract((1000, 512)), abstract((50,), "int32"), abstract((50, 512)))
@@ -26,6 +25,7 @@ ROWS = (abstract((1000, 512)), abstract((50,), "int32"), abstract((50, 512)))
         ("mk,kn->mn", "m=264 k=320 n=272", "bfloat16", (128, 256)),
         ("km,nk->mn", "m=528 k=64 n=144", "float16", (256, 128)),
         ("km,kn->mn", "m=264 k=104 n=72", "float32", (128, 64)),
+        ("mk,nk->mn", "m=264 k=104 n=136", "float32", (128, 128)),
     ],
 )
 def test_large_tiles_one_after_another(pallas, rng, monkeypatch, equation, sizes, dtype, shape):
@@ -39,7 +39,17 @@ def test_large_tiles_one_after_another(pallas, rng, monkeypatch, equation, sizes
     monkeypatch.setattr(pallas_backend, "ranked_tiles", of_shape)
     operands = operands_of(rng, equation, sized(sizes), dtype)
     found = pallas.run(functools.partial(jaxops.einsum, equation), *operands, precision="default")
-    assert_close(found, np.einsum(equation, *map(widened, operands)), TF32 if dtype == "float32" else None)
+    assert_close(found, np.einsum(equation, *map(nearest_tf32, operands)))
+
+
+@pytest.mark.sample(2)
+@pytest.mark.filterwarnings("ignore:invalid value encountered in matmul")  # infinity meets a tile's padding
+@pytest.mark.parametrize("equation", ["mk,kn->mn", "km,nk->mn", "mk,nk->mn", "km,kn->mn"])
+def test_float32_is_rounded_to_tf32_not_truncated(pallas, rng, equation):
+    a, b = rng.uniform(1, 2, (2, 16, 16)).astype("float32")
+    a[0, 0], b[1, 1] = np.inf, np.array(0x7FFFFFFF, "uint32").view("float32")
+    found = pallas.run(functools.partial(jaxops.einsum, equation), a, b, precision="default")
+    assert_close(found, np.einsum(equation, nearest_tf32(a), nearest_tf32(b)))
 
 
 def test_64_bit_mode_changes_nothing(pallas, rng, x64):
@@ -131,6 +141,8 @@ def only_kernel(fn, *args, **options):
         call_of("bhqk,bqhd->bkhd", "b=4 q=2048 k=2048 h=16 d=128", "float16"),
         call_of("aibk,jbkc->ajic", "a=72 i=72 b=72 k=72 c=72 j=72"),
         call_of("km,kn->mn", "m=4096 k=4096 n=4096"),
+        call_of("mk,nk->mn", "m=4096 k=4096 n=4096"),
+        call_of("mk,kn->mn", "m=8 k=8 n=8"),
     ],
 )
 def test_a_contraction_is_one_kernel_of_tensor_copies_and_wgmma(call):

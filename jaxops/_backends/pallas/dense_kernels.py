@@ -48,6 +48,7 @@ def scratch(plan: Plan) -> dict[str, Any]:
         return _swizzled((*counts, WGMMA_ROWS, tiles.chunk), dtype, swizzle)
 
     across = tiles.frame.layout.lies_across_the_sum
+    rounds_in_place = plan.factor == jnp.float32 and not (across(LHS) and across(RHS))
     return {
         "rings": [of_factors(tiles.stages, *_tile_shape(tiles, operand)) for operand in (LHS, RHS)],
         "turned": [
@@ -56,6 +57,7 @@ def scratch(plan: Plan) -> dict[str, Any]:
         ],
         "filled": plgpu.Barrier(num_arrivals=2, num_barriers=tiles.stages),
         "emptied": plgpu.Barrier(num_arrivals=groups, num_barriers=tiles.stages),
+        "rounded": plgpu.Barrier(num_arrivals=groups) if rounds_in_place else None,
         "leaving": of_chunks(plan.result, groups, 2),
         "arriving": plan.addend and (of_chunks(plan.addend, groups), plgpu.Barrier(num_barriers=groups)),
     }
@@ -115,6 +117,35 @@ def _copy_factors(tiles: Tiles, factors: Any, rings: Any, filled: Any, emptied: 
     pl.loop(0, lax.min(steps, tiles.stages))(lambda slot: plgpu.barrier_wait(emptied.at[slot]))
 
 
+def _nearest_tf32(x: Any) -> Any:
+    """Tensor cores truncate, which biases a sum. Half a unit is added as a float, so that NaN stays NaN."""
+
+    def without_last(bits: int, x: Any) -> Any:
+        return lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int32) & -(1 << bits), jnp.float32)
+
+    return without_last(13, x + without_last(23, x) * 2**-11)
+
+
+def _round_in_place(tiles: Tiles, slot: Any, rings: Any, turned: Any, rounded: Any) -> None:
+    """The warpgroups share out one step's tiles, while the step before it is multiplied."""
+    blocks = [
+        rings[operand].at[slot, start : start + WGMMA_ROWS]
+        for operand in (LHS, RHS)
+        for start in range(0, rings[operand].shape[1], WGMMA_ROWS)
+        if turned[operand] is None
+    ]
+
+    def round_share(group: int) -> None:
+        for block in blocks[group :: tiles.warpgroups]:
+            block[...] = _nearest_tf32(block[...])
+
+    for group in range(tiles.warpgroups):
+        pl.when(lax.axis_index("warpgroup") == group)(functools.partial(round_share, group))
+    plgpu.commit_smem()
+    plgpu.barrier_arrive(rounded)
+    plgpu.barrier_wait(rounded)
+
+
 def _multiply(tiles: Tiles, total: Any, slot: Any, rings: Any, turned: Any) -> None:
     """Start adding one step's product to this warpgroup's rows."""
     frame, group = tiles.frame, lax.axis_index("warpgroup")
@@ -129,7 +160,7 @@ def _multiply(tiles: Tiles, total: Any, slot: Any, rings: Any, turned: Any) -> N
         else:  # TF32 is read along the sum only
             across = ring.at[slot, :, own].transpose((1, 0))
             tile = plgpu.load(across, layout=plgpu.Layout.WGMMA_TRANSPOSED, optimized=False)
-            turned[operand][group] = plgpu.layout_cast(tile, plgpu.Layout.WGMMA)
+            turned[operand][group] = plgpu.layout_cast(_nearest_tf32(tile), plgpu.Layout.WGMMA)
             factors.append(turned[operand].at[group])
     if any(buffer is not None for buffer in turned):
         plgpu.commit_smem()
@@ -174,6 +205,7 @@ def jaxops_contract_hopper(
     turned: Any,
     filled: Any,
     emptied: Any,
+    rounded: Any,
     **rest: Any,
 ) -> None:
     """`arrays` are alpha and beta, the addend, and the result."""
@@ -190,6 +222,8 @@ def jaxops_contract_hopper(
         def _(step: Any) -> None:
             slot = lax.rem(taken + step, tiles.stages)
             plgpu.barrier_wait(filled.at[slot])
+            if rounded is not None:
+                _round_in_place(tiles, slot, rings, turned, rounded)
             _multiply(tiles, total, slot, rings, turned)
             plgpu.wgmma_wait(in_flight)
             pl.when(step >= in_flight)(lambda: release(taken + step - in_flight))

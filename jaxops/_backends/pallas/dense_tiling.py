@@ -138,8 +138,8 @@ def ranked_tiles(frame: Frame, gpu: Gpu) -> list[Tiles]:
     itemsize = frame.layout.itemsizes[LHS]
     depths = [width // itemsize for width in SWIZZLES]
     depth = min((depth for depth in depths if depth >= frame.k.size), default=depths[0])
-    # A factor is transposed through registers, 64 rows at a time.
-    widths = (64, 128, 256) if frame.layout.lies_across_the_sum(RHS) else (32, 64, 128, 256)
+    # A float32 factor is rounded, and perhaps transposed, in registers, 64 rows at a time.
+    widths = (64, 128, 256) if itemsize == 4 else (32, 64, 128, 256)
     candidates = (Tiles(frame, *shape, depth, gpu) for shape in itertools.product((64, 128, 256), widths))
     fitting = (
         tiles
