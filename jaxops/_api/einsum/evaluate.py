@@ -76,15 +76,25 @@ class _Epilogue:
         return operands
 
 
+def _truncated_sum(floats: jax.Array, integers: jax.Array) -> jax.Array:
+    """Towards zero. The integers stay out of floats, which might not hold them."""
+    dtype = integers.dtype
+    whole = cast(cast(abs(floats), f"uint{max(8 * dtype.itemsize, 32)}"), dtype)
+    total, fraction = integers + jnp.where(floats < 0, -whole, whole), floats - jnp.trunc(floats)
+    return total - cast((total > 0) & (fraction < 0), dtype) + cast((total < 0) & (fraction > 0), dtype)
+
+
 def _scale_and_add(product: Any, alpha: Any, beta: Any, addend: Any, dtype: np.dtype) -> jax.Array:
-    wide = accumulator_dtype(dtype)
+    wide = _working_dtype(dtype, [product])
     total = cast(product, wide)
     if alpha is not None:
         total = cast(alpha, wide) * total
-    if addend is not None:
-        addend = jax.lax.broadcast_to_rank(cast(addend, wide), total.ndim)
-        total = total + (addend if beta is None else cast(beta, wide) * addend)
-    return cast(total, dtype)
+    if addend is None:
+        return cast(total, dtype)
+    own = dtype if jnp.issubdtype(dtype, jnp.integer) else wide
+    addend = jax.lax.broadcast_to_rank(cast(addend, own), total.ndim)
+    addend = addend if beta is None else cast(beta, own) * addend
+    return cast(total + addend, dtype) if own == wide else _truncated_sum(total, addend)
 
 
 def _sharded_for(out_sharding: NamedSharding | None, product: Any, addend: Any) -> list[Any]:
@@ -195,9 +205,10 @@ def evaluate(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, a
         else drop_broadcast_axes(Labelled(x, term), sizes)
         for x, term, trusted in zip(operands, equation.inputs, request.trusts_order)
     ]
-    # What alpha will scale is rounded only afterwards.
-    unrounded = accumulator_dtype(dtype) if extras else dtype
     working = _working_dtype(dtype, dense)
+    # What alpha will scale is rounded only afterwards, though a real dtype keeps just its real part.
+    drops_imaginary = working.kind == "c" and dtype.kind != "c"
+    unrounded = dtype if not extras else np.finfo(working).dtype if drops_imaginary else working
     values = _prepare(request, values, output, dtype, working)
     epilogue = None
     in_kernel = len(values) > 1 and not one_hots and distinct(output) == output
@@ -205,7 +216,8 @@ def evaluate(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, a
         jnp.issubdtype(dtype, kind) and jnp.issubdtype(final, kind)
         for kind in (jnp.floating, jnp.complexfloating)
     )
-    if extras and in_kernel and is_one_kind and not is_sharded([*operands, *extras]):
+    holds_sum = _working_dtype(final, dense) == accumulator_dtype(final)
+    if extras and in_kernel and is_one_kind and holds_sum and not is_sharded([*operands, *extras]):
         labelled = (
             None
             if addend is None
