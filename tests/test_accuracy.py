@@ -10,7 +10,7 @@ import pytest
 
 import jaxops
 from jaxops import einsum, one_hot
-from tests.backends import ALIGNED, DENSE, assert_close, normal, widened
+from tests.backends import ALIGNED, DENSE, assert_close, has_gpu, normal, widened
 from tests.index_oracle import write_at
 
 
@@ -62,6 +62,31 @@ def test_data_is_summed_before_it_takes_the_preferred_dtype(backend, x64, data, 
 
     found = backend.run(sums, data, np.zeros(3, int))
     assert [(x.dtype, x.item()) for x in found] == [(preferred, 2)] * 4
+
+
+@pytest.mark.sample(triton=1, llvm=2)
+@pytest.mark.parametrize(
+    ("data", "preferred", "extras", "expected"),
+    [
+        (np.float32([0.5, 0.25]), "int32", {"alpha": 4}, np.int32(3)),
+        (np.float16([300, 100.5]), "int8", {"alpha": np.float32(0.25)}, np.float32(100.125)),
+        (np.float32([-0.5, -0.25]), "int32", {"alpha": 2, "addend": 2**24 + 3}, np.int32(2**24 + 1)),
+        (np.float32([200, 0.5]), "int8", {"addend": 110, "beta": -1}, np.int8(90)),
+        (np.float32([0.5, 1]), "int16", {"addend": -4}, np.int16(-2)),
+        (np.float32([-0.5, -1]), "uint8", {"addend": 200}, np.uint8(198)),
+        (np.float64([2.0**200, 2.0**200]), "float32", {"alpha": 2.0**-100}, np.float32(2.0**101)),
+    ],
+    ids=str,
+)
+def test_the_sum_is_scaled_before_it_takes_the_preferred_dtype(
+    backend, x64, data, preferred, extras, expected
+):
+    def sums(data, ids):
+        call = functools.partial(einsum, preferred_element_type=preferred, **extras)
+        return call("ed,e->d", one_hot(ids, 1), data), call("e,e->", data, data / data), call("e->", data)
+
+    found = backend.run(sums, data, np.zeros(2, int))
+    assert [(x.dtype, x.item()) for x in found] == [(expected.dtype, expected.item())] * 3
 
 
 @pytest.mark.sample(triton=1)
@@ -149,6 +174,43 @@ def test_long_float32_sums_neither_stall_nor_drift(call, value, rows):
     assert found[0] == pytest.approx(value * rows, rel=0 if value == 1 else 1e-4)
 
 
+HOT = 2**18 + 2**14 + 5
+
+
+def one_hot_sum(ids, x):
+    return einsum("ed,es,s->d", one_hot(ids, HOT), one_hot(np.arange(HOT), HOT), x, optimize=[(0, 1, 2)])
+
+
+def sum_of_matrix_products(ids, x):
+    hots, weights = (one_hot(ids, HOT), one_hot(ids % 2, 2)), np.full((2, 8, 8), 1 / 8, "float32")
+    return einsum("ed,er,ei,rio->do", *hots, jnp.tile(x[:, None], 8), weights, optimize=[(0, 1, 2, 3)])[:, 3]
+
+
+def batched_sum_into_slices(ids, x):
+    add = jax.vmap(lambda total, ids: jaxops.at(total)[::2, ids].add(x))
+    return add(jnp.ones((2, 3, HOT)), jnp.stack([jnp.arange(HOT), ids]))[1, 2] - 1
+
+
+@pytest.mark.skipif(has_gpu(0), reason="hot places are watched for on a CPU only")
+@pytest.mark.backends("xla", "llvm")
+@pytest.mark.sample(llvm=2)
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda ids, x: jaxops.segment_sum(x, ids, HOT),
+        one_hot_sum,
+        sum_of_matrix_products,
+        batched_sum_into_slices,
+    ],
+)
+def test_a_hot_place_in_a_large_result_does_not_drift(backend, rng, call):
+    """Only odd entries are hot, which a sample at even steps would miss."""
+    ids, x = rng.integers(0, HOT + 9, HOT), np.full(HOT, 0.1, "float32")
+    ids[1::2] = 7
+    expected = np.bincount(ids, widened(x))[:HOT]
+    np.testing.assert_allclose(backend.run(call, ids, x), expected, rtol=1e-4)
+
+
 @pytest.mark.values
 def test_a_long_sum_of_matrix_products_does_not_drift():
     rows = 2**18
@@ -163,10 +225,36 @@ def test_a_long_sum_of_matrix_products_does_not_drift():
     assert_close(found[0], np.full(8, 0.1 * rows), 1e-4)
 
 
-@pytest.mark.values
-def test_buckets_keep_batches_slices_and_padding_apart(rng, monkeypatch):
+@pytest.fixture
+def short_buckets(monkeypatch):
     for name, value in {"SHORT_SUM": 8, "SHORTEST_BUCKET": 4, "MOST_OVERHEAD": 4}.items():
         monkeypatch.setattr(f"jaxops._backends.xla.long_sums.{name}", value)
+
+
+def test_the_pallas_scatter_sums_in_buckets(pallas, short_buckets):
+    """Row after row, the ones are lost. Buckets have four entries here."""
+    x, updates = np.full((2, 2, 64), 2**24, "float32"), np.ones((2, 16, 64), "float32")
+    ids = np.array([[1] * 12 + [2] * 4, [0, 1] * 8])
+    found = pallas.run(jax.vmap(functools.partial(jaxops.scatter, reduction="add")), x, ids, updates)
+    np.testing.assert_array_equal(found - x, np.broadcast_to([[[0], [12]], [[8], [8]]], x.shape))
+
+
+def test_a_long_grouped_sum_does_not_stall(triton, short_buckets):
+    x, weights = np.ones((65, 16), "float32"), np.stack([np.eye(16, dtype="float32")] * 2)
+    x[0], kinds = 2**24, np.arange(65) % 2
+
+    def total(x, ids):
+        return einsum(
+            "ed,er,ei,rio->do", one_hot(ids, 2), one_hot(kinds, 2), x, weights, optimize=[(0, 1, 2, 3)]
+        )
+
+    with triton.options():
+        assert "atomics" not in jaxops.explain(total, x, kinds).operations[0].tiles
+    assert np.all(triton.run(total, x, np.zeros(65, int))[0] > 2**24 + 32)
+
+
+@pytest.mark.values
+def test_buckets_keep_batches_slices_and_padding_apart(rng, short_buckets):
     x, ids, updates = normal(rng, (2, 3, 5)), rng.integers(-3, 5, (2, 7, 9)), normal(rng, (2, 7, 9, 3))
     add = jax.jit(jax.vmap(lambda x, i, u: jaxops.at(x)[i, ::2].add(u, wrap_negative_indices=False)))
     expected = widened(x)

@@ -17,7 +17,8 @@ from jaxops._backends.pallas.launch import (
     MosaicLauncher,
 )
 from jaxops._backends.xla import rows as xla
-from jaxops._core.arrays import ArrayType, accumulator_dtype, align, cast, types_of
+from jaxops._backends.xla.long_sums import scatter_bucket_length
+from jaxops._core.arrays import ArrayType, accumulator_dtype, align, cast, ceil_div, types_of
 from jaxops._core.backend import Kernel, tilings_unless
 from jaxops._core.devices import LINE_BYTES, Gpu
 from jaxops._core.labels import Term, volume
@@ -70,6 +71,14 @@ def _moved_dtype(problem: Problem[Gather | Scatter]) -> np.dtype:
     return problem.operands[isinstance(problem.spec, Scatter)].dtype
 
 
+def _buckets(problem: Problem[Gather | Scatter]) -> tuple[int, int]:
+    """Their number and length. Stores add row after row, so a long sum needs them as it does on XLA."""
+    spec, sizes = problem.spec, _sizes(problem)
+    count, adds = volume(spec.addressing.meeting, sizes), isinstance(spec, Scatter) and spec.reduction is ADD
+    length = (adds and scatter_bucket_length(spec.addressing, sizes, problem.operands[0])) or count
+    return ceil_div(count, length), length
+
+
 def _declines(problem: Problem[Gather | Scatter], gpu: Gpu) -> str | None:
     for dtype in (problem.result.dtype, _moved_dtype(problem)):
         if dtype not in (*COPIED_FLOATS, jnp.int32):
@@ -78,7 +87,8 @@ def _declines(problem: Problem[Gather | Scatter], gpu: Gpu) -> str | None:
     if row_bytes < NARROWEST_BYTES or row_bytes % LINE_BYTES:
         wanted = f"{NARROWEST_BYTES} bytes or more, in multiples of {LINE_BYTES}"
         return f"the kernels copy contiguous rows of {wanted}, and these have {row_bytes}"
-    longest = max(problem.operands[0].size, volume(problem.spec.addressing.read, _sizes(problem)))
+    held = problem.operands[0].size * _buckets(problem)[0]
+    longest = max(held, volume(problem.spec.addressing.read, _sizes(problem)))
     if longest // math.gcd(_width(problem), LONGEST_BOX) >= 2**31 - MOST_ROWS:
         return "the copy engine counts pieces of rows in int32, and there are too many"
     return None
@@ -111,6 +121,16 @@ def _row_numbers(problem: Problem[Gather | Scatter], indices: Sequence[Any]) -> 
     operands = (jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape), *indices)
     reading = Problem(Gather(narrow, np.int32(PADDING).tobytes()), types_of(operands))
     return xla.gather(reading, *operands).ravel()
+
+
+def _in_buckets(problem: Problem[Scatter], rows: jax.Array) -> jax.Array:
+    """Row numbers among copies of x, one for each bucket."""
+    addressing, sizes = problem.spec.addressing, _sizes(problem)
+    term, meeting = addressing.without(_row(addressing)).read, addressing.meeting
+    entry = jnp.arange(volume(meeting, sizes), dtype=jnp.int32).reshape([sizes[label] for label in meeting])
+    first = entry // _buckets(problem)[1] * (problem.operands[0].size // _width(problem))
+    rows = rows.reshape([sizes[label] for label in term])
+    return jnp.where(rows < 0, PADDING, rows + align(first, meeting, term)).ravel()
 
 
 def _piece_numbers(rows: jax.Array, width: int, tiles: Tiles) -> jax.Array:
@@ -147,7 +167,8 @@ def _scatter(
     rows, adds = _row_numbers(problem, indices), spec.reduction is ADD
     if not (adds or spec.addressing.is_unique):
         rows = jnp.where(is_last(rows, x.size // width, is_sorted=False), rows, PADDING)
-    numbers = _piece_numbers(rows, width, tiles)
+    buckets, _ = _buckets(problem)
+    numbers = _piece_numbers(_in_buckets(problem, rows) if buckets > 1 else rows, width, tiles)
     x = cast(x, accumulator_dtype(x.dtype)) if adds else x
     # The kernel widens 16-bit floats itself, which saves a copy of the updates.
     updates = updates if adds and accumulator_dtype(updates.dtype) == x.dtype else cast(updates, x.dtype)
@@ -159,15 +180,17 @@ def _scatter(
         launch = MosaicLaunch(jaxops_scatter_hopper, scatter_scratch, plan, len(numbers), None)
         return launcher(launch, [numbers, updates, into])
 
+    into = jnp.zeros((buckets * len(x), *tiles.shape), x.dtype) if buckets > 1 else x
     if adds and launcher.interpret:
         # The interpreter has no reducing store. Each piece lands apart, and XLA adds them up.
         apart = jnp.where(
             numbers < 0, PADDING, jnp.arange(numbers.size, dtype=jnp.int32).reshape(numbers.shape)
         )
         landed = send(apart, jnp.zeros((numbers.size, *tiles.shape), x.dtype), None)
-        x = x.at[numbers.ravel()].add(landed, mode="drop", wrap_negative_indices=False)
+        into = into.at[numbers.ravel()].add(landed, mode="drop", wrap_negative_indices=False)
     else:
-        x = send(numbers, x, _STORES[spec.reduction])
+        into = send(numbers, into, _STORES[spec.reduction])
+    x = x + into.reshape(buckets, *x.shape).sum(0) if buckets > 1 else into
     return cast(x.reshape(problem.result.shape), problem.result.dtype)
 
 

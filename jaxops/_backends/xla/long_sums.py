@@ -9,6 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxops._core.arrays import accumulator_dtype
+from jaxops._core.labels import Label, volume
+from jaxops._ops.index.spec import Addressing
+from jaxops._ops.sparse.spec import Sparse
+
 SHORT_SUM = 1 << 16  # left whole: it cannot drift by more than 1e-3, and launches would count
 SHORTEST_BUCKET = 1 << 12
 LONGEST_BUCKET = 1 << 24
@@ -16,14 +21,33 @@ LONGEST_BUCKET = 1 << 24
 MOST_OVERHEAD = 1 / 64
 
 
-def bucket_length(dtype: Any, entries: Any, elements: Any, result_size: Any) -> int | None:
+def can_drift(dtype: Any, entries: Any) -> bool:
+    is_single = accumulator_dtype(dtype) in (jnp.float32, jnp.complex64)
+    return is_single and isinstance(entries, int) and entries > SHORT_SUM
+
+
+def _bucket_length(dtype: Any, entries: Any, elements: Any, result_size: Any) -> int | None:
     """For a scatter of `elements` in all, of which `entries` may land on one place. None leaves it whole."""
-    is_fixed = all(isinstance(size, int) for size in (entries, elements, result_size))
-    if dtype not in (jnp.float32, jnp.complex64) or not is_fixed or entries <= SHORT_SUM:
+    if not (can_drift(dtype, entries) and isinstance(elements, int) and isinstance(result_size, int)):
         return None
     affordable = math.ceil(entries * result_size / (MOST_OVERHEAD * elements))
     length = min(max(affordable, SHORTEST_BUCKET, math.isqrt(entries)), LONGEST_BUCKET)
     return length if 2 * length <= entries or length == LONGEST_BUCKET < entries else None
+
+
+def scatter_bucket_length(addressing: Addressing, sizes: dict[Label, Any], x: Any) -> int | None:
+    """In entries of one batch."""
+    if addressing.is_unique:
+        return None
+    return _bucket_length(x.dtype, volume(addressing.meeting, sizes), volume(addressing.read, sizes), x.size)
+
+
+def sparse_bucket_length(spec: Sparse, sizes: dict[Label, int]) -> int | None:
+    """In entries, for a contraction that scatters into one total."""
+    if not spec.scatters:
+        return None
+    entries, elements = volume(spec.entries, sizes), volume(spec.reach(spec.output), sizes)
+    return _bucket_length(spec.dtype, entries, elements, volume(spec.output, sizes))
 
 
 def plus_bucket(total: jax.Array, bucket: jax.Array) -> jax.Array:

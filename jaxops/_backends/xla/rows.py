@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._backends.xla.long_sums import LONGEST_BUCKET, bucket_length, plus_bucket
-from jaxops._backends.xla.ordered_scatter import SCATTERS, ordered_scatter
+from jaxops._backends.xla.hot_places import add_apart, has_hot_place, watches_for_hot_places
+from jaxops._backends.xla.long_sums import LONGEST_BUCKET, plus_bucket, scatter_bucket_length
+from jaxops._backends.xla.ordered_scatter import ordered_scatter
+from jaxops._backends.xla.places import Places
 from jaxops._core.arrays import accumulator_dtype, align, cast, ceil_div
-from jaxops._core.labels import Label, Term, volume
+from jaxops._core.labels import Term, volume
 from jaxops._core.operation import Problem
 from jaxops._core.reductions import ADD, EXP, MAX, MIN, UPDATE, Reduction
 from jaxops._ops.index.exponentials import finite_below, shifted_exp
@@ -20,90 +22,12 @@ from jaxops._ops.index.keys import KeySpace, clamped, is_last, last_entries
 from jaxops._ops.index.spec import PAIR, Addressing, Gather, Scatter, Slice
 
 
-@dataclasses.dataclass(frozen=True)
-class _Places:
-    """An addressing in XLA's terms: a table of starts, and a window that is read or written at each."""
-
-    addressing: Addressing
-    sizes: dict[Label, Any]
-    entries: Term
-    batch: Term
-    started: tuple[int, ...]  # the axes of x that `starts` has a column for
-    starts: jax.Array
-    is_plain: bool  # whether `starts` is just the caller's indices, so that it is sorted if they are
-
-    @classmethod
-    def of(cls, addressing: Addressing, x: Any, indices: Sequence[Any], batching: bool = True) -> "_Places":
-        sizes = addressing.sizes(x, indices)
-        strided = [pick.label for pick in addressing.picks if isinstance(pick, Slice) and pick.step != 1]
-        entries = tuple(label for label in addressing.read if label in (*addressing.entries, *strided))
-        batch = tuple(label for label in addressing.x if label in entries and batching)
-        shape = [sizes[label] for label in entries]
-        dtype = jnp.result_type(jnp.int32, *indices)
-        columns = {}
-        for axis, (label, pick) in enumerate(zip(addressing.walked, addressing.picks)):
-            start, step = (pick.start, pick.step) if isinstance(pick, Slice) else (0, 1)
-            if isinstance(pick, int):
-                columns[axis] = align(indices[pick], addressing.indices[pick], entries).astype(dtype)
-            elif label in entries and label not in batch:
-                columns[axis] = start + step * lax.broadcasted_iota(dtype, shape, entries.index(label))
-            elif start:
-                columns[axis] = jnp.array(start, dtype)
-        full = [jnp.broadcast_to(column, shape) for column in columns.values()]
-        starts = jnp.stack(full, -1) if full else jnp.zeros((*shape, 0), dtype)
-        return cls(
-            addressing, sizes, entries, batch, tuple(columns), starts, not strided and not addressing.batch
-        )
-
-    @property
-    def window(self) -> Term:
-        return tuple(label for label in self.addressing.window if label not in self.entries)
-
-    @property
-    def term(self) -> Term:
-        """XLA places the window among the entries anywhere, but in the order of x."""
-        window = iter(self.window)
-        return tuple(label if label in self.entries else next(window) for label in self.addressing.read)
-
-    def numbers(self, kind: Any, term: Term) -> Any:
-        walked = self.addressing.walked
-        return kind(
-            tuple(term.index(label) for label in self.window),
-            tuple(axis for axis, label in enumerate(walked) if label not in (*self.window, *self.batch)),
-            self.started,
-            tuple(walked.index(label) for label in self.batch),
-            tuple(self.entries.index(label) for label in self.batch),
-        )
-
-    @property
-    def flags(self) -> dict[str, Any]:
-        return {
-            "indices_are_sorted": self.addressing.is_sorted and self.is_plain,
-            "unique_indices": self.addressing.is_unique,
-            "mode": "promise_in_bounds" if self.addressing.in_bounds else "drop",
-        }
-
-    def spread(self, updates: Any, own: Term, term: Term) -> jax.Array:
-        return jnp.broadcast_to(align(updates, own, term), [self.sizes[label] for label in term])
-
-    def read(self, x: Any, fill: Any) -> jax.Array:
-        """Labelled `term`."""
-        window = [self.sizes[label] if label in self.window else 1 for label in self.addressing.walked]
-        numbers = self.numbers(lax.GatherDimensionNumbers, self.term)
-        return lax.gather(x, self.starts, numbers, window, fill_value=fill, **self.flags)
-
-    def write(self, x: Any, updates: Any, own: Term, reduction: Reduction) -> jax.Array:
-        numbers = self.numbers(lax.ScatterDimensionNumbers, self.term)
-        updates = self.spread(cast(jnp.asarray(updates), x.dtype), own, self.term)
-        return SCATTERS[reduction](x, self.starts, updates, numbers, **self.flags)
-
-
 def gather(problem: Problem[Gather], x: jax.Array, *indices: jax.Array) -> jax.Array:
     spec = problem.spec
     fill = spec.fill_value(x.dtype)
     if 0 in (*x.shape, *problem.result.shape):
         return jnp.full(problem.result.shape, fill)
-    places = _Places.of(spec.addressing, x, indices)
+    places = Places.of(spec.addressing, x, indices)
     return align(places.read(x, fill.item()), places.term, spec.output)
 
 
@@ -149,21 +73,16 @@ def _read_winners(spec: Scatter, space: KeySpace, x: Any, updates: Any, indices:
     return jnp.where(align(last >= 0, chosen, spec.output), cast(winners, x.dtype), x)
 
 
-def _add_in_buckets(problem: Problem[Scatter], x: Any, updates: Any, own: Term, places: _Places) -> jax.Array:
-    addressing, sizes = places.addressing, places.sizes
-    meeting = tuple(label for label in addressing.entries if label not in addressing.batch)
-    count = volume(meeting, sizes)
-    length = bucket_length(x.dtype, count, volume(addressing.read, sizes), x.size)
-    if addressing.is_unique or length is None:
+def _add_in_buckets(problem: Problem[Scatter], x: Any, updates: Any, own: Term, places: Places) -> jax.Array:
+    addressing, sizes, meeting = places.addressing, places.sizes, places.addressing.meeting
+    count, length = volume(meeting, sizes), scatter_bucket_length(addressing, sizes, x)
+    if length is None:
         return places.write(x, updates, own, ADD)
     if length == LONGEST_BUCKET and not problem.partitioned:  # a large result: hold one bucket at a time
         label = max(meeting, key=sizes.__getitem__)
         step = max(sizes[label] * length // count, 1)
         for start in range(0, sizes[label], step):
-            stop = min(start + step, sizes[label])
-            starts = lax.slice_in_dim(places.starts, start, stop, axis=places.entries.index(label))
-            some = dataclasses.replace(places, sizes=sizes | {label: stop - start}, starts=starts)
-            part = lax.slice_in_dim(updates, start, stop, axis=own.index(label)) if label in own else updates
+            some, part = places.sliced(updates, own, label, start, min(step, sizes[label] - start))
             x = plus_bucket(x, some.write(jnp.zeros_like(x), part, own, ADD))
         return x
     # The bucket joins an index, so that XLA still fuses the scatter with whatever makes its updates.
@@ -182,13 +101,25 @@ def _add_in_buckets(problem: Problem[Scatter], x: Any, updates: Any, own: Term, 
     return x + lax.slice_in_dim(total, 1, size + 1, axis=axis)
 
 
+def _add(problem: Problem[Scatter], x: Any, updates: Any, own: Term, places: Places) -> jax.Array:
+    bucket = scatter_bucket_length(places.addressing, places.sizes, x)
+    if not watches_for_hot_places(problem, places.addressing, places.sizes, x.dtype, bucket):
+        return _add_in_buckets(problem, x, updates, own, places)
+    return lax.cond(
+        has_hot_place(places, x.shape),
+        lambda x: add_apart(x, updates, own, places),
+        lambda x: _add_in_buckets(problem, x, updates, own, places),
+        x,
+    )
+
+
 def _accumulate(
-    problem: Problem[Scatter], x: Any, updates: Any, own: Term, reduction: Reduction, places: _Places
+    problem: Problem[Scatter], x: Any, updates: Any, own: Term, reduction: Reduction, places: Places
 ) -> jax.Array:
     """Add or multiply into x, whose dtype is wide enough."""
     if not problem.deterministic or _keeps_order(problem) or not jnp.issubdtype(x.dtype, jnp.inexact):
         if reduction is ADD:
-            return _add_in_buckets(problem, x, updates, own, places)
+            return _add(problem, x, updates, own, places)
         return places.write(x, updates, own, reduction)
     rows = places.spread(updates, own, (*places.entries, *places.window))
     count = math.prod(places.starts.shape[:-1])
@@ -197,7 +128,7 @@ def _accumulate(
     return ordered_scatter(x, places.starts.reshape(count, -1), rows, numbers, reduction)
 
 
-def _position_of_extreme(spec: Scatter, x: Any, updates: Any, places: _Places) -> jax.Array:
+def _position_of_extreme(spec: Scatter, x: Any, updates: Any, places: Places) -> jax.Array:
     reduction, term = spec.reduction.leader, places.term
     assert reduction is not None
     best = places.write(
@@ -205,7 +136,7 @@ def _position_of_extreme(spec: Scatter, x: Any, updates: Any, places: _Places) -
     )
     values = align(updates, spec.updates, term)
     hit = (values == places.read(best, 0)) | (values != values)
-    within = tuple(label for label in spec.addressing.entries if label not in spec.addressing.batch)
+    within = spec.addressing.meeting
     shape = [places.sizes[label] for label in within]
     positions = align(lax.iota(x.dtype, math.prod(shape)).reshape(shape), within, term)
     return places.write(x, jnp.where(hit, positions, jnp.iinfo(x.dtype).max), term, MIN)
@@ -215,11 +146,11 @@ def _maximum_and_sum(problem: Problem[Scatter], x: Any, updates: Any, indices: S
     spec = problem.spec
     axis = spec.output.index(PAIR)
     highest, total = jnp.unstack(x, axis=axis)
-    places = _Places.of(spec.addressing.without([PAIR]), highest, indices, not problem.deterministic)
+    places = Places.of(spec.addressing.without([PAIR]), highest, indices, not problem.deterministic)
     highest = places.write(highest, updates, spec.updates, MAX)
     values = align(cast(updates, x.dtype), spec.updates, places.term)
     addressing, inside = clamped(places.addressing, highest.shape, indices)
-    weights = shifted_exp(values, _Places.of(addressing, highest, inside).read(finite_below(highest), 0))
+    weights = shifted_exp(values, Places.of(addressing, highest, inside).read(finite_below(highest), 0))
     total = _accumulate(problem, total, weights, places.term, ADD, places)
     return jnp.stack([highest, total], axis)
 
@@ -238,7 +169,7 @@ def scatter(problem: Problem[Scatter], x: jax.Array, updates: jax.Array, *indice
     if reduction is UPDATE and spec.updates and addressing.entries and not _keeps_order(problem):
         addressing, operands = _only_winners(addressing, x, indices)
     # The ordered scatter sorts all entries as one list.
-    places = _Places.of(addressing, x, operands, not problem.deterministic or _keeps_order(problem))
+    places = Places.of(addressing, x, operands, not problem.deterministic or _keeps_order(problem))
     if reduction.gives_position:
         return _position_of_extreme(spec, x, updates, places)
     if not (spec.include_self or spec.blank or reduction is UPDATE):

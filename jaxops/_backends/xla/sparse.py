@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._backends.xla.long_sums import bucket_length, plus_bucket
+from jaxops._backends.xla.hot_places import has_hot_place, watches_for_hot_places
+from jaxops._backends.xla.long_sums import plus_bucket, sparse_bucket_length
+from jaxops._backends.xla.places import Places
 from jaxops._backends.xla.sparse_whole import CHUNK_ELEMENTS, at_once, temporary_elements
 from jaxops._core.arrays import Labelled, accumulator_dtype, cast, ceil_div, ceil_power_of_two
 from jaxops._core.labels import Label, fresh_label, volume
@@ -29,25 +31,19 @@ def _chunk_elements(problem: Problem[Sparse]) -> int:
     return CPU_CHUNK_ELEMENTS if problem.platform == "cpu" else CHUNK_ELEMENTS
 
 
-def _bucket_length(spec: Sparse, sizes: dict[Label, int], dtype: Any) -> int | None:
-    """In entries, for a loop that scatters into one total."""
-    if not spec.scatters:
-        return None
-    entries, elements = volume(spec.entries, sizes), volume(spec.reach(spec.output), sizes)
-    return bucket_length(accumulator_dtype(dtype), entries, elements, volume(spec.output, sizes))
-
-
-def _in_slices(problem: Problem[Sparse], operands: Sequence[Any], total: Any = None) -> jax.Array:
+def _in_slices(
+    problem: Problem[Sparse], operands: Sequence[Any], is_hot: bool, total: Any = None
+) -> jax.Array:
     """Slice the longest label, and again if that is not enough. Add to `total` if there is one."""
     spec = problem.spec
     sizes = spec.sizes(operands)
     needed, allowed = temporary_elements(problem, sizes), _chunk_elements(problem)
     label = max(spec.entries, key=sizes.__getitem__, default=None)
     if needed <= allowed or label is None or sizes[label] == 1:
-        return at_once(problem, operands, total)
+        return at_once(problem, operands, is_hot, total)
     length = ceil_power_of_two(sizes[label] * allowed // needed + 1) // 2 or 1
     adds = total is not None or label not in spec.output
-    bucket = _bucket_length(spec, sizes, spec.dtype) if total is None and label not in spec.output else None
+    bucket = sparse_bucket_length(spec, sizes) if total is None and label not in spec.output else None
     if bucket:
         length = max(length, bucket * sizes[label] // volume(spec.entries, sizes) // length * length)
     if total is None:
@@ -60,8 +56,8 @@ def _in_slices(problem: Problem[Sparse], operands: Sequence[Any], total: Any = N
 
         parts = list(map(sliced, operands, spec.inputs))
         if bucket:
-            return plus_bucket(total, _in_slices(problem, parts, jnp.zeros_like(total)))
-        part = _in_slices(problem, parts, sliced(total, spec.output) if adds else None)
+            return plus_bucket(total, _in_slices(problem, parts, is_hot, jnp.zeros_like(total)))
+        part = _in_slices(problem, parts, is_hot, sliced(total, spec.output) if adds else None)
         if label not in spec.output:
             return part
         return lax.dynamic_update_slice_in_dim(
@@ -69,14 +65,18 @@ def _in_slices(problem: Problem[Sparse], operands: Sequence[Any], total: Any = N
         )
 
     steps, rest = divmod(sizes[label], length)
-    unroll = CPU_UNROLL if problem.platform == "cpu" and steps >= 8 * CPU_UNROLL and not bucket else 1
+    unroll = (
+        CPU_UNROLL if problem.platform == "cpu" and steps >= 8 * CPU_UNROLL and not (bucket or is_hot) else 1
+    )
     total = lax.fori_loop(
         0, steps, lambda at, total: with_slice(total, at * length, length), total, unroll=unroll
     )
     return with_slice(total, steps * length, rest) if rest else total
 
 
-def _in_groups(problem: Problem[Sparse], grouping: Grouping, operands: Sequence[Any]) -> jax.Array:
+def _in_groups(
+    problem: Problem[Sparse], grouping: Grouping, operands: Sequence[Any], is_hot: bool
+) -> jax.Array:
     """Order the rows by their matrix, and multiply a piece of one group's rows at a time."""
     spec = problem.spec
     sizes, (factors, indices, orders) = spec.sizes(operands), spec.unpack(operands)
@@ -101,10 +101,10 @@ def _in_groups(problem: Problem[Sparse], grouping: Grouping, operands: Sequence[
         used[mask] = Labelled(jnp.where(filled, 0, -1), (piece, slot))
         chosen = tuple(Index(label, value.term, sizes.get(label, 1)) for label, value in used.items())
         chunk = dataclasses.replace(problem, spec=dataclasses.replace(spec, indices=chosen))
-        return at_once(chunk, [*factors, *(value.array for value in used.values())], total)
+        return at_once(chunk, [*factors, *(value.array for value in used.values())], is_hot, total)
 
     zeros = jnp.zeros(problem.result.shape, accumulator_dtype(spec.dtype))
-    if not (bucket := _bucket_length(spec, sizes, spec.dtype)):
+    if not (bucket := sparse_bucket_length(spec, sizes)):
         return lax.fori_loop(0, steps, add_pieces, zeros)
     stride = max(bucket * ordering.length // volume(spec.entries, sizes) // (together * longest), 1)
 
@@ -115,6 +115,17 @@ def _in_groups(problem: Problem[Sparse], grouping: Grouping, operands: Sequence[
     return lax.fori_loop(jnp.int32(0), ceil_div(steps, stride), add_bucket, zeros)
 
 
+def _in_parts(problem: Problem[Sparse], operands: Sequence[Any], is_hot: bool) -> jax.Array:
+    spec = problem.spec
+    sizes = spec.sizes(operands)
+    is_small = volume((*spec.entries, *spec.window), sizes) <= _chunk_elements(problem)
+    grouping = None if is_small else grouping_of(spec, sizes)
+    if grouping and volume(grouping.rows, sizes) <= MOST_ENTRIES:
+        return cast(_in_groups(problem, grouping, operands, is_hot), spec.dtype)
+    is_modest = temporary_elements(problem, sizes) <= max(array.size for array in problem.operands) // 2
+    return cast((at_once if is_modest else _in_slices)(problem, operands, is_hot), spec.dtype)
+
+
 def contract(problem: Problem[Sparse], *operands: jax.Array) -> jax.Array:
     spec = problem.spec
     sizes = spec.sizes(operands)
@@ -122,10 +133,13 @@ def contract(problem: Problem[Sparse], *operands: jax.Array) -> jax.Array:
         return jnp.zeros(*problem.result)
     # A loop needs fixed sizes, and would make XLA's partitioner collect all entries on every device.
     if problem.partitioned or not all(isinstance(size, int) for size in sizes.values()):
-        return cast(at_once(problem, operands), spec.dtype)
-    is_small = volume((*spec.entries, *spec.window), sizes) <= _chunk_elements(problem)
-    grouping = None if is_small else grouping_of(spec, sizes)
-    if grouping and volume(grouping.rows, sizes) <= MOST_ENTRIES:
-        return cast(_in_groups(problem, grouping, operands), spec.dtype)
-    is_modest = temporary_elements(problem, sizes) <= max(array.size for array in problem.operands) // 2
-    return cast((at_once if is_modest else _in_slices)(problem, operands), spec.dtype)
+        return cast(at_once(problem, operands, is_hot=False), spec.dtype)
+    addressing = spec.addressing(spec.output)
+    if not watches_for_hot_places(problem, addressing, sizes, spec.dtype, sparse_bucket_length(spec, sizes)):
+        return _in_parts(problem, operands, is_hot=False)
+    places = Places.of(addressing, problem.result, spec.indices_of(spec.output, spec.unpack(operands)[1]))
+    return lax.cond(
+        has_hot_place(places, problem.result.shape),
+        lambda: _in_parts(problem, operands, is_hot=True),
+        lambda: _in_parts(problem, operands, is_hot=False),
+    )

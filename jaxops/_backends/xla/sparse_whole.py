@@ -11,6 +11,8 @@ import numpy as np
 from jax import lax
 
 from jaxops._backends.xla import rows as index_xla
+from jaxops._backends.xla.hot_places import add_apart
+from jaxops._backends.xla.places import Places
 from jaxops._core.arrays import Labelled, accumulator_dtype, align, cast, sum_to
 from jaxops._core.labels import Label, Term, distinct, volume
 from jaxops._core.operation import Problem
@@ -116,8 +118,11 @@ def _by_products(
     return Labelled(sum_to(*product, kept), kept)
 
 
-def at_once(problem: Problem[Sparse], operands: Sequence[Any], total: Any = None) -> jax.Array:
-    """The unrounded result for `operands`, which may be parts of the problem's, plus any `total`."""
+def at_once(problem: Problem[Sparse], operands: Sequence[Any], is_hot: bool, total: Any = None) -> jax.Array:
+    """The unrounded result for `operands`, which may be parts of the problem's, plus any `total`.
+
+    `is_hot` says that the whole problem has a place with very many entries.
+    """
     spec = problem.spec
     sizes, (factors, indices, _) = spec.sizes(operands), spec.unpack(operands)
     dtype, kept = accumulator_dtype(spec.dtype), spec.reach(spec.output)
@@ -145,6 +150,10 @@ def at_once(problem: Problem[Sparse], operands: Sequence[Any], total: Any = None
         updates = align(updates, values.term, spec.output)
         return updates if total is None else lax.add(total, updates)
     total = jnp.zeros(spec.result(operands).shape, dtype) if total is None else total
-    arrays = [total, updates, *spec.indices_of(spec.output, indices)]
-    scatter = Scatter(spec.addressing(spec.output), values.term, ADD)
-    return index_xla.scatter(problem.part(scatter, arrays), *arrays)
+    scatter, own = (
+        Scatter(spec.addressing(spec.output), values.term, ADD),
+        spec.indices_of(spec.output, indices),
+    )
+    if is_hot:
+        return add_apart(total, updates, values.term, Places.of(scatter.addressing, total, own))
+    return index_xla.scatter(problem.part(scatter, [total, updates, *own]), total, updates, *own)

@@ -64,6 +64,11 @@ class Addressing:
         return tuple(label for label in self.entries if label in self.walked)
 
     @property
+    def meeting(self) -> Term:
+        """The entry labels along which entries may address one place."""
+        return tuple(label for label in self.entries if label not in self.batch)
+
+    @property
     def window(self) -> Term:
         """The labels of what each entry reads or writes, in the order of x."""
         return tuple(label for label in self.walked if label is not None and label not in self.entries)

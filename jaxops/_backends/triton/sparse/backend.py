@@ -12,6 +12,7 @@ from jaxops._backends.triton.sparse import tiling
 from jaxops._backends.triton.sparse.grouped_launches import GroupedLayout, run_grouped
 from jaxops._backends.triton.sparse.launches import MOST_OPERANDS, as_scatter, run_products
 from jaxops._backends.triton.turing import ONLY_DETERMINISTIC, is_turing, turing_refusal
+from jaxops._backends.xla.long_sums import sparse_bucket_length
 from jaxops._backends.xla.sparse_whole import CHUNK_ELEMENTS, gathered_elements
 from jaxops._core.backend import Kernel, Verdict, tilings_unless
 from jaxops._core.devices import Gpu
@@ -61,7 +62,9 @@ def _grouped_method(layout: GroupedLayout) -> str:
         return tiling.MATRICES
     if all(x in spec.output or layout.axes.sizes[x] == 1 for x in (*layout.axes.row, *layout.axes.batch)):
         return tiling.ROWS_BY_STORES
-    return tiling.ROWS_BY_SORTING if _must_repeat(layout.problem) else tiling.ROWS_BY_ATOMICS
+    # Atomics add row after row, so they would drift wherever XLA needs buckets.
+    is_long = sparse_bucket_length(spec, spec.sizes(layout.problem.operands)) is not None
+    return tiling.ROWS_BY_SORTING if is_long or _must_repeat(layout.problem) else tiling.ROWS_BY_ATOMICS
 
 
 def _tilings(problem: Problem[Sparse], gpu: Gpu) -> list[Any]:
