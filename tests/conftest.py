@@ -6,6 +6,8 @@ import shutil
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Imports and JAX's caches make millions of objects, which every full collection would walk.
+gc.set_threshold(50_000, 50, 100)
 
 import jax
 import numpy as np
@@ -36,9 +38,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
-    # JAX's caches hold millions of objects, which every full collection would walk.
     gc.freeze()
-    gc.set_threshold(50_000, 50, 100)
 
 
 def pytest_sessionfinish():

@@ -28,7 +28,9 @@ def _allowance(item, choice):
 def _spare(cases, count):
     """Those left after taking, `count` times, the case whose arguments have been taken least."""
     arguments = {case: [(name, repr(x)) for name, x in case.callspec.params.items()] for case in cases}
-    spare, taken = random.Random(0).sample(cases, len(cases)), collections.Counter()
+    # Each backend starts elsewhere, so that together they take more cases through the front end.
+    order = random.Random(_backend_of(cases[0]) or 0)
+    spare, taken = order.sample(cases, len(cases)), collections.Counter()
     for _ in range(count):
         spare.remove(case := min(spare, key=lambda case: sum(taken[pair] for pair in arguments[case])))
         taken.update(arguments[case])

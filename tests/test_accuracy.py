@@ -42,7 +42,7 @@ def test_no_step_with_a_one_hot_overflows(backend):
     assert found.dtype == "float16" and found[:, 0].tolist() == [1024, 0, 0, 0]
 
 
-@pytest.mark.sample(triton=2)
+@pytest.mark.sample(triton=1, llvm=1)
 @pytest.mark.parametrize(
     ("data", "preferred"),
     [
@@ -64,7 +64,7 @@ def test_data_is_summed_before_it_takes_the_preferred_dtype(backend, x64, data, 
     assert [(x.dtype, x.item()) for x in found] == [(preferred, 2)] * 4
 
 
-@pytest.mark.sample(triton=1, llvm=2)
+@pytest.mark.sample(triton=1, llvm=1)
 @pytest.mark.parametrize(
     ("data", "preferred", "extras", "expected"),
     [
@@ -89,7 +89,7 @@ def test_the_sum_is_scaled_before_it_takes_the_preferred_dtype(
     assert [(x.dtype, x.item()) for x in found] == [(expected.dtype, expected.item())] * 3
 
 
-@pytest.mark.sample(triton=1)
+@pytest.mark.sample(triton=1, llvm=1)
 @pytest.mark.parametrize(
     ("held", "given"), [("uint8", "int32"), ("int8", "uint8"), ("uint32", "int32"), ("int32", "uint32")]
 )
@@ -193,7 +193,7 @@ def batched_sum_into_slices(ids, x):
 
 @pytest.mark.skipif(has_gpu(0), reason="hot places are watched for on a CPU only")
 @pytest.mark.backends("xla", "llvm")
-@pytest.mark.sample(llvm=2)
+@pytest.mark.sample(llvm=1)
 @pytest.mark.parametrize(
     "call",
     [
@@ -264,6 +264,7 @@ def test_buckets_keep_batches_slices_and_padding_apart(rng, short_buckets):
         assert_close(add(x, ids, updates), expected)
 
 
+@pytest.mark.sample(triton=1, llvm=1)
 @pytest.mark.parametrize("name", ["sum", "prod", "mean"])
 def test_bucket_size_reduces_each_bucket_apart(backend, name):
     """Taken one after another, these lose the small terms or overflow."""

@@ -27,7 +27,7 @@ def random_aligned_contraction(rng):
     return "{},{}->{}".format(*terms), sizes
 
 
-@pytest.mark.sample(triton=2, pallas=1)
+@pytest.mark.sample(2, triton=1, pallas=1)
 @pytest.mark.parametrize(
     ("equation", "sizes", "dtype"),
     [
@@ -43,7 +43,7 @@ def test_contractions(backend, rng, equation, sizes, dtype):
     assert_close(found, np.einsum(equation, *map(widened, operands)), TF32 if dtype == "float32" else None)
 
 
-@pytest.mark.sample(triton=1, pallas=1)
+@pytest.mark.sample(2, triton=1, pallas=1)
 @pytest.mark.parametrize("seed", range(6))
 def test_random_contractions(backend, seed):
     rng = np.random.default_rng(seed)
@@ -56,7 +56,7 @@ def test_random_contractions(backend, seed):
     )
 
 
-@pytest.mark.sample(triton=1, pallas=1)
+@pytest.mark.sample(2, triton=1, pallas=1)
 @pytest.mark.parametrize("shape", [(), (80,), (72, 1), (2, 1, 1), (2, 72, 80)])
 def test_the_epilogue(backend, rng, shape):
     a, b, c = (normal(rng, each, "bfloat16") for each in ((72, 2, 32), (2, 32, 80), shape))
@@ -73,7 +73,7 @@ def test_contraction_under_vmap_and_grad(backend, rng):
     assert_close(found, (np.einsum("hqk,kd->qhd", seed, k), np.einsum("hqk,qhd->kd", seed, q)))
 
 
-@pytest.mark.sample(pallas=2)
+@pytest.mark.sample(pallas=1)
 @pytest.mark.parametrize(
     ("count", "width", "dtype", "mode"),
     [(50, 512, "float32", "fill"), (3, 192, "bfloat16", "clip"), (37, 1120, "int32", "fill")],

@@ -8,6 +8,13 @@ from jaxops._tools.cli import speed_check
 from tests.backends import has_gpu
 
 
+@pytest.fixture(autouse=True)
+def small_speed_check(monkeypatch):
+    """.ci/run has it at full size."""
+    monkeypatch.setattr(speed_check, "CONTRACTIONS", {"small": ("ij,jk->ki", dict.fromkeys("ijk", 8))})
+    monkeypatch.setattr(speed_check._check_messages, "__defaults__", (20, 50, 8))
+
+
 @pytest.mark.values
 def test_the_self_check_passes(capsys):
     assert main([]) == 0
@@ -19,8 +26,6 @@ def test_the_self_check_passes(capsys):
 
 @pytest.mark.skipif(has_gpu(0), reason="needs a CPU as the default device")
 def test_the_speed_check_notices_a_wrong_result(capsys, monkeypatch):
-    monkeypatch.setattr(speed_check, "CONTRACTIONS", {"small": ("ij,jk->ki", dict.fromkeys("ijk", 8))})
-    monkeypatch.setattr(speed_check._check_messages, "__defaults__", (20, 50, 8))
     assert speed_check.speed_check(1e-5)
     einsum = jaxops.einsum
     monkeypatch.setattr(jaxops, "einsum", lambda *operands: 1.001 * einsum(*operands))

@@ -59,7 +59,7 @@ BANDWIDTH_BOUND = [
 ]
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 @pytest.mark.compiled
 @pytest.mark.parametrize(("equation", "sizes"), BANDWIDTH_BOUND)
 def test_auto_makes_one_kernel_that_uses_whole_sectors(equation, sizes):
@@ -71,6 +71,7 @@ def test_auto_makes_one_kernel_that_uses_whole_sectors(equation, sizes):
     assert min(sector_use(*call).values()) >= 0.8
 
 
+@pytest.mark.sample(2)
 @pytest.mark.compiled
 @pytest.mark.parametrize(
     ("gpu", "equation", "sizes", "reason"),
@@ -95,7 +96,7 @@ def test_a_dot_with_fewer_batch_entries_than_warps_does_not_spill():
     assert kernel.uses_tensor_cores and kernel.spilled_bytes == 0
 
 
-@pytest.mark.sample(5)
+@pytest.mark.sample(3)
 @pytest.mark.compiled
 @pytest.mark.parametrize("seed", range(12))
 def test_random_layouts_fit_the_device(x64, seed):
@@ -109,6 +110,7 @@ def test_random_layouts_fit_the_device(x64, seed):
     assert kernel.spilled_bytes == 0
 
 
+@pytest.mark.sample(1)
 @pytest.mark.compiled
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_permuted_factor_with_a_short_inner_strand_compiles(dtype):

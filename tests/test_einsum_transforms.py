@@ -51,14 +51,14 @@ EQUATION, SHAPES = "bji,jkb->kbi", [(2, 3, 4), (3, 5, 2), (), (2, 1), ()]
 OURS, THEIRS = (functools.partial(f, EQUATION) for f in (scaled_by_jaxops, scaled_by_jnp))
 
 
-@pytest.mark.sample(triton=4)
+@pytest.mark.sample(triton=2, llvm=3)
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transformations_agree_with_jnp(backend, rng, name):
     args = [normal(rng, shape) for shape in SHAPES]
     assert_close(backend.run(TRANSFORMS[name](OURS), *args), jax.jit(TRANSFORMS[name](THEIRS))(*args))
 
 
-@pytest.mark.sample(5)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("complex_at", [ALL, (0,), (1,), (2,), (3,)])
 @pytest.mark.parametrize("conj", [False, True])
 def test_complex_gradients(rng, complex_at, conj):
@@ -76,6 +76,7 @@ def test_complex_gradients(rng, complex_at, conj):
     assert_close(*(jax.jit(jax.grad(loss(f), ALL))(*args) for f in (ours, theirs)))
 
 
+@pytest.mark.sample(3, triton=2)
 @pytest.mark.parametrize(
     "axes",
     [(0, None, None, None, None), (None, 3, None, None, None), (2, 1, None, 2, None),
@@ -91,6 +92,7 @@ def test_nested_vmap(backend, rng, axes):
     assert_close(backend.run(ours, *args), jax.jit(theirs)(*args))
 
 
+@pytest.mark.sample(triton=2, llvm=2)
 @pytest.mark.parametrize("equation", ["iij,jk->k", "ab,bc,ca->", "ij->ji", "ab,c->ca"])
 def test_gradients_through_every_kind_of_step(backend, rng, equation):
     operands = operands_of(rng, equation, dict.fromkeys("abcijk", 3))

@@ -45,6 +45,7 @@ def has_kernel_step(backend, equation, operands):
     return backend.name == "llvm" and operands[0].size > 0 and term != output
 
 
+@pytest.mark.sample(triton=8, llvm=11)
 @pytest.mark.parametrize(("equation", "shapes"), GRAMMAR)
 def test_grammar(backend, rng, equation, shapes):
     operands = [normal(rng, shape) for shape in shapes]
@@ -78,7 +79,7 @@ def random_equation(rng, operands, extents):
     return f"{','.join(terms)}->{output}", {label: int(rng.choice(extents)) for label in labels}
 
 
-@pytest.mark.sample(triton=10, llvm=15)
+@pytest.mark.sample(15, triton=6, llvm=10)
 @pytest.mark.parametrize("seed", range(30))
 def test_random_equations(backend, seed):
     rng = np.random.default_rng(seed)
@@ -104,7 +105,7 @@ def random_contraction(rng, choices=((1, 1), (9,), (17,), (3, 5), (4, 6), (8, 2)
     return "{},{}->{}".format(*("".join(rng.permutation(term)) for term in terms)), sizes
 
 
-@pytest.mark.sample(16)
+@pytest.mark.sample(8)
 @pytest.mark.parametrize("seed", range(32))
 def test_random_layouts(backend, x64, seed):
     rng = np.random.default_rng(seed)
@@ -201,7 +202,7 @@ def test_small_integers_widen_before_they_are_summed():
     assert jaxops.einsum("ij,jk->", hundreds, hundreds.T, preferred_element_type="int32") == 360_000
 
 
-@pytest.mark.sample(triton=2)
+@pytest.mark.sample(triton=1)
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("equation", ["i,i->", "i->", "ai,ib->ab"])
 def test_16_bit_floats_accumulate_in_float32(backend, dtype, equation):
@@ -219,7 +220,7 @@ def test_16_bit_floats_accumulate_in_float32(backend, dtype, equation):
     )
 
 
-@pytest.mark.sample(triton=4)
+@pytest.mark.sample(6, triton=1)
 @pytest.mark.parametrize("addend_shape", [(), (9,), (5, 1, 1), (5, 17, 9)])
 @pytest.mark.parametrize("summed", [3, 20, 2100])
 def test_alpha_beta_and_addend(backend, rng, addend_shape, summed):

@@ -117,7 +117,7 @@ ROW_KERNELS = {
 }
 
 
-@pytest.mark.sample(7)
+@pytest.mark.sample(3)
 @pytest.mark.compiled
 @pytest.mark.parametrize(("dtype", "width"), [("float32", 100), ("bfloat16", 4096)])
 @pytest.mark.parametrize("name", ROW_KERNELS)

@@ -31,7 +31,7 @@ def test_gather_and_scatter_add_are_adjoint(backend, rng, mode):
     assert_close(backend.run(sides, x, y), [expected] * 3)
 
 
-@pytest.mark.sample(xla=6, triton=2)
+@pytest.mark.sample(xla=3, triton=1, llvm=2)
 @pytest.mark.parametrize("include_self", [True, False])
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_first_and_second_derivatives(backend, rng, x64, reduction, include_self):
@@ -54,7 +54,7 @@ def test_first_and_second_derivatives(backend, rng, x64, reduction, include_self
     assert_close(found[2], numerical_gradient(gradient, packed, 1e-4), 1e-5)
 
 
-@pytest.mark.sample(triton=2)
+@pytest.mark.sample(2, triton=1)
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_gradients_through_slices_and_broadcast_updates(backend, rng, x64, reduction):
     key, packed = np.s_[::-2, [1, 1, 0], 1:], normal(rng, 21, "float64")
@@ -73,6 +73,7 @@ def test_gradients_through_slices_and_broadcast_updates(backend, rng, x64, reduc
     assert_close(backend.run(jax.grad(ours), packed), numerical_gradient(oracle, packed), 1e-8)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_many_reads_of_a_16_bit_row_all_count(backend, dtype, deterministic):
@@ -86,6 +87,7 @@ def test_the_product_of_4_0_3(backend):
     assert backend.run(gradient, np.array([4.0, 0, 3])).tolist() == [0, 12, 0]
 
 
+@pytest.mark.sample(triton=1, llvm=1)
 @pytest.mark.parametrize(
     ("include_self", "expected"), [(True, [1, 3, 1, 1, 0]), (False, [0, 3, 1.5, 1.5, 0])]
 )
@@ -96,7 +98,7 @@ def test_ties_share_the_gradient(backend, include_self, expected):
     assert_close(backend.run(jax.grad(total), np.array([5.0, 0, 5, 5, 1])), np.array(expected))
 
 
-@pytest.mark.sample(triton=2)
+@pytest.mark.sample(3, triton=1)
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_a_dropped_nan_reaches_no_gradient(backend, reduction):
     total = jax.grad(lambda x, u: jaxops.scatter(x, [0, 5], u, 0, reduction).sum(), (0, 1))
@@ -104,7 +106,7 @@ def test_a_dropped_nan_reaches_no_gradient(backend, reduction):
     assert np.isfinite(d_x).all() and d_updates[1] == 0
 
 
-@pytest.mark.sample(xla=12, triton=6)
+@pytest.mark.sample(6, triton=3)
 @pytest.mark.parametrize(
     "axes", [axes for axes in itertools.product([None, 1], [None, 0], [None, 2]) if axes != (None,) * 3]
 )
@@ -153,7 +155,7 @@ def others_products(values):
     return np.array([float(whole / fractions.Fraction(value)) for value in values])
 
 
-@pytest.mark.sample(triton=1)
+@pytest.mark.sample(triton=1, llvm=1)
 @pytest.mark.parametrize(
     "factors",
     [
@@ -172,7 +174,7 @@ def test_the_gradient_of_a_product_out_of_range(backend, factors):
     np.testing.assert_allclose(found, expected, rtol=1e-6 * len(factors), atol=np.finfo("float32").tiny)
 
 
-@pytest.mark.sample(triton=1)
+@pytest.mark.sample(triton=1, llvm=1)
 @pytest.mark.parametrize("unique", [False, True])
 def test_the_gradient_of_a_product_beside_infinities_and_nan(backend, unique):
     def total(x, updates):

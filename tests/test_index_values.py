@@ -13,7 +13,7 @@ INDEX_DTYPES = ["int8", "uint8", "int16", "int32", "uint32", "int64"]
 DTYPES = ["float32", "bfloat16", "int32", "float16", "int8", "uint32", "bool"]
 
 
-@pytest.mark.sample(xla=28, triton=14)
+@pytest.mark.sample(14, triton=7)
 @pytest.mark.parametrize("seed", range(42))
 def test_random_gathers_and_scatters(backend, seed):
     rng = np.random.default_rng(seed)
@@ -88,7 +88,7 @@ KEYS = [
 ]  # fmt: skip
 
 
-@pytest.mark.sample(triton=14)
+@pytest.mark.sample(triton=7, llvm=10)
 @pytest.mark.parametrize("number", range(len(KEYS)))
 def test_numpy_keys(backend, rng, number):
     key, reduction, x = KEYS[number], list(REDUCTIONS)[number % 6], normal(rng, (3, 4, 5))
@@ -109,7 +109,7 @@ def test_slices_alone_are_left_to_xla(backend):
         assert not jaxops.explain(jax.value_and_grad(corners), np.ones((3, 4), "float32")).operations
 
 
-@pytest.mark.sample(xla=9, triton=6)
+@pytest.mark.sample(6, triton=3)
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize(("shape", "axis"), [((6, 4, 2), 0), ((2, 7, 1), 1), ((1, 1, 1), -1)])
 def test_elements(backend, rng, reduction, shape, axis):
@@ -219,7 +219,7 @@ def test_an_empty_mask_selects_nothing(shape):
     assert_close(jaxops.setitem(x, mask, 7.0), x)
 
 
-@pytest.mark.sample(triton=9)
+@pytest.mark.sample(9, triton=4)
 @pytest.mark.parametrize("promise", [{}, {"deterministic": True}, {"indices_are_sorted": True}])
 @pytest.mark.parametrize("reduction", ["min", "max"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
@@ -233,6 +233,7 @@ def test_min_and_max_of_special_values(backend, x64, promise, reduction, dtype):
     np.testing.assert_array_equal(np.asarray(found, float), write_at(x, indices, updates, reduction))
 
 
+@pytest.mark.sample(triton=1, llvm=1)
 @pytest.mark.parametrize("dtype", ["int8", "int32", "uint32"])
 def test_integer_means_floor_and_never_overflow(backend, dtype):
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max

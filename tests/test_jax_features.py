@@ -54,7 +54,7 @@ def ordinary(name):
     return jax.jit(with_gradient(CALLS[name]))(X, IDS)
 
 
-@pytest.mark.sample(10)
+@pytest.mark.sample(6)
 @pytest.mark.parametrize("name", CALLS)
 def test_export_with_a_symbolic_shape(name):
     (n,) = jax.export.symbolic_shape("n")
@@ -77,7 +77,7 @@ def test_export_for_a_gpu_holds_no_kernel(triton):
         jax.export.export(jax.jit(jaxops.gather), platforms=["cuda"])(X, IDS)
 
 
-@pytest.mark.sample(10)
+@pytest.mark.sample(6)
 @pytest.mark.parametrize("name", CALLS)
 def test_strict_promotion_and_debug_nans(name):
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"), jax.debug_nans(True):

@@ -40,6 +40,7 @@ def expected_of(ids, x, weights):
     return np.einsum("ti,tio->to", widened(x), weights[ids]), np.eye(4)[ids].T @ x
 
 
+@pytest.mark.sample(triton=1, llvm=1)
 @pytest.mark.parametrize("claim", CLAIMS)
 def test_a_changed_one_hot_is_right(backend, rng, ids, claim):
     x, weights = normal(rng, (24, 8)), normal(rng, (4, 8, 8))

@@ -55,7 +55,7 @@ def test_temporaries_on_the_default_device(name):
         assert jax.jit(fn).lower(*arguments).compile().memory_analysis().temp_size_in_bytes <= limit
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.compiled
 @pytest.mark.parametrize(("gpu", "deterministic"), [("H100", False), ("H100", True), ("T4", False)])
 @pytest.mark.parametrize("name", FULL_SIZE)

@@ -42,7 +42,7 @@ def check(backend, example, tolerance=None, keywords=None, **options):
     assert_close(found, (expected, example.expected_gradients(cotangent)), tolerance)
 
 
-@pytest.mark.sample(xla=14, triton=6)
+@pytest.mark.sample(xla=6, triton=3, llvm=8)
 @pytest.mark.parametrize("seed", range(40))
 def test_random_equations(backend, seed):
     example = random_example(seed)
@@ -50,7 +50,7 @@ def test_random_equations(backend, seed):
     check(backend, example, keywords={"optimize": as_one_step(example)} if seed % 2 else None)
 
 
-@pytest.mark.sample(xla=8, triton=4)
+@pytest.mark.sample(4, triton=2)
 @pytest.mark.parametrize("seed", range(100, 116))
 def test_random_equations_under_vmap(backend, seed):
     example, rng = random_example(seed), np.random.default_rng(seed)
@@ -67,7 +67,7 @@ def test_random_equations_under_vmap(backend, seed):
     assert_close(found, np.stack([example.expected(xs[:split], xs[split:]) for xs in members]))
 
 
-@pytest.mark.sample(6)
+@pytest.mark.sample(2, llvm=4)
 @pytest.mark.parametrize("way", ["plain", "deterministic", "prepared", "sorted"])
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_examples(backend, rng, name, way):
@@ -84,14 +84,14 @@ def test_examples(backend, rng, name, way):
     )
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1, llvm=2)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64"])
 @pytest.mark.parametrize("name", ["sparse_times_dense", "experts"])
 def test_float_dtypes(backend, rng, x64, name, dtype):
     check(backend, named(rng, name, dtype))
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(2, triton=1)
 @pytest.mark.parametrize("dtype", ["int32", "int8", "bool"])
 @pytest.mark.parametrize("name", ["sparse_times_dense", "edge_types"])
 def test_exact_dtypes(backend, rng, name, dtype):
@@ -117,7 +117,7 @@ def test_complex_with_conj_alpha_and_addend(rng, name):
     assert_close(gradient(example.data, one_hot), gradient(example.data, jax.nn.one_hot))
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize(
     ("equation", "kinds"),
@@ -135,7 +135,7 @@ def test_matrix_work_of_any_structure(backend, rng, equation, kinds, determinist
     check(backend, example, keywords={"optimize": as_one_step(example)}, deterministic=deterministic)
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("counts", [(0, 0, 300, 0, 0), (1, 0, 280, 0, 19), (0,) * 5])
 def test_empty_and_uneven_groups(backend, rng, counts):
     example = named(rng, "experts", t=150)
@@ -146,7 +146,7 @@ def test_empty_and_uneven_groups(backend, rng, counts):
     check(backend, example)
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_chunks_join_up(rng, name, monkeypatch):
     monkeypatch.setattr("jaxops._backends.xla.sparse.CPU_CHUNK_ELEMENTS", 7)
@@ -172,7 +172,7 @@ PLANS = [
 ]
 
 
-@pytest.mark.sample(xla=8, triton=2)
+@pytest.mark.sample(3, triton=2)
 @pytest.mark.parametrize(("equation", "kinds", "optimize"), PLANS)
 def test_nan_on_padding_reaches_nothing(backend, rng, equation, kinds, optimize):
     sizes = {"e": 40, "d": 5, "s": 6, "r": 3, "f": 4, "i": 9, "o": 8}
@@ -258,6 +258,7 @@ def test_sums_of_bfloat16_do_not_stall(backend):
     assert found.tolist() == [[1024, 1024]]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", ["embedding_bag", "experts"])
 def test_8_bit_float_tables(backend, rng, name):
     example = named(rng, name, "float8_e4m3fn")
@@ -295,7 +296,7 @@ def test_second_derivatives(backend, rng, x64):
     assert_close(found, jax.jit(jax.hessian(reference))(example.data))
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", ["sparse_times_dense", "experts"])
 @pytest.mark.parametrize("shared", [False, True])
 def test_prepared_under_vmap_and_grad(backend, rng, name, shared):

@@ -1,6 +1,7 @@
 """ONNX's own node tests for the operators that jaxops spells."""
 
 import functools
+import importlib
 import warnings
 
 import pytest
@@ -30,13 +31,16 @@ OPERATORS = {
 
 @functools.cache
 def node_cases():
-    from onnx.backend.test.case.node import collect_testcases
+    """Importing a generator runs it. `collect_testcases` would run those of every operator, for 10 s."""
+    from onnx.backend.test.case import node
 
     with warnings.catch_warnings(action="ignore"):  # ONNX's generators overflow on purpose
-        return [case for case in collect_testcases(None) if len(case.model.graph.node) == 1]
+        for operator in OPERATORS:
+            importlib.import_module(f"{node.__name__}.{operator.lower()}")
+    return [case for case in node._NodeTestCases if len(case.model.graph.node) == 1]
 
 
-@pytest.mark.sample(triton=3)
+@pytest.mark.sample(triton=2, llvm=3)
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_node_cases(backend, x64, operator):
     cases = [case for case in node_cases() if case.model.graph.node[0].op_type == operator]

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("pallas")
 ROWS = (abstract((1000, 512)), abstract((50,), "int32"), abstract((50, 512)))
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("equation", "sizes", "dtype", "shape"),
     [
@@ -42,7 +42,7 @@ def test_large_tiles_one_after_another(pallas, rng, monkeypatch, equation, sizes
     assert_close(found, np.einsum(equation, *map(nearest_tf32, operands)))
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.filterwarnings("ignore:invalid value encountered in matmul")  # infinity meets a tile's padding
 @pytest.mark.parametrize("equation", ["mk,kn->mn", "km,nk->mn", "mk,nk->mn", "km,kn->mn"])
 def test_float32_is_rounded_to_tf32_not_truncated(pallas, rng, equation):
@@ -131,7 +131,7 @@ def only_kernel(fn, *args, **options):
     return program, kernel
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 @pytest.mark.compiled
 @pytest.mark.parametrize(
     "call",

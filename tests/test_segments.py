@@ -50,7 +50,7 @@ def segment(name, count, **settings):
 
 
 # Long enough for runs to cross tiles, programs and launches.
-@pytest.mark.sample(triton=12)
+@pytest.mark.sample(9, triton=6)
 @pytest.mark.parametrize(
     ("rows", "trailing", "is_sorted"), [(700, (), True), (300, (3,), False), (140, (2, 20), True)]
 )
@@ -64,6 +64,7 @@ def test_segments(backend, rng, name, rows, trailing, is_sorted):
     assert_close(found, oracle(name, data, ids, 7))
 
 
+@pytest.mark.sample(3, xla=6)
 @pytest.mark.parametrize("name", NAMES)
 def test_segments_under_vmap(backend, rng, name):
     data, ids = normal(rng, (3, 9, 2)), np.sort(rng.integers(-1, 5, (3, 9)))
@@ -71,7 +72,7 @@ def test_segments_under_vmap(backend, rng, name):
     assert_close(found, np.stack([oracle(name, *member, 4) for member in zip(data, ids)]))
 
 
-@pytest.mark.sample(7)
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
@@ -102,7 +103,7 @@ def test_no_rows(name):
     assert segment(name, None)(data, ids).shape == (0, 2)
 
 
-@pytest.mark.sample(triton=1)
+@pytest.mark.sample(1, xla=2)
 @pytest.mark.parametrize("name", ["mean", "logsumexp", "softmax"])
 def test_derivatives(backend, rng, x64, name):
     data, ids = normal(rng, 6, "float64"), np.array([1, 0, 1, 5, 1, 0])
@@ -174,6 +175,7 @@ def test_arg_reductions_take_the_first_nan_or_infinity(backend):
         assert backend.run(segment(name, 3), data, ids).tolist() == [1, 3, 5]
 
 
+@pytest.mark.sample(triton=1)
 @pytest.mark.parametrize("name", ["sum", "mean", "logsumexp"])
 def test_bfloat16_accumulates_in_float32(backend, name):
     data, ids = np.ones(2000, jnp.bfloat16), np.zeros(2000, int)

@@ -148,7 +148,7 @@ def plain_outcome(name):
         return jax.device_get(compiled(*arrays)), gathered_bytes(compiled)
 
 
-@pytest.mark.sample(16)
+@pytest.mark.sample(10)
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=str)
 def test_values_shardings_and_traffic(name, kind):
@@ -165,7 +165,7 @@ def test_values_shardings_and_traffic(name, kind):
         assert found[0].sharding.is_equivalent_to(jax.NamedSharding(mesh, result), found[0].ndim)
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "name", ["addend", "gather", "vmap", "add", "max", "segment_mean", "softmax", "sparse @ dense", "experts"]
 )
@@ -182,7 +182,7 @@ def test_kernels_run_on_each_shard_of_an_explicit_mesh(triton, name):
         assert_close(compiled(*arrays), expected)
 
 
-@pytest.mark.sample(12)
+@pytest.mark.sample(6)
 @pytest.mark.parametrize("name", [name for name in CASES if len(CASES[name][2]) > 1])
 @pytest.mark.parametrize("varying", [0, 1])
 def test_inside_shard_map_one_operand_varies_and_the_rest_are_replicated(name, varying):
@@ -327,7 +327,7 @@ def test_an_automatic_mesh_goes_to_xla_and_says_so(triton):
         jaxops.matmul(x, X.T)
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("plan", training_step.PLANS)
 @pytest.mark.parametrize(
     ("mode", "name"),

@@ -29,6 +29,7 @@ def operands(equation, sizes, dtype):
     return [abstract(shape, dtype) for shape in shapes_of(equation, sizes)]
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_xla_is_not_charged_for_transposes_that_it_folds(name):
     einsum, types = functools.partial(jaxops.einsum, LAYOUTS[name][0]), operands(*LAYOUTS[name])
@@ -44,6 +45,7 @@ def bytes_over_plain_jax(layer, plain, *types):
     return moved_bytes(ours) / moved_bytes(theirs)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_contraction_between_elementwise_work(name):
     def layer(ops, x, w):
