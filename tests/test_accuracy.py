@@ -10,7 +10,7 @@ import pytest
 
 import jaxops
 from jaxops import einsum, one_hot
-from tests.backends import ALIGNED, DENSE, assert_close, has_gpu, normal, widened
+from tests.backends import ALIGNED, DENSE, abstract, assert_close, has_gpu, normal, widened
 from tests.index_oracle import write_at
 
 
@@ -209,6 +209,17 @@ def test_a_hot_place_in_a_large_result_does_not_drift(backend, rng, call):
     ids[1::2] = 7
     expected = np.bincount(ids, widened(x))[:HOT]
     np.testing.assert_allclose(backend.run(call, ids, x), expected, rtol=1e-4)
+
+
+@pytest.mark.values
+@pytest.mark.skipif(has_gpu(0), reason="hot places are watched for on a CPU only")
+def test_watching_for_a_hot_place_copies_no_donated_array():
+    table, ids, rows = abstract((4 * HOT, 16)), abstract((HOT,), "int32"), abstract((HOT, 16))
+    with jaxops.options(backend="xla"):
+        add = jax.jit(functools.partial(jaxops.scatter, reduction="add"), donate_argnums=0)
+        compiled = add.lower(table, ids, rows).compile()
+    assert "sort(" in compiled.as_text()
+    assert compiled.memory_analysis().temp_size_in_bytes < table.size  # a quarter of its bytes
 
 
 @pytest.mark.values

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._backends.xla.long_sums import SHORT_SUM, SHORTEST_BUCKET, can_drift
+from jaxops._backends.xla.long_sums import LONGEST_BUCKET, SHORT_SUM, SHORTEST_BUCKET, can_drift, plus_bucket
 from jaxops._backends.xla.places import Places
+from jaxops._core.arrays import align, cast, ceil_div
 from jaxops._core.labels import Label, Term, volume
 from jaxops._core.operation import Problem
 from jaxops._core.reductions import ADD, UPDATE
@@ -63,18 +64,27 @@ def _add_bucket(x: jax.Array, updates: Any, own: Term, places: Places) -> jax.Ar
     return places.write(x, old + places.read(x, 0), places.term, UPDATE)
 
 
-def add_apart(x: jax.Array, updates: Any, own: Term, places: Places) -> jax.Array:
-    sizes, meeting = places.sizes, places.addressing.meeting
-    count = volume(meeting, sizes)
-    if count <= SHORTEST_BUCKET:
+def _add_short_buckets(x: jax.Array, updates: Any, own: Term, places: Places) -> jax.Array:
+    sizes = places.sizes
+    if volume(places.addressing.meeting, sizes) <= SHORTEST_BUCKET:
         return _add_bucket(x, updates, own, places)
-    label = max(meeting, key=sizes.__getitem__)
-    length = max(sizes[label] * max(SHORTEST_BUCKET, math.isqrt(count)) // count, 1)
+    label, length = places.slicing(SHORTEST_BUCKET)
 
-    def add_slice(x: jax.Array, start: Any, length: int) -> jax.Array:
+    def add_slice(step: Any, x: jax.Array) -> jax.Array:
+        """The last slice overlaps the one before, since a shorter one would be compiled apart."""
+        start = jnp.minimum(step * length, sizes[label] - length)
         some, part = places.sliced(updates, own, label, start, length)
-        return _add_bucket(x, part, own, some)
+        is_new = align(start + lax.iota(start.dtype, length) >= step * length, (label,), some.term)
+        part = jnp.where(is_new, align(cast(part, x.dtype), own, some.term), 0)
+        return _add_bucket(x, part, some.term, some)
 
-    steps, rest = divmod(sizes[label], length)
-    x = lax.fori_loop(0, steps, lambda step, x: add_slice(x, step * length, length), x)
-    return add_slice(x, steps * length, rest) if rest else x
+    return lax.fori_loop(0, ceil_div(sizes[label], length), add_slice, x)
+
+
+def add_apart(x: jax.Array, updates: Any, own: Term, places: Places) -> jax.Array:
+    if volume(places.addressing.meeting, places.sizes) <= LONGEST_BUCKET:
+        return _add_short_buckets(x, updates, own, places)
+    # Within a long bucket a sum of ones is exact.
+    for some, part in places.in_slices(updates, own, LONGEST_BUCKET):
+        x = plus_bucket(x, _add_short_buckets(jnp.zeros_like(x), part, own, some))
+    return x

@@ -1,7 +1,7 @@
 """The places that a gather or scatter addresses, as jax.lax wants them."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxops._backends.xla.ordered_scatter import SCATTERS
 from jaxops._core.arrays import align, cast
-from jaxops._core.labels import Label, Term
+from jaxops._core.labels import Label, Term, volume
 from jaxops._core.reductions import Reduction
 from jaxops._ops.index.spec import Addressing, Slice
 
@@ -97,3 +97,13 @@ class Places:
         starts = lax.dynamic_slice_in_dim(self.starts, start, length, self.entries.index(label))
         part = lax.dynamic_slice_in_dim(updates, start, length, own.index(label)) if label in own else updates
         return dataclasses.replace(self, sizes=self.sizes | {label: length}, starts=starts), part
+
+    def slicing(self, entries: int) -> tuple[Label, int]:
+        """The label to cut, and the length of slices in which about so many `entries` can meet."""
+        label = max(self.addressing.meeting, key=self.sizes.__getitem__)
+        return label, max(self.sizes[label] * entries // volume(self.addressing.meeting, self.sizes), 1)
+
+    def in_slices(self, updates: Any, own: Term, entries: int) -> Iterator[tuple["Places", Any]]:
+        label, length = self.slicing(entries)
+        for start in range(0, self.sizes[label], length):
+            yield self.sliced(updates, own, label, start, min(length, self.sizes[label] - start))

@@ -79,10 +79,7 @@ def _add_in_buckets(problem: Problem[Scatter], x: Any, updates: Any, own: Term, 
     if length is None:
         return places.write(x, updates, own, ADD)
     if length == LONGEST_BUCKET and not problem.partitioned:  # a large result: hold one bucket at a time
-        label = max(meeting, key=sizes.__getitem__)
-        step = max(sizes[label] * length // count, 1)
-        for start in range(0, sizes[label], step):
-            some, part = places.sliced(updates, own, label, start, min(step, sizes[label] - start))
+        for some, part in places.in_slices(updates, own, length):
             x = plus_bucket(x, some.write(jnp.zeros_like(x), part, own, ADD))
         return x
     # The bucket joins an index, so that XLA still fuses the scatter with whatever makes its updates.
@@ -101,31 +98,40 @@ def _add_in_buckets(problem: Problem[Scatter], x: Any, updates: Any, own: Term, 
     return x + lax.slice_in_dim(total, 1, size + 1, axis=axis)
 
 
-def _add(problem: Problem[Scatter], x: Any, updates: Any, own: Term, places: Places) -> jax.Array:
-    bucket = scatter_bucket_length(places.addressing, places.sizes, x)
-    if not watches_for_hot_places(problem, places.addressing, places.sizes, x.dtype, bucket):
-        return _add_in_buckets(problem, x, updates, own, places)
-    return lax.cond(
-        has_hot_place(places, x.shape),
-        lambda x: add_apart(x, updates, own, places),
-        lambda x: _add_in_buckets(problem, x, updates, own, places),
-        x,
-    )
-
-
-def _accumulate(
+def accumulate(
     problem: Problem[Scatter], x: Any, updates: Any, own: Term, reduction: Reduction, places: Places
 ) -> jax.Array:
     """Add or multiply into x, whose dtype is wide enough."""
     if not problem.deterministic or _keeps_order(problem) or not jnp.issubdtype(x.dtype, jnp.inexact):
         if reduction is ADD:
-            return _add(problem, x, updates, own, places)
+            return _add_in_buckets(problem, x, updates, own, places)
         return places.write(x, updates, own, reduction)
     rows = places.spread(updates, own, (*places.entries, *places.window))
     count = math.prod(places.starts.shape[:-1])
     rows = rows.reshape(count, *rows.shape[len(places.entries) :])
     numbers = places.numbers(lax.ScatterDimensionNumbers, ("entry", *places.window))
     return ordered_scatter(x, places.starts.reshape(count, -1), rows, numbers, reduction)
+
+
+def _accumulate_watchfully(
+    problem: Problem[Scatter], x: Any, updates: Any, own: Term, reduction: Reduction, places: Places
+) -> jax.Array:
+    def as_usual(x: Any) -> jax.Array:
+        return accumulate(problem, x, updates, own, reduction, places)
+
+    addressing, sizes = places.addressing, places.sizes
+    bucket = scatter_bucket_length(addressing, sizes, x)
+    if reduction is not ADD or not watches_for_hot_places(problem, addressing, sizes, x.dtype, bucket):
+        return as_usual(x)
+    # Loops of one step or none: for a `cond`, jax 0.10 would copy x.
+    hot = has_hot_place(places, x.shape).astype(jnp.int32)
+    x = lax.fori_loop(0, hot, lambda _, x: add_apart(x, updates, own, places), x)
+    return lax.fori_loop(hot, 1, lambda _, x: as_usual(x), x)
+
+
+def places_of(problem: Problem[Scatter], addressing: Addressing, x: Any, indices: Sequence[Any]) -> Places:
+    """The ordered scatter sorts all entries as one list."""
+    return Places.of(addressing, x, indices, not problem.deterministic or _keeps_order(problem))
 
 
 def _position_of_extreme(spec: Scatter, x: Any, updates: Any, places: Places) -> jax.Array:
@@ -151,7 +157,7 @@ def _maximum_and_sum(problem: Problem[Scatter], x: Any, updates: Any, indices: S
     values = align(cast(updates, x.dtype), spec.updates, places.term)
     addressing, inside = clamped(places.addressing, highest.shape, indices)
     weights = shifted_exp(values, Places.of(addressing, highest, inside).read(finite_below(highest), 0))
-    total = _accumulate(problem, total, weights, places.term, ADD, places)
+    total = _accumulate_watchfully(problem, total, weights, places.term, ADD, places)
     return jnp.stack([highest, total], axis)
 
 
@@ -168,8 +174,7 @@ def scatter(problem: Problem[Scatter], x: jax.Array, updates: jax.Array, *indice
     operands: Sequence[Any] = indices
     if reduction is UPDATE and spec.updates and addressing.entries and not _keeps_order(problem):
         addressing, operands = _only_winners(addressing, x, indices)
-    # The ordered scatter sorts all entries as one list.
-    places = Places.of(addressing, x, operands, not problem.deterministic or _keeps_order(problem))
+    places = places_of(problem, addressing, x, operands)
     if reduction.gives_position:
         return _position_of_extreme(spec, x, updates, places)
     if not (spec.include_self or spec.blank or reduction is UPDATE):
@@ -178,4 +183,4 @@ def scatter(problem: Problem[Scatter], x: jax.Array, updates: jax.Array, *indice
         return places.write(x, updates, spec.updates, reduction)
     rounds_once = addressing.is_unique and updates.dtype == x.dtype
     wide = x if rounds_once else cast(x, accumulator_dtype(x.dtype))
-    return cast(_accumulate(problem, wide, updates, spec.updates, reduction, places), x.dtype)
+    return cast(_accumulate_watchfully(problem, wide, updates, spec.updates, reduction, places), x.dtype)

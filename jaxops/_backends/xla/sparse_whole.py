@@ -12,7 +12,6 @@ from jax import lax
 
 from jaxops._backends.xla import rows as index_xla
 from jaxops._backends.xla.hot_places import add_apart
-from jaxops._backends.xla.places import Places
 from jaxops._core.arrays import Labelled, accumulator_dtype, align, cast, sum_to
 from jaxops._core.labels import Label, Term, distinct, volume
 from jaxops._core.operation import Problem
@@ -150,10 +149,9 @@ def at_once(problem: Problem[Sparse], operands: Sequence[Any], is_hot: bool, tot
         updates = align(updates, values.term, spec.output)
         return updates if total is None else lax.add(total, updates)
     total = jnp.zeros(spec.result(operands).shape, dtype) if total is None else total
-    scatter, own = (
-        Scatter(spec.addressing(spec.output), values.term, ADD),
-        spec.indices_of(spec.output, indices),
-    )
+    addressing, own = spec.addressing(spec.output), spec.indices_of(spec.output, indices)
+    scatter = problem.part(Scatter(addressing, values.term, ADD), [total, updates, *own])
+    places = index_xla.places_of(scatter, addressing, total, own)
     if is_hot:
-        return add_apart(total, updates, values.term, Places.of(scatter.addressing, total, own))
-    return index_xla.scatter(problem.part(scatter, [total, updates, *own]), total, updates, *own)
+        return add_apart(total, updates, values.term, places)
+    return index_xla.accumulate(scatter, total, updates, values.term, ADD, places)
