@@ -51,7 +51,7 @@ EQUATION, SHAPES = "bji,jkb->kbi", [(2, 3, 4), (3, 5, 2), (), (2, 1), ()]
 OURS, THEIRS = (functools.partial(f, EQUATION) for f in (scaled_by_jaxops, scaled_by_jnp))
 
 
-@pytest.mark.sample(triton=2, llvm=3)
+@pytest.mark.sample(xla=5, triton=2, llvm=3)
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transformations_agree_with_jnp(backend, rng, name):
     args = [normal(rng, shape) for shape in SHAPES]

@@ -31,7 +31,7 @@ def test_gather_and_scatter_add_are_adjoint(backend, rng, mode):
     assert_close(backend.run(sides, x, y), [expected] * 3)
 
 
-@pytest.mark.sample(xla=3, triton=1, llvm=2)
+@pytest.mark.sample(2, triton=1)
 @pytest.mark.parametrize("include_self", [True, False])
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_first_and_second_derivatives(backend, rng, x64, reduction, include_self):

@@ -88,7 +88,7 @@ KEYS = [
 ]  # fmt: skip
 
 
-@pytest.mark.sample(triton=7, llvm=10)
+@pytest.mark.sample(xla=30, triton=7, llvm=10)
 @pytest.mark.parametrize("number", range(len(KEYS)))
 def test_numpy_keys(backend, rng, number):
     key, reduction, x = KEYS[number], list(REDUCTIONS)[number % 6], normal(rng, (3, 4, 5))

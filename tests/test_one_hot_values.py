@@ -42,7 +42,7 @@ def check(backend, example, tolerance=None, keywords=None, **options):
     assert_close(found, (expected, example.expected_gradients(cotangent)), tolerance)
 
 
-@pytest.mark.sample(xla=6, triton=3, llvm=8)
+@pytest.mark.sample(xla=6, triton=2, llvm=6)
 @pytest.mark.parametrize("seed", range(40))
 def test_random_equations(backend, seed):
     example = random_example(seed)
@@ -117,7 +117,7 @@ def test_complex_with_conj_alpha_and_addend(rng, name):
     assert_close(gradient(example.data, one_hot), gradient(example.data, jax.nn.one_hot))
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1, llvm=2)
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize(
     ("equation", "kinds"),

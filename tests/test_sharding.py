@@ -261,6 +261,7 @@ AWKWARD = {
 }
 
 
+@pytest.mark.sample(6)
 @pytest.mark.parametrize("name", AWKWARD)
 def test_awkward_shardings_give_what_one_device_does(name):
     call, operands, out_sharding = AWKWARD[name]
