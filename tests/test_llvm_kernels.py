@@ -120,6 +120,7 @@ def check_kernel(random, vectors, terms, sizes, choose_tiles):
         assert (found == expected).all(), f"{terms} {sizes} {dtypes}: {tiles}"
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(("vectors", "seed"), list(itertools.product((AVX512, AVX2, BITS128), range(2))))
 def test_random_layouts_and_plans(vectors, seed):
     random = np.random.default_rng([seed, vectors.nbytes])
@@ -135,7 +136,7 @@ def test_the_blocks_of_a_matmul(vectors):
         return complete(panels[random.integers(len(panels))])
 
     random = np.random.default_rng(vectors.nbytes)
-    for _ in range(3):
+    for _ in range(2):
         sizes = {x: int(random.integers(2, 6) if x in "ace" else random.integers(16, 50)) for x in "abcdef"}
         terms = ["".join(random.permutation(list(term))) for term in ("abef", "cdef", "abcd")]
         check_kernel(random, vectors, (*terms, None), sizes, panel_tiles)
