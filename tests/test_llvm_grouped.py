@@ -96,6 +96,25 @@ def test_padding_adds_nothing_where_its_data_is_nan(llvm, x64, rng):
     assert_close(run_grouped(llvm, both, indices, data, cotangent), expected)
 
 
+@pytest.mark.parametrize("is_tampered", [False, True])
+def test_prepared_one_hots(llvm, rng, is_tampered):
+    example = Example.make(rng, *EXAMPLES["edge_types"], SIZES)
+    cotangent, classes = normal(rng, (SIZES["d"], SIZES["o"])), filter(None, example.classes)
+    prepared = [jaxops.one_hot(array, count).prepare() for array, count in zip(example.indices, classes)]
+
+    def tampered(one_hot):
+        (indices, order), structure = jax.tree.flatten(one_hot)
+        return structure.unflatten([indices, hostile(rng, order.size, order.size)])
+
+    both = functools.partial(example.value_and_gradients, one_hot=lambda x, _: x, **in_one_step(example))
+    found = run_grouped(
+        llvm, both, list(map(tampered, prepared)) if is_tampered else prepared, example.data, cotangent
+    )
+    assert_close(
+        found, (example.expected(example.indices, example.data), example.expected_gradients(cotangent))
+    )
+
+
 def random_work(random, form, processor):
     rows, lefts, groups, depth, width = map(int, random.integers((90, 2, 1, 8, 8), (200, 30, 6, 50, 150)))
     pooled = int(random.choice([0, 0, 1, 2, 45])) * (form == RIGHT)
@@ -176,7 +195,8 @@ def guarded_twice(random, work, blocks, processor, arrays, shape):
 
 @pytest.mark.parametrize("vectors", FAMILIES, ids=lambda vectors: vectors.name)
 @pytest.mark.parametrize("form", [RIGHT, MATRIX, SCORE])
-@pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("SEEDS", 2))))
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.sample(18)
 def test_random_plans_between_guard_pages(vectors, form, seed):
     random = np.random.default_rng([seed, vectors.nbytes, *form.encode()])
     processor = processor_for(vectors)
@@ -191,15 +211,15 @@ def test_random_plans_between_guard_pages(vectors, form, seed):
 
 
 @pytest.mark.parametrize("form", [RIGHT, MATRIX, SCORE])
-def test_a_row_that_does_not_exist_is_not_read_even_if_it_is_not_marked_as_padding(rng, form):
+def test_no_missing_row_is_read_even_if_it_is_not_marked_as_padding(rng, form):
     dtypes = dict.fromkeys(["left", MATRIX, RIGHT, "total"], "float32")
     work = Work(form, 100, 5, 1, 7, 9, 10, dtypes, is_scaled=False, is_transposed=False, pooled=0)
     arrays, _ = random_operands(rng, work)
     arrays["left"][-1], arrays["group"][:] = 1, 0
     if form != RIGHT:
         arrays["table"] = np.array([0, work.rows, *range(work.rows)], "int32")
-    shape = work.rows if form == SCORE else arrays[form].shape
-    results = guarded_twice(rng, work, blocks_of(work, host().vectors), host(), arrays, np.empty(shape).shape)
+    shape = [work.rows] if form == SCORE else arrays[form].shape
+    results = guarded_twice(rng, work, blocks_of(work, host().vectors), host(), arrays, shape)
     assert np.isfinite(results).all()
 
 

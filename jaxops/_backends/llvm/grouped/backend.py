@@ -13,6 +13,7 @@ from jaxops._backends.llvm.grouped.describe import Layout
 from jaxops._backends.llvm.grouped.work import RIGHT, SCORE, Work
 from jaxops._backends.llvm.rows import backend as rows
 from jaxops._backends.llvm.toolchain import UNTESTED, is_tested_platform, processor
+from jaxops._backends.xla.sparse import contract
 from jaxops._core.arrays import align, cast, sum_to
 from jaxops._core.backend import Kernel, Verdict
 from jaxops._core.devices import Cpu
@@ -72,7 +73,8 @@ def _from_scores(
     rest = dataclasses.replace(spec, factors=(layout.rows, *(spec.factors[at] for at in layout.scales)))
     arrays = [scores, *(operands[at] for at in layout.scales), *operands[layout.output :]]
     part = problem.part(rest, arrays)
-    tilings = ROW_KERNEL.tilings(part, Cpu("any"))
+    if isinstance(tilings := ROW_KERNEL.tilings(part, Cpu("any")), str):
+        return contract(part, *arrays)
     return ROW_KERNEL.run(part, next(iter(tilings)), launch, *arrays)
 
 

@@ -70,7 +70,8 @@ class Panels:
 
             with code.loop(0, terms // together) as step:
                 move(step * together, together)
-            move(code.integer(terms - terms % together), terms % together) if terms % together else None
+            if rest := terms % together:
+                move(code.integer(terms - rest), rest)
 
     def tile(
         self, left: Int, strides: tuple[int, int], panel: Int, terms: Int, multiple: int, ahead: Lookahead
