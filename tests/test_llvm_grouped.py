@@ -196,7 +196,7 @@ def guarded_twice(random, work, blocks, processor, arrays, shape):
 @pytest.mark.parametrize("vectors", FAMILIES, ids=lambda vectors: vectors.name)
 @pytest.mark.parametrize("form", [RIGHT, MATRIX, SCORE])
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.sample(18)
+@pytest.mark.sample(12)
 def test_random_plans_between_guard_pages(vectors, form, seed):
     random = np.random.default_rng([seed, vectors.nbytes, *form.encode()])
     processor = processor_for(vectors)

@@ -61,13 +61,9 @@ def _verdict(problem: Problem[Sparse], cpu: Cpu) -> Verdict:
     return Verdict(True, "rows that share a matrix are gathered, multiplied and summed in one pass")
 
 
-def _from_scores(
-    layout: Layout, launch: Launcher, scores: jax.Array, live: jax.Array, *operands: Any
-) -> jax.Array:
+def _from_scores(layout: Layout, launch: Launcher, scores: jax.Array, *operands: Any) -> jax.Array:
     """What is left is a contraction of one number for each row."""
     problem, spec = layout.problem, layout.problem.spec
-    shape = [layout.sizes[label] for label in layout.rows]
-    scores = jnp.where(live, scores, 0).reshape(shape)
     if not layout.scales and not spec.scatters:
         return cast(sum_to(scores, layout.rows, spec.output), spec.dtype)
     rest = dataclasses.replace(spec, factors=(layout.rows, *(spec.factors[at] for at in layout.scales)))
@@ -95,12 +91,10 @@ def _run(problem: Problem[Sparse], work: Any, launch: Launcher, *operands: Any) 
         return launch(f"grouped {work.text()}", jax.ShapeDtypeStruct(shape, dtype), *chosen)
 
     if work.form == SCORE:
-        return _from_scores(
-            layout, launch, launched([work.rows], work.total), arrays["group"] >= 0, *operands
-        )
+        scores = jnp.where(arrays["group"] >= 0, launched([work.rows], work.total), 0)
+        return _from_scores(layout, launch, scores.reshape(layout.shape(layout.rows)), *operands)
     labels = layout.labels(work.form)
-    result = launched(layout.shape(work.form), spec.dtype)
-    return align(result.reshape([layout.sizes[label] for label in labels]), labels, spec.output)
+    return align(launched(layout.shape(labels), spec.dtype), labels, spec.output)
 
 
 # For any one-hot contraction: the row kernels take what is not matrix work.

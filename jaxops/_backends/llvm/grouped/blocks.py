@@ -1,5 +1,6 @@
 """How grouped work is cut into tasks, blocks and register tiles. The number of threads plays no part."""
 
+import dataclasses
 from typing import NamedTuple
 
 from jaxops._backends.llvm.cpus import Vectors
@@ -19,7 +20,8 @@ LONGEST_BATCH = 128
 SUMS_BYTES = 4 << 20  # of one task's targets
 
 
-class Cut(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Cut:
     """A length in equal blocks. Only the last may be shorter."""
 
     size: int

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,12 @@ def _as_int32(index: Any) -> jax.Array:
     )
 
 
+class Tensor(NamedTuple):
+    position: int  # among the spec's tensors
+    chooser: Term  # the labels that choose one of its rows or matrices
+    features: Term
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """A batch label makes more rows, and more groups."""
@@ -48,37 +54,32 @@ class Layout:
 
     @functools.cached_property
     def _is_transposed(self) -> bool:
-        grouping = self.grouping
-        labels = [
-            x for x in self.problem.spec.tensors[grouping.matrix] if x in grouping.depth + grouping.column
-        ]
-        return labels[-1] in grouping.depth
+        depth, column = self.grouping.depth, self.grouping.column
+        return [x for x in self.problem.spec.tensors[self.grouping.matrix] if x in depth + column][
+            -1
+        ] in depth
 
     @functools.cached_property
-    def tensors(self) -> dict[str, tuple[int, tuple[Term, ...]]]:
-        """Each one's position in the spec, and the labels of each axis that the kernel sees it with."""
-        grouping, terms = self.grouping, self.problem.spec.tensors
-        left, right = (grouping.left, grouping.depth), (grouping.right, grouping.column)
-        if self._is_transposed and self.form != RIGHT:  # then the two sides are alike
-            left, right = right, left
-        inner = (right[1], left[1]) if self._is_transposed and self.form == RIGHT else (left[1], right[1])
-        named = {"left": (left[0], left[1:]), MATRIX: (grouping.matrix, inner), RIGHT: (right[0], right[1:])}
-        return {
-            name: (at, (tuple(x for x in terms[at] if x not in distinct(*axes)), *axes))
-            for name, (at, axes) in named.items()
-        }
+    def tensors(self) -> dict[str, Tensor]:
+        grouping = self.grouping
+
+        def tensor(position: int, features: Term) -> Tensor:
+            term = self.problem.spec.tensors[position]
+            return Tensor(position, tuple(label for label in term if label not in features), features)
+
+        sides = [tensor(grouping.left, grouping.depth), tensor(grouping.right, grouping.column)]
+        outer, inner = reversed(sides) if self._is_transposed else sides
+        # Where neither side is the result, they take the roles that suit the matrices' layout.
+        left, right = sides if self.form == RIGHT else (outer, inner)
+        return {"left": left, MATRIX: tensor(grouping.matrix, outer.features + inner.features), RIGHT: right}
 
     @property
     def scales(self) -> list[int]:
-        return [at for at in range(self.output) if at not in (at for at, _ in self.tensors.values())]
+        return sorted(set(range(self.output)) - {tensor.position for tensor in self.tensors.values()})
 
-    def _chooser(self, name: str) -> Term:
-        """The labels that choose one of a tensor's rows or matrices."""
-        return self.tensors[name][1][0]
-
-    @functools.cached_property
+    @property
     def _target(self) -> Term:
-        return self._chooser(RIGHT if self.form == RIGHT else MATRIX)
+        return self.tensors[RIGHT if self.form == RIGHT else MATRIX].chooser
 
     @functools.cached_property
     def _is_in_order(self) -> bool:
@@ -97,28 +98,32 @@ class Layout:
     @functools.cached_property
     def work(self) -> Work:
         dtypes = [*self.problem.dtypes[: self.output], self.problem.result.dtype]
-        names = {name: dtypes[at].name for name, (at, _) in self.tensors.items()}
-        rows = volume(self.rows, self.sizes)
+        names = {name: dtypes[tensor.position].name for name, tensor in self.tensors.items()}
+        (left, matrix, right), rows = self.tensors.values(), volume(self.rows, self.sizes)
         return Work(
             self.form,
             rows,
-            *(volume(self._chooser(name), self.sizes) for name in ("left", MATRIX, RIGHT)),
-            *(volume(self.tensors[name][1][1], self.sizes) for name in ("left", RIGHT)),
+            lefts=volume(left.chooser, self.sizes),
+            groups=volume(matrix.chooser, self.sizes),
+            rights=volume(right.chooser, self.sizes),
+            depth=volume(left.features, self.sizes),
+            width=volume(right.features, self.sizes),
             dtypes=names | {"total": np.result_type(*map(accumulator_dtype, dtypes)).name},
             is_scaled=bool(self.scales) and self.form != SCORE,
             is_transposed=self._is_transposed and self.form == RIGHT,
             pooled=rows // volume(self._target, self.sizes) * self._is_in_order,
         )
 
-    def shape(self, name: str) -> list[int]:
-        return [volume(axis, self.sizes) for axis in self.tensors[name][1]]
-
     def labels(self, name: str) -> Term:
-        return distinct(*self.tensors[name][1])
+        """In the order in which the kernel has that tensor."""
+        return self.tensors[name].chooser + self.tensors[name].features
+
+    def shape(self, labels: Term) -> list[int]:
+        return [self.sizes[label] for label in labels]
 
     def operands(self, factors: Sequence[Any], indices: Sequence[Any]) -> dict[str, jax.Array]:
         """All but the table. Only a tensor whose features are not innermost is copied."""
-        spec, shape = self.problem.spec, [self.sizes[label] for label in self.rows]
+        spec, shape = self.problem.spec, self.shape(self.rows)
         at = {label: lax.broadcasted_iota(jnp.int32, shape, axis) for axis, label in enumerate(self.rows)}
         for index, array in zip(spec.indices, indices):
             at[index.label] = jnp.broadcast_to(align(_as_int32(array), index.term, self.rows), shape)
@@ -134,17 +139,13 @@ class Layout:
                 return jnp.broadcast_to(align(factor, term, self.rows), shape)
             return factor.ravel().at[numbered(term)].get(mode="clip")
 
-        group = numbered(self._chooser(MATRIX))
+        left_row, group, right_row = (numbered(tensor.chooser) for tensor in self.tensors.values())
         for index in spec.indices:
             group = jnp.where((at[index.label] >= 0) & (at[index.label] < index.classes), group, PADDING)
-        numbers = {"left_row": numbered(self._chooser("left")), "group": group}
-        numbers["right_row"] = numbered(self._chooser(RIGHT))
+        arrays = {"left_row": left_row.ravel(), "group": group.ravel(), "right_row": right_row.ravel()}
         if self.work.is_scaled:
-            numbers["scale"] = functools.reduce(jnp.multiply, map(scale, self.scales))
-        return {name: array.ravel() for name, array in numbers.items()} | {
-            name: align(factors[position], spec.factors[position], self.labels(name)).reshape(
-                self.shape(name)
-            )
-            for name, (position, _) in self.tensors.items()
-            if position != self.output
-        }
+            arrays["scale"] = functools.reduce(jnp.multiply, map(scale, self.scales)).ravel()
+        for name, (position, *_) in self.tensors.items():
+            if position != self.output:
+                arrays[name] = align(factors[position], spec.factors[position], self.labels(name))
+        return arrays
