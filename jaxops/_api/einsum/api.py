@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,6 +43,16 @@ def _conj_flags(conj: Any, count: int, equation: Equation) -> tuple[bool, ...]:
     return tuple(check_flag("conj", flag) for flag in conj)
 
 
+def _byte_count(limit: Any, equation: Equation) -> Any:
+    if limit is None:
+        return None
+    if isinstance(limit, bool) or not isinstance(limit, numbers.Real):
+        raise TypeError(f"{equation}: memory_limit must be a number of bytes, such as 2**30, not {limit!r}")
+    if not limit > 0:
+        raise equation.error(f"memory_limit must be more than 0 bytes, not {limit}")
+    return float(limit)
+
+
 def _call(
     equation: Equation,
     operands: Sequence[Any],
@@ -54,6 +65,7 @@ def _call(
     addend: Any = None,
     beta: Any = 1,
     deterministic: bool | None = None,
+    memory_limit: Any = None,
 ) -> jax.Array:
     arrays = [
         operand if isinstance(operand, OneHot) else as_operand(operand, f"{equation.caller}: operand {i}")
@@ -70,6 +82,7 @@ def _call(
         current_options(deterministic),
         reads_addend=isinstance(beta, jax.Array) or bool(beta != 0),
         trusts_order=tuple(isinstance(array, OneHot) and array.is_vouched_for for array in arrays),
+        memory_limit=_byte_count(memory_limit, equation),
     )
     if addend is None:
         return _einsum(request, arrays, alpha, None, None)
@@ -89,6 +102,7 @@ def einsum(
     addend: ArrayLike | None = None,
     beta: ArrayLike = 1,
     deterministic: bool | None = None,
+    memory_limit: float | None = None,
 ) -> jax.Array:
     """`alpha * contraction + beta * addend`: a drop-in for `jnp.einsum` that makes no transposed copies.
 
@@ -106,6 +120,9 @@ def einsum(
         addend: broadcasts to the result. With a literal `beta=0` it is not read.
         beta: a scalar like `alpha`.
         deterministic: the same bits on every run; None follows `options`. Only a `one_hot` needs it.
+        memory_limit: the most bytes of any intermediate, in gradients too. Steps are fused, or labels sliced
+            and looped over, to keep to it. By default a dense equation has no limit, and a sparse one the
+            largest of 256 MiB, an operand and the result.
 
     >>> print(jaxops.einsum("ij,j->i", jnp.eye(2), jnp.array([1.0, 2.0]), alpha=3, addend=1))
     [4. 7.]
@@ -116,7 +133,7 @@ def einsum(
         equation, arrays = parse_interleaved((subscripts, *operands))
     dtype = preferred_element_type
     return _call(
-        equation, arrays, precision, dtype, optimize, out_sharding, conj, alpha, addend, beta, deterministic
+        equation, arrays, precision, dtype, optimize, out_sharding, conj, alpha, addend, beta, deterministic, memory_limit
     )
 
 

@@ -10,9 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
+import jaxops._api.einsum.gradients  # noqa: F401  (registers the transpose of a fused step)
+from jaxops._api.einsum.contract import Contractor
+from jaxops._api.einsum.epilogue import Epilogue
+from jaxops._api.einsum.limits import DEFAULT_BYTES
 from jaxops._api.einsum.parse import Equation, apply_shapes
 from jaxops._api.einsum.plan import plan_steps, stored_outer_products
-from jaxops._api.einsum.sparse_step import Selector, Stepper, hots_of, selector_of, with_cheaper_copies
+from jaxops._api.einsum.sparse_step import Selector, Stepper, hots_of, selector_of
 from jaxops._api.einsum.unary import keep_only, spread_to
 from jaxops._api.operands.one_hot import OneHot
 from jaxops._core.arrays import (
@@ -23,7 +27,7 @@ from jaxops._core.arrays import (
     drop_broadcast_axes,
     with_weak_type,
 )
-from jaxops._core.labels import Term, distinct
+from jaxops._core.labels import Term, distinct, volume
 from jaxops._core.options import Options
 from jaxops._core.precision import Precision
 from jaxops._core.primitive import bind
@@ -31,6 +35,7 @@ from jaxops._core.sharding import (
     in_agreement,
     infer_sharding,
     is_sharded,
+    mesh_of,
     passing_sharding,
     restricted_sharding,
 )
@@ -51,29 +56,7 @@ class Request:
     options: Options
     reads_addend: bool
     trusts_order: tuple[bool, ...]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Epilogue:
-    """alpha * product + beta * addend in `dtype`. None stands for an alpha of 1 and for no addend."""
-
-    alpha: Any
-    beta: Any
-    addend: Labelled | None
-    dtype: np.dtype
-
-    def added_to(self, spec: Contraction) -> Contraction:
-        addend = None if self.addend is None else self.addend.term
-        return dataclasses.replace(spec, dtype=self.dtype, scaled=self.alpha is not None, addend=addend)
-
-    def operands(self) -> list[Any]:
-        wide = accumulator_dtype(self.dtype)
-        operands = [] if self.alpha is None else [cast(self.alpha, wide)]
-        if self.addend is not None:
-            beta = jnp.ones((), wide) if self.beta is None else cast(self.beta, wide)
-            inexact = jnp.issubdtype(self.addend.array.dtype, jnp.inexact)
-            operands += [beta, self.addend.array if inexact else cast(self.addend.array, self.dtype)]
-        return operands
+    memory_limit: float | None = None
 
 
 def _truncated_sum(floats: jax.Array, integers: jax.Array) -> jax.Array:
@@ -143,48 +126,17 @@ def _prepare(request: Request, values: list[Any], output: Term, dtype: np.dtype,
     return [x if isinstance(x, Selector) else prepared(x, flag) for x, flag in zip(values, request.conj)]
 
 
-def _contract_all(
-    request: Request,
-    values: list[Any],
-    output: Term,
-    sizes: dict[str, Any],
-    dtypes: tuple[np.dtype, np.dtype],
-    weak_type: bool,
-    epilogue: _Epilogue | None,
-) -> Labelled:
-    """`dtypes` are those of the earlier steps and of the last."""
-    if not isinstance(request.optimize, tuple):  # a path counts the operands as they were given
-        values = with_cheaper_copies(values, distinct(output), sizes)
-    hots, count = hots_of(values), len(values)
-    selectors = {at: values[at] for at in hots}
-    terms = [value.term for value in values]
-    steps = plan_steps(terms, hots, distinct(output), sizes, request.optimize)
-    stored = set() if hots else stored_outer_products(steps, terms, sizes)
-    stepper, waiting = Stepper(sizes, request.precision, request.options), selectors
-    for step in steps:
-        dtype, is_last = dtypes[step is steps[-1]], step is steps[-1]
-        placed = restricted_sharding(request.out_sharding, output, step.output)
-        inputs = present = [values[at] for at in step.inputs if at in hots]
-        for at in (at for at in step.inputs if at not in hots):
-            # A step's result is already clear of the padding of the one-hots that went into it.
-            relevant = selectors if at < count else waiting
-            inputs = [*inputs, stepper.hide_padding(values[at], list(relevant.values()), present)]
-        if not is_last:
-            arrays = [Labelled(x.indices, x.hot.entries) if isinstance(x, Selector) else x for x in inputs]
-            placed = passing_sharding(arrays, step.output, placed)
-        waiting = {at: selector for at, selector in waiting.items() if at not in step.inputs}
-        # Steps that are no work for matrix units stay with the primitive that the one-hots need anyway.
-        if present or (hots and (dtype.itemsize == 1 or not jnp.issubdtype(dtype, jnp.inexact))):
-            result = stepper.contract(inputs, step.output, dtype, placed)
-        else:
-            kind = StoredProduct if step in stored else Contraction
-            spec = kind(inputs[0].term, inputs[1].term, step.output, dtype, request.precision)
-            operands = [value.array for value in inputs]
-            if epilogue and is_last:
-                spec, operands = epilogue.added_to(spec), [*operands, *epilogue.operands()]
-            result = bind(einsum_p, operands, spec, request.options, placed, weak_type)
-        values.append(Labelled(result, step.output))
-    return stepper.hide_padded_results(values[-1], selectors.values(), present) if hots else values[-1]
+def _limited(request: Request, operands: Sequence[Any], result_bytes: Any) -> Options:
+    """The options with the limit that is in force. The default is for all devices of a mesh together."""
+    limit, is_sparse = request.memory_limit, any(isinstance(x, OneHot) for x in operands)
+    if limit is None and is_sparse:
+        arrays = jax.tree.leaves(operands)
+        # Sums are wider than 16-bit operands.
+        sizes = [result_bytes, *(x.size * accumulator_dtype(x.dtype).itemsize for x in arrays)]
+        devices = mesh_of(map(jax.typeof, arrays)).size if is_sharded(arrays) else 1
+        limit = max(DEFAULT_BYTES * devices, *(size for size in sizes if isinstance(size, int)))
+    replans = is_sparse and not isinstance(request.optimize, tuple)
+    return dataclasses.replace(request.options, memory_limit=limit, replans=replans)
 
 
 def evaluate(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, addend: Any) -> jax.Array:
@@ -214,7 +166,7 @@ def evaluate(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, a
     unrounded = dtype if not extras else np.finfo(working).dtype if drops_imaginary else working
     values = _prepare(request, values, output, dtype, working)
     epilogue = None
-    in_kernel = len(values) > 1 and not one_hots and distinct(output) == output
+    in_kernel = len(values) > 1 and not one_hots and distinct(output) == output and request.memory_limit is None
     is_one_kind = any(
         jnp.issubdtype(dtype, kind) and jnp.issubdtype(final, kind)
         for kind in (jnp.floating, jnp.complexfloating)
@@ -226,12 +178,18 @@ def evaluate(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, a
             if addend is None
             else drop_broadcast_axes(Labelled(addend, output[len(output) - addend.ndim :]), sizes)
         )
-        epilogue = _Epilogue(alpha, beta, labelled, final)
+        epilogue = Epilogue(alpha, beta, labelled, final)
 
     # Only a dense step sums floats that are wider than its result, and only into floats.
     narrows = working != accumulator_dtype(dtype) and (one_hots or not jnp.issubdtype(dtype, jnp.inexact))
-    dtypes = (working, working if narrows else unrounded)
-    result = spread_to(_contract_all(request, values, output, sizes, dtypes, weak_type, epilogue), output)
+    options = _limited(request, operands, volume(output, sizes) * working.itemsize)
+    last = working if narrows else unrounded
+    contractor = Contractor(output, working, last, request.precision, options, request.out_sharding, weak_type, epilogue)
+    plan, form, complaint = contractor.plan(values, sizes, request.optimize)
+    if complaint:
+        raise request.equation.error(complaint)
+    labels = distinct(output) if plan.steps else values[0].term
+    result = spread_to(Labelled(contractor.run(plan, form.finished(), sizes), labels), output)
     if not epilogue:
         result = cast(result, unrounded)
         if addend is not None:

@@ -10,7 +10,7 @@ from typing import Any
 import opt_einsum
 
 from jaxops._api.einsum.loops import Hot
-from jaxops._api.einsum.sparse_plan import sparse_plan
+from jaxops._api.einsum.search import sparse_path
 from jaxops._core.labels import Term, distinct
 
 SYMBOLIC_SIZE = 64  # what a size that is unknown until run time counts as
@@ -50,22 +50,18 @@ def freeze_optimize(optimize: Any) -> Hashable:
     return optimize
 
 
-def _known(sizes: Mapping[str, Any]) -> dict[str, int]:
+def known_sizes(sizes: Mapping[str, Any]) -> dict[str, int]:
     return {x: max(size, 1) if isinstance(size, int) else SYMBOLIC_SIZE for x, size in sizes.items()}
 
 
-def sparse_cost(terms: Sequence[Term], hots: Mapping[int, Hot], output: Term, sizes: dict[str, Any]) -> float:
-    return sparse_plan(terms, hots, output, _known(sizes)).cost
-
-
 def _find_path(
-    terms: Sequence[Term], hots: Mapping[int, Hot], output: Term, sizes: dict[str, Any], optimize: Any
+    terms: Sequence[Term], hots: Mapping[int, Hot], output: Term, sizes: dict[str, Any], optimize: Any, most: float
 ) -> Path:
     if isinstance(optimize, tuple) and (optimize or not hots):
         return optimize
-    known = _known(sizes)
+    known = known_sizes(sizes)
     if hots:
-        return sparse_plan(terms, hots, output, known).path
+        return sparse_path(terms, hots, output, known, most)
     if optimize is None or len(terms) <= 2:
         return [range(len(terms))]
     symbols = {label: opt_einsum.get_symbol(number) for number, label in enumerate(distinct(*terms))}
@@ -81,7 +77,7 @@ def stored_outer_products(steps: Sequence[Step], terms: Sequence[Term], sizes: d
 
     Each is at least twice as large as its operands, so storing them all costs less than the last one again.
     """
-    known, values = _known(sizes), [*terms, *(step.output for step in steps)]
+    known, values = known_sizes(sizes), [*terms, *(step.output for step in steps)]
     found, read = set(), set[int]()
     for number, step in reversed(list(enumerate(steps, len(terms)))):
         lhs, *others, result = ({x for x in values[at] if known[x] > 1} for at in (*step.inputs, number))
@@ -95,9 +91,12 @@ def stored_outer_products(steps: Sequence[Step], terms: Sequence[Term], sizes: d
 
 
 def plan_steps(
-    terms: Sequence[Term], hots: Mapping[int, Hot], output: Term, sizes: dict[str, Any], optimize: Any
+    terms: Sequence[Term], hots: Mapping[int, Hot], output: Term, sizes: dict[str, Any], optimize: Any, most: float
 ) -> list[Step]:
-    """`terms` repeat no label. Those that are not `hots` hold none that nothing else needs."""
+    """`terms` repeat no label. Those that are not `hots` hold none that nothing else needs.
+
+    With one-hots, the search avoids arrays of more than `most` elements.
+    """
     values, waiting = list(terms), list(range(len(terms)))
     uses = collections.Counter(label for term in (*terms, output) for label in term)
     steps: list[Step] = []
@@ -112,7 +111,7 @@ def plan_steps(
         steps.append(Step(inputs, values[-1]))
         return len(values) - 1
 
-    for group in _find_path(terms, hots, output, sizes, optimize):
+    for group in _find_path(terms, hots, output, sizes, optimize, most):
         valid = all(isinstance(at, numbers.Integral) and 0 <= at < len(waiting) for at in group)
         if not valid or not 0 < len(set(group)) == len(group):
             raise ValueError(

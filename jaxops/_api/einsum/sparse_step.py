@@ -10,8 +10,6 @@ import numpy as np
 from jax import lax
 
 from jaxops._api.einsum.loops import Hot, Loops
-from jaxops._api.einsum.plan import sparse_cost
-from jaxops._api.einsum.sparse_plan import WIDEST_STEP
 from jaxops._api.operands.one_hot import OneHot
 from jaxops._api.operands.order import ascending
 from jaxops._core.arrays import Labelled, accumulator_dtype, align, cast, drop_broadcast_axes
@@ -52,25 +50,6 @@ def selector_of(operand: OneHot, term: Term, sizes: dict[Label, Any]) -> Selecto
 
 def hots_of(values: Sequence[Labelled | Selector]) -> dict[int, Hot]:
     return {at: value.hot for at, value in enumerate(values) if isinstance(value, Selector)}
-
-
-def with_cheaper_copies(values: list[Any], output: Term, sizes: dict[Label, Any]) -> list[Any]:
-    """Give each array that a one-hot selects from its own copy of it, if that makes for a cheaper plan.
-
-    A plan uses an operand once, but ec,ci,cj equals ec,ci,ed,dj, in which the two can be gathered apart.
-    The copies' labels are added to `sizes`.
-    """
-    copied = list(values)
-    for selector in (value for value in values if isinstance(value, Selector)):
-        label = selector.hot.label
-        holders = [at for at, x in enumerate(copied) if isinstance(x, Labelled) and label in x.term]
-        for at in holders[1:]:
-            sizes[own := fresh_label(label, sizes)] = sizes[label]
-            copied[at] = Labelled(copied[at].array, tuple(own if x == label else x for x in copied[at].term))
-            copied.append(selector._replace(hot=selector.hot._replace(label=own)))
-    if len(copied) == len(values):
-        return values
-    return min(values, copied, key=lambda xs: sparse_cost([x.term for x in xs], hots_of(xs), output, sizes))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,14 +150,7 @@ class Stepper:
             placed = restricted_sharding(sharding, value.term, term) if sharding.mesh.explicit_axes else None
             return Labelled(self.contract(values, term, np.dtype("bool"), placed), term)
 
-        # Those beyond a step's width go ahead one by one; first any whose classes need not be kept.
-        rest = sorted(family, key=lambda selector: selector.hot.label in shared)
-        earlier: list[Labelled] = []
-        while len(rest) > WIDEST_STEP:
-            step: list[Labelled | Selector] = [rest.pop(0), *earlier]
-            needed = distinct(shared, *(selector.term for selector in rest))
-            earlier = [any_live(step, tuple(x for x in distinct(*(y.term for y in step)) if x in needed))]
-        return align(*any_live([*rest, *earlier], shared), value.term)
+        return align(*any_live(family, shared), value.term)
 
     def hide_padding(
         self, value: Labelled, selectors: Sequence[Selector], present: Sequence[Selector]

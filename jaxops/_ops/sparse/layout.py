@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from jaxops._core.digits import Digits, digits_of
@@ -14,6 +14,35 @@ from jaxops._ops.sparse.spec import Sparse
 # A program may sum this many entries on its own, or any number once there are many results to share out.
 SHORT_SUM = 256
 MANY_RESULTS = 1 << 16
+# A block is cleared and stored whole, so it must stay in the cache, and enough of it must be used.
+LARGEST_BLOCK, SPARSEST_BLOCK, FEWEST_BLOCKS = 1 << 15, 4, 64
+
+
+def inner_entries(spec: Sparse, sizes: Mapping[Label, int]) -> Term:
+    """Entry labels that only fill a small block of the output, as a tensor product's coefficients do.
+
+    A kernel can sum over them within each row, and need not sort them.
+    """
+    families: list[set[Label]] = []
+    for term in (set(index.term) for index in spec.indices if index.term):
+        families = [*(x for x in families if not x & term), term.union(*(x for x in families if x & term))]
+    inner: set[Label] = set()
+    for family in sorted(families, key=lambda family: volume(family, sizes)):
+        held, block = inner | family, block_labels(spec, inner | family)
+        if not set(block) - set(block_labels(spec, inner)) or volume(family, sizes) == 1:
+            continue
+        row = [x for x in spec.output[spec.output.index(block[0]) :] if x in block or x in spec.window]
+        outer = {*spec.entries, *(x for x in spec.output if x in spec.window)} - {*held, *row}
+        is_dense = volume(block, sizes) <= SPARSEST_BLOCK * volume(held, sizes)
+        if is_dense and volume(row, sizes) <= LARGEST_BLOCK and volume(outer, sizes) >= FEWEST_BLOCKS:
+            inner = held
+    inner_and_more = len(families) > 1 or any(x in spec.given for x in block_labels(spec, inner))
+    return tuple(label for label in spec.entries if label in inner and inner_and_more)
+
+
+def block_labels(spec: Sparse, inner: Collection[Label]) -> Term:
+    """Those of the output whose position these entry labels decide."""
+    return tuple(x for x in spec.output if (reach := spec.reach((x,))) and set(reach) <= set(inner))
 
 
 class Access(NamedTuple):

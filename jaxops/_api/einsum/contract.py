@@ -1,0 +1,99 @@
+"""Plan a contraction of prepared values, and take its steps."""
+
+import dataclasses
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+
+from jaxops._api.einsum.epilogue import Epilogue
+from jaxops._api.einsum.limits import Limit, Plan, best_plan
+from jaxops._api.einsum.plan import Step, stored_outer_products
+from jaxops._api.einsum.rewrites import rewrites, unchanged
+from jaxops._api.einsum.slices import sliced
+from jaxops._api.einsum.sparse_step import Selector, Stepper, hots_of
+from jaxops._core.arrays import Labelled, cast
+from jaxops._core.labels import Label, Term, distinct
+from jaxops._core.options import Options
+from jaxops._core.precision import Precision
+from jaxops._core.primitive import bind
+from jaxops._core.sharding import passing_sharding, restricted_sharding, shard_counts
+from jaxops._ops.dense.primitive import einsum_p
+from jaxops._ops.dense.spec import Contraction, StoredProduct
+
+
+def _as_array(value: Labelled | Selector) -> Labelled:
+    return Labelled(value.indices, value.hot.entries) if isinstance(value, Selector) else value
+
+
+@dataclasses.dataclass(frozen=True)
+class Contractor:
+    output: Term  # which may repeat labels; the result does not
+    working: np.dtype  # of every step but the last
+    dtype: np.dtype
+    precision: Precision
+    options: Options
+    out_sharding: NamedSharding | None = None
+    weak_type: bool = False
+    epilogue: Epilogue | None = None
+
+    def _limit(self, values: Sequence[Any], sizes: dict[Label, Any]) -> Limit:
+        nbytes = self.options.memory_limit
+        if nbytes is None:
+            return Limit(math.inf, self.working.itemsize)
+        shardings = [(term, jax.typeof(array).sharding) for array, term in map(_as_array, values)]
+        shardings += [(self.output, self.out_sharding)] if self.out_sharding else []
+        split = {label for term, sharding in shardings for label in shard_counts(term, sharding)}
+        symbolic = [label for label, size in sizes.items() if not isinstance(size, int)]
+        return Limit(nbytes, self.working.itemsize, split.union(symbolic))
+
+    def plan(self, values: list[Any], sizes: dict[Label, Any], optimize: Hashable) -> tuple[Plan, Any, str | None]:
+        """The cheapest plan, the rewrite that it is for, and why it does not fit if it does not."""
+        output, limit = distinct(self.output), self._limit(values, sizes)
+        # A path counts the operands as they were given.
+        forms = [unchanged(values)] if isinstance(optimize, tuple) else rewrites(values, output, sizes)
+        plans = [best_plan([x.term for x in form.values], hots_of(form.values), output, sizes, optimize, limit) for form in forms]
+        plan, form = plans[0], forms[0]
+        if len(forms) > 1:
+            plan, form = min(zip(plans, forms), key=lambda pair: (not pair[0].fits(limit), pair[0].time + pair[1].time))
+        return plan, form, None if not plan.steps or plan.fits(limit) else plan.complaint(limit)
+
+    def run(self, plan: Plan, values: list[Any], sizes: dict[Label, Any]) -> jax.Array:
+        if not plan.lengths:
+            return self._take(plan.steps, values, sizes)
+        unrounded = dataclasses.replace(self, dtype=self.working)
+        contract = sliced(lambda *part: unrounded._take(plan.steps, *part), plan.lengths, distinct(self.output))
+        return cast(contract(values, sizes), self.dtype)
+
+    def _take(self, steps: Sequence[Step], given: list[Any], sizes: dict[Label, Any]) -> jax.Array:
+        values, hots = list(given), hots_of(given)
+        selectors = waiting = {at: values[at] for at in hots}
+        stored = set() if hots else stored_outer_products(steps, [value.term for value in given], sizes)
+        stepper = Stepper(sizes, self.precision, self.options)
+        for step in steps:
+            dtype = self.dtype if (is_last := step is steps[-1]) else self.working
+            placed = restricted_sharding(self.out_sharding, self.output, step.output)
+            inputs = present = [values[at] for at in step.inputs if at in hots]
+            for at in (at for at in step.inputs if at not in hots):
+                # A step's result is already clear of the padding of the one-hots that went into it.
+                relevant = selectors if at < len(given) else waiting
+                inputs = [*inputs, stepper.hide_padding(values[at], list(relevant.values()), present)]
+            if not is_last:
+                placed = passing_sharding(list(map(_as_array, inputs)), step.output, placed)
+            waiting = {at: selector for at, selector in waiting.items() if at not in step.inputs}
+            # Steps that are no work for matrix units stay with the primitive that the one-hots need anyway.
+            if present or (hots and (dtype.itemsize == 1 or not jnp.issubdtype(dtype, jnp.inexact))):
+                result = stepper.contract(inputs, step.output, dtype, placed)
+            else:
+                kind = StoredProduct if step in stored else Contraction
+                spec = kind(inputs[0].term, inputs[1].term, step.output, dtype, self.precision)
+                operands = [value.array for value in inputs]
+                if self.epilogue and is_last:
+                    spec, operands = self.epilogue.added_to(spec), [*operands, *self.epilogue.operands()]
+                result = bind(einsum_p, operands, spec, self.options, placed, self.weak_type)
+            values.append(Labelled(result, step.output))
+        return (stepper.hide_padded_results(values[-1], selectors.values(), present) if hots else values[-1]).array

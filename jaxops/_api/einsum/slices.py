@@ -1,0 +1,61 @@
+"""Carry out a contraction one slice of some labels at a time."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops._api.einsum.sparse_step import Selector
+from jaxops._core.arrays import Labelled
+from jaxops._core.labels import Label, Term
+
+# Takes the values and the sizes.
+Contract = Callable[[list[Any], dict[Label, Any]], jax.Array]
+
+
+def _slice(value: Labelled | Selector, label: Label, start: Any, length: int) -> Labelled | Selector:
+    def cut(array: Any, term: Term) -> Any:
+        return lax.dynamic_slice_in_dim(array, start, length, term.index(label)) if label in term else array
+
+    if isinstance(value, Labelled):
+        return Labelled(cut(*value), value.term)
+    hot, indices, order = value
+    if label in hot.entries:
+        hot, indices, order = hot._replace(is_prepared=False), cut(indices, hot.entries), None
+    if label == hot.label:  # the other classes become padding
+        hot, indices = hot._replace(classes=length), indices - jnp.asarray(start, indices.dtype)
+    return Selector(hot, indices, order)
+
+
+def _over(label: Label, length: int, output: Term, contract: Contract) -> Contract:
+    def in_slices(values: list[Any], sizes: dict[Label, Any]) -> jax.Array:
+        def part(start: Any, length: int) -> jax.Array:
+            # Made again for the gradient, which would otherwise keep the intermediates of every slice.
+            @jax.checkpoint
+            def sliced(start: Any) -> jax.Array:
+                return contract([_slice(x, label, start, length) for x in values], sizes | {label: length})
+
+            return sliced(start)
+
+        def with_part(total: Any, start: Any, piece: Any) -> Any:
+            if label not in output:
+                return total + piece
+            return lax.dynamic_update_slice_in_dim(total, piece, start, output.index(label))
+
+        # The first slice takes up the remainder, and shows the type of the total.
+        count = (sizes[label] - 1) // length
+        first = part(0, head := sizes[label] - count * length)
+        total = jnp.pad(first, [(0, count * length * (x == label)) for x in output]) if label in output else first
+        starts = head + length * lax.iota(jax.dtypes.canonicalize_dtype(int), count)
+        return lax.scan(lambda total, start: (with_part(total, start, part(start, length)), None), total, starts)[0]
+
+    return in_slices
+
+
+def sliced(contract: Contract, lengths: Mapping[Label, int], output: Term) -> Contract:
+    """Summed labels loop innermost, so that what they add to is only a slice of the result."""
+    for label in sorted(lengths, key=output.__contains__):
+        contract = _over(label, lengths[label], output, contract)
+    return contract
