@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -10,9 +11,13 @@ import jaxops
 from jaxops._backends.llvm.compiler import host
 from jaxops._backends.llvm.cpus import AVX2, FAMILIES
 from jaxops._backends.llvm.grouped import kernel
+from jaxops._backends.llvm.grouped.backend import KERNEL
 from jaxops._backends.llvm.grouped.blocks import Cut, blocks_of
 from jaxops._backends.llvm.grouped.work import MATRIX, RIGHT, SCORE, Work
+from jaxops._backends.llvm.toolchain import launch_kernel
 from jaxops._core.arrays import accumulator_dtype
+from jaxops._core.devices import Cpu
+from jaxops._tools.explain import sites, target_of, trace
 from tests.backends import Backend, abstract, assert_close, normal, widened
 from tests.guarded import run_guarded
 from tests.one_hot_oracle import EXAMPLES, Example
@@ -113,6 +118,26 @@ def test_prepared_one_hots(llvm, rng, is_tampered):
     assert_close(
         found, (example.expected(example.indices, example.data), example.expected_gradients(cotangent))
     )
+
+
+def test_the_score_of_padding_is_zero_whatever_was_in_memory(llvm, x64, rng):
+    """Straight on the primitive, where nothing has narrowed the indices."""
+    example = Example.make(rng, "es,er,si,eo,rio->e", "11---", SIZES)
+    indices = [hostile(rng, SIZES["e"], size, "int64") for size in filter(None, example.classes)]
+
+    def launch(description, result, *operands):
+        name, text = description.split(" ", 1)
+        if name != "grouped":
+            return launch_kernel(description, result, *operands)
+        return jnp.array(run_guarded(kernel.program(text, host()), host(), result, operands, rng)[0])
+
+    with llvm.options():
+        step = functools.partial(example.ours, **in_one_step(example))
+        (site,) = sites(*trace(step, (indices, example.data)), target_of("cpu"))
+    problem = site.decision.problem
+    (work,) = KERNEL.tilings(problem, Cpu("any"))
+    found = KERNEL.run(problem, work, launch, *map(jnp.asarray, (*example.data, *indices)))
+    assert_close(found, example.expected(indices, example.data))
 
 
 def random_work(random, form, processor):
