@@ -133,7 +133,18 @@ def einsum(
         equation, arrays = parse_interleaved((subscripts, *operands))
     dtype = preferred_element_type
     return _call(
-        equation, arrays, precision, dtype, optimize, out_sharding, conj, alpha, addend, beta, deterministic, memory_limit
+        equation,
+        arrays,
+        precision,
+        dtype,
+        optimize,
+        out_sharding,
+        conj,
+        alpha,
+        addend,
+        beta,
+        deterministic,
+        memory_limit,
     )
 
 

@@ -51,22 +51,31 @@ class Contractor:
         symbolic = [label for label, size in sizes.items() if not isinstance(size, int)]
         return Limit(nbytes, self.working.itemsize, split.union(symbolic))
 
-    def plan(self, values: list[Any], sizes: dict[Label, Any], optimize: Hashable) -> tuple[Plan, Any, str | None]:
+    def plan(
+        self, values: list[Any], sizes: dict[Label, Any], optimize: Hashable
+    ) -> tuple[Plan, Any, str | None]:
         """The cheapest plan, the rewrite that it is for, and why it does not fit if it does not."""
         output, limit = distinct(self.output), self._limit(values, sizes)
         # A path counts the operands as they were given.
         forms = [unchanged(values)] if isinstance(optimize, tuple) else rewrites(values, output, sizes)
-        plans = [best_plan([x.term for x in form.values], hots_of(form.values), output, sizes, optimize, limit) for form in forms]
+        plans = [
+            best_plan([x.term for x in form.values], hots_of(form.values), output, sizes, optimize, limit)
+            for form in forms
+        ]
         plan, form = plans[0], forms[0]
         if len(forms) > 1:
-            plan, form = min(zip(plans, forms), key=lambda pair: (not pair[0].fits(limit), pair[0].time + pair[1].time))
+            plan, form = min(
+                zip(plans, forms), key=lambda pair: (not pair[0].fits(limit), pair[0].time + pair[1].time)
+            )
         return plan, form, None if not plan.steps or plan.fits(limit) else plan.complaint(limit)
 
     def run(self, plan: Plan, values: list[Any], sizes: dict[Label, Any]) -> jax.Array:
         if not plan.lengths:
             return self._take(plan.steps, values, sizes)
         unrounded = dataclasses.replace(self, dtype=self.working)
-        contract = sliced(lambda *part: unrounded._take(plan.steps, *part), plan.lengths, distinct(self.output))
+        contract = sliced(
+            lambda *part: unrounded._take(plan.steps, *part), plan.lengths, distinct(self.output)
+        )
         return cast(contract(values, sizes), self.dtype)
 
     def _take(self, steps: Sequence[Step], given: list[Any], sizes: dict[Label, Any]) -> jax.Array:
@@ -96,4 +105,6 @@ class Contractor:
                     spec, operands = self.epilogue.added_to(spec), [*operands, *self.epilogue.operands()]
                 result = bind(einsum_p, operands, spec, self.options, placed, self.weak_type)
             values.append(Labelled(result, step.output))
-        return (stepper.hide_padded_results(values[-1], selectors.values(), present) if hots else values[-1]).array
+        return (
+            stepper.hide_padded_results(values[-1], selectors.values(), present) if hots else values[-1]
+        ).array

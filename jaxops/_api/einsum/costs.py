@@ -96,7 +96,9 @@ def _pair_time(lhs: Term, rhs: Term, result: Term, sizes: Mapping[Label, int]) -
 def price(factors: Sequence[Term], hots: Sequence[Hot], result: Term, sizes: Mapping[Label, int]) -> Price:
     """Only a step with a one-hot can have more than two operands."""
     if not hots:
-        return Price(STEP + _pair_time(factors[0], factors[1], result, sizes) if len(factors) == 2 else math.inf)
+        return Price(
+            STEP + _pair_time(factors[0], factors[1], result, sizes) if len(factors) == 2 else math.inf
+        )
     indices = _indices(tuple(hots))
     spec = Sparse(tuple(factors), indices, result, np.dtype("f"), _ANY_PRECISION)
     made = tuple(x.term for x, hot in zip(indices, hots) if (x.label, x.term) != (hot.label, hot.entries))

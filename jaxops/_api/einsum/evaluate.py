@@ -15,8 +15,7 @@ from jaxops._api.einsum.contract import Contractor
 from jaxops._api.einsum.epilogue import Epilogue
 from jaxops._api.einsum.limits import DEFAULT_BYTES
 from jaxops._api.einsum.parse import Equation, apply_shapes
-from jaxops._api.einsum.plan import plan_steps, stored_outer_products
-from jaxops._api.einsum.sparse_step import Selector, Stepper, hots_of, selector_of
+from jaxops._api.einsum.sparse_step import Selector, selector_of
 from jaxops._api.einsum.unary import keep_only, spread_to
 from jaxops._api.operands.one_hot import OneHot
 from jaxops._core.arrays import (
@@ -30,17 +29,12 @@ from jaxops._core.arrays import (
 from jaxops._core.labels import Term, distinct, volume
 from jaxops._core.options import Options
 from jaxops._core.precision import Precision
-from jaxops._core.primitive import bind
 from jaxops._core.sharding import (
     in_agreement,
     infer_sharding,
     is_sharded,
     mesh_of,
-    passing_sharding,
-    restricted_sharding,
 )
-from jaxops._ops.dense.primitive import einsum_p
-from jaxops._ops.dense.spec import Contraction, StoredProduct
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,7 +160,9 @@ def evaluate(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, a
     unrounded = dtype if not extras else np.finfo(working).dtype if drops_imaginary else working
     values = _prepare(request, values, output, dtype, working)
     epilogue = None
-    in_kernel = len(values) > 1 and not one_hots and distinct(output) == output and request.memory_limit is None
+    in_kernel = (
+        len(values) > 1 and not one_hots and distinct(output) == output and request.memory_limit is None
+    )
     is_one_kind = any(
         jnp.issubdtype(dtype, kind) and jnp.issubdtype(final, kind)
         for kind in (jnp.floating, jnp.complexfloating)
@@ -184,7 +180,9 @@ def evaluate(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, a
     narrows = working != accumulator_dtype(dtype) and (one_hots or not jnp.issubdtype(dtype, jnp.inexact))
     options = _limited(request, operands, volume(output, sizes) * working.itemsize)
     last = working if narrows else unrounded
-    contractor = Contractor(output, working, last, request.precision, options, request.out_sharding, weak_type, epilogue)
+    contractor = Contractor(
+        output, working, last, request.precision, options, request.out_sharding, weak_type, epilogue
+    )
     plan, form, complaint = contractor.plan(values, sizes, request.optimize)
     if complaint:
         raise request.equation.error(complaint)

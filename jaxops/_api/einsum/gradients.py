@@ -29,7 +29,10 @@ def _planned(spec: Sparse, operands: Sequence[Any], options: Options) -> jax.Arr
         return None
     if not all(jnp.issubdtype(x.dtype, jnp.inexact) for x in (*factors, spec)):
         return None
-    hots = [Hot(x.term, x.label, x.classes, x.sorted_along is not None and x.order is None, x.order is not None) for x in spec.indices]
+    hots = [
+        Hot(x.term, x.label, x.classes, x.sorted_along is not None and x.order is None, x.order is not None)
+        for x in spec.indices
+    ]
     values = [*map(Labelled, factors, spec.factors), *map(Selector, hots, indices, orders)]
     working = jnp.result_type(*(accumulator_dtype(x.dtype) for x in (*factors, spec)))
     contractor = Contractor(spec.output, working, working, spec.precision, options)

@@ -80,7 +80,11 @@ class Plan:
             return plan.time * max(plan.largest()[0] / limit.elements, 1) ** 0.25
 
         labels = [x for x in term if x not in limit.whole and self.lengths.get(x, self.sizes[x]) > 1]
-        plans = [plan for plan in map(cut, labels) if plan.slices <= MOST_SLICES] if elements > limit.elements else []
+        plans = (
+            [plan for plan in map(cut, labels) if plan.slices <= MOST_SLICES]
+            if elements > limit.elements
+            else []
+        )
         return min(plans, key=promise).sliced(limit) if plans else self
 
     def fits(self, limit: Limit) -> bool:
@@ -103,7 +107,12 @@ class Plan:
 
 
 def best_plan(
-    terms: Sequence[Term], hots: Mapping[int, Hot], output: Term, sizes: dict[Label, Any], optimize: Hashable, limit: Limit
+    terms: Sequence[Term],
+    hots: Mapping[int, Hot],
+    output: Term,
+    sizes: dict[Label, Any],
+    optimize: Hashable,
+    limit: Limit,
 ) -> Plan:
     """One that does not fit is returned only if none does."""
 

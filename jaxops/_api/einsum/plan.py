@@ -55,7 +55,12 @@ def known_sizes(sizes: Mapping[str, Any]) -> dict[str, int]:
 
 
 def _find_path(
-    terms: Sequence[Term], hots: Mapping[int, Hot], output: Term, sizes: dict[str, Any], optimize: Any, most: float
+    terms: Sequence[Term],
+    hots: Mapping[int, Hot],
+    output: Term,
+    sizes: dict[str, Any],
+    optimize: Any,
+    most: float,
 ) -> Path:
     if isinstance(optimize, tuple) and (optimize or not hots):
         return optimize
@@ -91,7 +96,12 @@ def stored_outer_products(steps: Sequence[Step], terms: Sequence[Term], sizes: d
 
 
 def plan_steps(
-    terms: Sequence[Term], hots: Mapping[int, Hot], output: Term, sizes: dict[str, Any], optimize: Any, most: float
+    terms: Sequence[Term],
+    hots: Mapping[int, Hot],
+    output: Term,
+    sizes: dict[str, Any],
+    optimize: Any,
+    most: float,
 ) -> list[Step]:
     """`terms` repeat no label. Those that are not `hots` hold none that nothing else needs.
 

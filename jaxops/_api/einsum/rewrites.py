@@ -61,7 +61,9 @@ def _numbered(families: Sequence[Sequence[Selector]]) -> list[jax.Array]:
     return [part.reshape(x[0].indices.shape) for part, x in zip(jnp.split(numbers, ends[:-1]), families)]
 
 
-def _joined(values: list[Any], families: list[list[Selector]], output: Term, sizes: dict[Label, Any]) -> Rewrite:
+def _joined(
+    values: list[Any], families: list[list[Selector]], output: Term, sizes: dict[Label, Any]
+) -> Rewrite:
     """ei,ej,fi,fj is 1 where e and f have the same coordinates. So is ec,fc, where c numbers those in use."""
     count = sum(family[0].indices.size for family in families)
     sizes[label := fresh_label("joined", sizes)] = count
@@ -71,9 +73,17 @@ def _joined(values: list[Any], families: list[list[Selector]], output: Term, siz
     rest += [selector for selector in families[0] if selector.hot.label in needed]
 
     def with_numbers(arrays: Sequence[Any]) -> list[Any]:
-        return [*rest, *(Selector(Hot(x[0].hot.entries, label, count), array, None) for x, array in zip(families, arrays))]
+        return [
+            *rest,
+            *(
+                Selector(Hot(x[0].hot.entries, label, count), array, None)
+                for x, array in zip(families, arrays)
+            ),
+        ]
 
-    return Rewrite(with_numbers([None] * len(families)), SORTING * count, lambda: with_numbers(_numbered(families)))
+    return Rewrite(
+        with_numbers([None] * len(families)), SORTING * count, lambda: with_numbers(_numbered(families))
+    )
 
 
 def _with_joins(values: list[Any], output: Term, sizes: dict[Label, Any]) -> Iterator[Rewrite]:
@@ -84,7 +94,9 @@ def _with_joins(values: list[Any], output: Term, sizes: dict[Label, Any]) -> Ite
     entries = {label for term in families for label in term}
     pairs = itertools.combinations(families.values(), 2)
     for shared in dict.fromkeys(tuple(x for x in a if x in b and x not in entries) for a, b in pairs):
-        members = [[family[x] for x in shared] for family in families.values() if family.keys() >= set(shared)]
+        members = [
+            [family[x] for x in shared] for family in families.values() if family.keys() >= set(shared)
+        ]
         places, count = volume(shared, sizes), sum(family[0].indices.size for family in members if shared)
         if isinstance(places * count, int) and 0 < count <= MOST_ENTRIES and places > SORTING // 8 * count:
             yield _joined(values, members, output, sizes)

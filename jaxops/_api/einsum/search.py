@@ -52,7 +52,12 @@ def _partitions(values: Values) -> Iterator[list[Values]]:
 
 class _Search:
     def __init__(
-        self, terms: Sequence[Term], hots: Mapping[int, Hot], output: Term, sizes: Mapping[Label, int], most: float
+        self,
+        terms: Sequence[Term],
+        hots: Mapping[int, Hot],
+        output: Term,
+        sizes: Mapping[Label, int],
+        most: float,
     ) -> None:
         self.terms, self.output, self.sizes, self.most = terms, output, sizes, most
         self.hots, self.everything = {1 << at: hot for at, hot in hots.items()}, (1 << len(terms)) - 1
@@ -96,7 +101,9 @@ class _Search:
     def _nearby(self, label: Label, holders: Mapping[Label, list[int]]) -> Iterator[Values]:
         """Pairs that share it; all that meet at a one-hot's entries; and those with the data they address."""
         sharing = holders[label]
-        yield from itertools.combinations(sharing, 2) if len(sharing) <= SEARCHED else itertools.pairwise(sharing)
+        yield from (
+            itertools.combinations(sharing, 2) if len(sharing) <= SEARCHED else itertools.pairwise(sharing)
+        )
         if hots := [self.hots[x] for x in sharing if x in self.hots and label in self.hots[x].entries]:
             addressed = (x for hot in hots for x in holders[hot.label] if x not in self.hots)
             steps = {tuple(sorted(step)) for step in (sharing, {*sharing, *addressed})}
@@ -136,22 +143,35 @@ class _Search:
         if len(values) <= SEARCHED_PART:
             return self.exact(values)
         holders = self._by_label(values)
-        parts = {tuple(sorted(part)) for label in holders for part in (*self._nearby(label, holders), holders[label])}
-        parts |= {tuple(x for x in values if x not in part) for part in (*parts, *((value,) for value in values))}
+        parts = {
+            tuple(sorted(part))
+            for label in holders
+            for part in (*self._nearby(label, holders), holders[label])
+        }
+        parts |= {
+            tuple(x for x in values if x not in part) for part in (*parts, *((value,) for value in values))
+        }
         proper = sorted(part for part in parts if 1 < len(part) < len(values))
 
         def in_two(part: Values) -> float:
             return self._at_once(part).cost + self._at_once(_replaced(values, part)).cost
 
         best = heapq.nsmallest(tries, proper, key=in_two)
-        return min([self._at_once(values), *(self.split(x, 1).then(self.split(_replaced(values, x), 1)) for x in best)])
+        return min(
+            [
+                self._at_once(values),
+                *(self.split(x, 1).then(self.split(_replaced(values, x), 1)) for x in best),
+            ]
+        )
 
     def refined(self, tree: Tree) -> Tree:
         """Plan again each few neighbouring steps that have a one-hot among them."""
         makers = {_union(step): step for step in tree.steps}
         for whole in list(makers):
             opened, frontier = [whole], set(makers.get(whole, ()))
-            while larger := [x for x in frontier & makers.keys() if len(frontier) + len(makers[x]) <= SEARCHED_PART + 1]:
+            while larger := [
+                x for x in frontier & makers.keys() if len(frontier) + len(makers[x]) <= SEARCHED_PART + 1
+            ]:
                 opened.append(dearest := max(larger, key=lambda x: self.step(makers[x]).cost))
                 frontier = frontier - {dearest} | set(makers[dearest])
             if frontier & self.hots.keys() and len(frontier) <= SEARCHED_PART:
@@ -178,13 +198,19 @@ class _Search:
 
 
 def sparse_path(
-    terms: Sequence[Term], hots: Mapping[int, Hot], output: Term, sizes: Mapping[Label, int], most: float = math.inf
+    terms: Sequence[Term],
+    hots: Mapping[int, Hot],
+    output: Term,
+    sizes: Mapping[Label, int],
+    most: float = math.inf,
 ) -> Path:
     """The cheapest that is found. It avoids any array of more than `most` elements if it can."""
     search = _Search(terms, hots, output, sizes, most)
     # Where nothing else looks at a one-hot's entries, it may be counted first. That always pays if it shrinks.
     kept = {value: search.result((value,)) for value in search.hots}
-    unseen = [x for x, hot in search.hots.items() if len(terms) == 1 or (hot.entries and kept[x] == (hot.label,))]
+    unseen = [
+        x for x, hot in search.hots.items() if len(terms) == 1 or (hot.entries and kept[x] == (hot.label,))
+    ]
     shrinking = [x for x in unseen if len(terms) == 1 or volume(kept[x], sizes) < search._size(x)]
     trees = []
     for counted in dict.fromkeys(map(tuple, (shrinking, unseen))):

@@ -47,9 +47,13 @@ def _over(label: Label, length: int, output: Term, contract: Contract) -> Contra
         # The first slice takes up the remainder, and shows the type of the total.
         count = (sizes[label] - 1) // length
         first = part(0, head := sizes[label] - count * length)
-        total = jnp.pad(first, [(0, count * length * (x == label)) for x in output]) if label in output else first
+        total = (
+            jnp.pad(first, [(0, count * length * (x == label)) for x in output]) if label in output else first
+        )
         starts = head + length * lax.iota(jax.dtypes.canonicalize_dtype(int), count)
-        return lax.scan(lambda total, start: (with_part(total, start, part(start, length)), None), total, starts)[0]
+        return lax.scan(
+            lambda total, start: (with_part(total, start, part(start, length)), None), total, starts
+        )[0]
 
     return in_slices
 

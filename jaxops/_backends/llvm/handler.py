@@ -14,7 +14,7 @@ from jaxops._backends.llvm.code import WORD, Code, Int
 from jaxops._backends.llvm.cpus import LINE_BYTES, PAGE_BYTES
 from jaxops._backends.llvm.structs import At
 
-MAX_BUFFERS = 16
+MAX_BUFFERS = 64
 # A thread's scratch memory starts with this many zero bytes, and lasts for all the tasks that it takes.
 SCRATCH_HEADER_BYTES = LINE_BYTES
 BUCKETS = 1024

@@ -42,7 +42,9 @@ def _sparse_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Sparse
 
 
 # Factors and output play symmetric roles: a factor's cotangent has the two change places.
-def _sparse_transpose(planned: Planner, cotangent: Any, *operands: Any, spec: Sparse, options: Any, **_: Any) -> Any:
+def _sparse_transpose(
+    planned: Planner, cotangent: Any, *operands: Any, spec: Sparse, options: Any, **_: Any
+) -> Any:
     def of_factor(at: int, aval: Any) -> jax.Array:
         factors, dtype = _replaced(spec.factors, at, spec.output), cotangent_dtype(aval, cotangent)
         back = dataclasses.replace(spec, factors=factors, output=spec.factors[at], dtype=dtype)

@@ -18,6 +18,7 @@ from jaxops._backends.llvm.rows.describe import (
     sparse_work,
 )
 from jaxops._backends.llvm.rows.hoisting import hoisted
+from jaxops._backends.llvm.rows.layout import row_layout
 from jaxops._backends.llvm.rows.sinks import plans
 from jaxops._backends.llvm.rows.work import Array, Work, extent
 from jaxops._core.arrays import cast
@@ -28,7 +29,6 @@ from jaxops._core.reductions import UPDATE
 from jaxops._ops.index.keys import KeySpace
 from jaxops._ops.index.softmax import Softmax
 from jaxops._ops.index.spec import Gather, Scatter
-from jaxops._ops.sparse.layout import ProductLayout
 from jaxops._ops.sparse.ordering import Ordering
 from jaxops._ops.sparse.spec import Sparse
 
@@ -117,8 +117,8 @@ def _sparse(problem: Problem[Sparse], work: Work, launch: Launcher, *operands: A
     for at, gather in gathers.items():
         own = problem.spec.indices_of(problem.spec.factors[at], indices)
         factors[at] = _gather(gather, gather_work(gather), launch, factors[at], *own)
-    ordering = ProductLayout(rest).ordering
-    arrays = _converted([*factors, *(indices[at] for at in read_indices(rest))], work.arrays)
+    ordering = (layout := row_layout(rest)).ordering
+    arrays = _converted([*factors, *(indices[at] for at in read_indices(rest.spec, layout))], work.arrays)
     if work.targets is not None:
         arrays.append(
             entry_keys(ordering, indices) if work.copies else entry_table(launch, ordering, indices, orders)

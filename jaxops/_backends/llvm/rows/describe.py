@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._backends.llvm.rows.hoisting import hoisted, with_masked_lanes
+from jaxops._backends.llvm.rows.layout import RowLayout, row_layout
 from jaxops._backends.llvm.rows.work import Array, Axis, Work, axes_along
 from jaxops._backends.llvm.toolchain import processor
 from jaxops._core.arrays import ArrayType, accumulator_dtype
@@ -17,7 +18,6 @@ from jaxops._core.reductions import ADD, UPDATE
 from jaxops._ops.index.keys import KeySpace
 from jaxops._ops.index.softmax import Softmax
 from jaxops._ops.index.spec import PAIR, Addressing, Gather, Scatter, Slice
-from jaxops._ops.sparse.layout import ProductLayout
 from jaxops._ops.sparse.spec import Sparse
 
 Strides = dict[Label, int]
@@ -172,18 +172,17 @@ def scatter_work(problem: Problem[Scatter]) -> Work:
     )
 
 
-def read_indices(problem: Problem[Sparse]) -> list[int]:
-    """Those that a kernel reads. One that only the result follows is in the keys, with its padding."""
-    spec = problem.spec
-    followed = {label for term in spec.factors for label in term}
+def read_indices(spec: Sparse, layout: RowLayout) -> list[int]:
+    """Those that a kernel reads. One that only chooses a row's target is in the keys, with its padding."""
+    followed = {label for term in (*spec.factors, layout.block) for label in term}
     return [at for at, x in enumerate(spec.indices) if x.label in followed or x.label not in spec.output]
 
 
 def sparse_work(problem: Problem[Sparse]) -> Work:
     problem = hoisted(problem).rest
-    spec, layout = problem.spec, ProductLayout(problem)
-    axes, sizes, (factors, arrays, _) = layout.axes, layout.sizes, spec.unpack(problem.operands)
-    read = read_indices(problem)
+    spec, layout = problem.spec, row_layout(problem)
+    ordering, (factors, arrays, _) = layout.ordering, spec.unpack(problem.operands)
+    sizes, read = ordering.sizes, read_indices(spec, layout)
     indices = [spec.indices[at] for at in read]
     result, held = held_dtype(spec.dtype), [held_dtype(factor.dtype) for factor in factors]
     inexact = [dtype for dtype in (result, *held) if jnp.issubdtype(dtype, jnp.inexact)]
@@ -191,7 +190,7 @@ def sparse_work(problem: Problem[Sparse]) -> Work:
     if total.kind != accumulator_dtype(result).kind:
         result = total
     strides = [_strides(term, sizes) for term in (*spec.factors, *(x.term for x in indices), spec.output)]
-    steps = row_major_strides(problem.result.shape)
+    in_row, steps = _strides((*layout.block, *layout.columns), sizes), [strides[-1][x] for x in ordering.term]
     work = Work(
         [
             Array(_factor_dtype(factor.dtype, total), 0, [own.get(index.label, 0) for index in indices])
@@ -200,12 +199,14 @@ def sparse_work(problem: Problem[Sparse]) -> Work:
         [Array(index_dtype(arrays[at].dtype).name) for at in read],
         [index.classes for index in indices],
         Array(result.name),
-        axes_along(axes.row, sizes, strides),
-        axes_along(axes.depth, sizes, strides),
-        axes_along(axes.column, sizes, strides),
+        axes_along(ordering.entries, sizes, strides),
+        axes_along(layout.depth, sizes, [*strides, in_row] if layout.block else strides),
+        axes_along(layout.columns, sizes, strides),
         total.name,
         ADD.name,
         ADD.identity(total).tobytes().hex(),
-        _targets(layout.ordering.space, steps, len(strides)) if layout.rows_meet else None,
+        _targets(ordering.space, steps, len(strides)) if layout.rows_meet else None,
+        block=axes_along(layout.block, sizes, [*[{}] * (len(strides) - 1), strides[-1]]),
+        block_steps=[in_row.get(index.label, 0) for index in indices],
     )
     return with_masked_lanes(work)

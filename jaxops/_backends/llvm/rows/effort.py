@@ -10,7 +10,7 @@ NEAREST, FARTHEST = 4, 24
 
 
 def bytes_a_row(work: Work) -> int:
-    return work.row_bytes * extent(work.depth) + LINE_BYTES // 2
+    return work.row_bytes * max(extent(work.depth) // extent(work.block), 1) + LINE_BYTES // 2
 
 
 def threads_for(nbytes: int) -> int:
@@ -24,4 +24,4 @@ def rows_ahead(work: Work) -> int:
 
 def result_bytes(work: Work) -> int:
     places = extent(work.rows if work.targets is None else work.targets)
-    return places * work.width * work.result.itemsize * (2 if work.reduction == "exp" else 1)
+    return places * work.row_size * work.result.itemsize * (2 if work.reduction == "exp" else 1)

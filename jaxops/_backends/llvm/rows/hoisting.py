@@ -43,7 +43,13 @@ def hoisted(problem: Problem[Sparse]) -> Hoisted:
 def with_masked_lanes(work: Work) -> Work:
     """Rows of one number get vectors along their last axis, if no index that varies along it is followed."""
     axes = work.depth or (work.rows[1:] if work.targets is None else ())
-    if work.columns or not axes or axes[-1].size < FEWEST_LANES or not work.total.startswith("float"):
+    if (
+        work.columns
+        or work.block
+        or not axes
+        or axes[-1].size < FEWEST_LANES
+        or not work.total.startswith("float")
+    ):
         return work
     last, factors = axes[-1], len(work.factors)
     varying = [at for at, stride in enumerate(last.strides[factors:-1]) if stride]

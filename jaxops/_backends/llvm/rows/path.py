@@ -20,6 +20,7 @@ from jaxops._core.arrays import ceil_div
 
 # A task leaves two unfinished rows, which should be a small share of its own. The longest bounds rounding.
 SHORTEST_TASK, LONGEST_TASK = 64, 4096
+UNFINISHED_BYTES, WANTED_TASKS = 16, 128  # the first is for each row of a task
 
 
 class _Path:
@@ -115,7 +116,8 @@ class _Path:
 
 def generate(work: Work, processor: Processor, length: int | None) -> Program:
     module = ir.Module()
-    length = length or min(max(4 * TASK_BYTES // bytes_a_row(work), SHORTEST_TASK), LONGEST_TASK)
+    shortest = max(min(work.row_bytes // UNFINISHED_BYTES, extent(work.rows) // WANTED_TASKS), SHORTEST_TASK)
+    length = length or min(max(4 * TASK_BYTES // bytes_a_row(work), shortest), LONGEST_TASK)
     path = _Path(Source(Code(module, "reduce", 4), work, processor), length)
     path.reduce()
     _Path(Source(Code(module, "finish", 4), work, processor, rolled=True), length).finish()

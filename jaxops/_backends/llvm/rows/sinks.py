@@ -2,7 +2,7 @@
 
 from jaxops._backends.llvm.rows.work import Work, extent
 
-MOST_ARRAYS = 12
+MOST_ARRAYS = 61  # with shared memory, the keys and old values, all that the handler has room for
 MOST_ROWS = 2**31 - 2  # and targets, together; the sort counts in int32
 LONGEST_SUM = 1 << 20  # of one row, which is added up in one run
 # A copy of the targets is cleared and joined, which must cost less than the rows that go into it.

@@ -35,46 +35,52 @@ class Source:
         """`rolled` is for code that seldom runs, and should compile quickly."""
         self.code, self.work, self.state = code, work, state_of(code, work)
         self.walk = Walk(code, [*(array.itemsize for array in work.arrays), 1])
-        self.terms, total = Terms(code, work, self.walk), np.dtype(work.total)
+        total = np.dtype(work.total)
         self.vector = max(processor.vectors.nbytes // max(total.itemsize, 2), 1)
         buffers = (*range(2, len(work.arrays) + 1), 1)  # the result comes before the operands
         self.bases = [
             self._buffer(at) + array.start * array.itemsize for at, array in zip(buffers, work.arrays)
         ]
+        self.bases.append(code.integer(0))
         self.keys = self._buffer(len(work.arrays) + 1) if work.targets is not None else code.integer(0)
         self._to_old = self._buffer(len(work.arrays) + 2) - self._buffer(1) if work.copies_old else 0
-        self._columns = [
-            Axis(axis.size, [*axis.strides, extent(work.columns[at + 1 :])])
-            for at, axis in enumerate(work.columns)
-        ] or [Axis(1, [1] * len(self.walk.itemsizes))]
+        axes = [*work.block, *work.columns]
+        axes = [Axis(size, [*strides, extent(axes[at + 1 :])]) for at, (size, strides) in enumerate(axes)]
+        single = [Axis(1, [1] * len(self.walk.itemsizes))]
+        self._whole, self._columns = axes or single, axes[len(work.block) :] or single
         # Where a row's sum runs along memory, vectors run along it too.
         last, factors = work.depth[-1:], len(work.factors)
-        is_dot = last and 1 in last[0].strides[:factors]
+        is_dot = last and 1 in last[0].strides[:factors] and not any(last[0].strides[len(work.arrays) - 1 :])
         is_dot = is_dot and all(
             x.masks_lanes or not step for x, step in zip(work.indices, last[0].strides[factors:])
         )
         is_dot = is_dot and total.kind in "fc" and last[0].size >= min(work.width, self.vector)
         self._dot, self._depth = (last, work.depth[:-1]) if is_dot else ([], work.depth)
+        self.terms = Terms(code, work, self.walk, [*work.columns, *self._dot])
         self._column_vector = 1 if is_dot else self.vector
         vectors = extent(self._columns[:-1]) * ceil_div(self._columns[-1].size, self._column_vector)
-        widening = ceil_div(work.row_bytes, work.width * total.itemsize)
-        self.in_registers = vectors * widening <= processor.vectors.registers and not rolled
+        widening = ceil_div(work.row_bytes, work.row_size * total.itemsize)
+        self.in_registers = vectors * widening <= processor.vectors.registers and not (rolled or work.block)
         self._unrolls_depth = extent(self._depth) * vectors <= UNROLLED_VECTORS
 
     def _buffer(self, number: int) -> Int:
         return self.code.load(self.code.arguments[0] + 8 * number)
 
-    def _over_columns(self, addresses: Sequence[Int], body: Callable[[Places, int], None]) -> None:
-        *outer, inner = self._columns
-
+    def _over(
+        self, axes: Sequence[Axis], addresses: Sequence[Int], body: Callable[[Places, int], None], vector: int
+    ) -> None:
         def along(starts: Sequence[Int]) -> None:
-            self.walk.along(starts, inner, self._column_vector, body, self.in_registers)
+            self.walk.along(starts, axes[-1], vector, body, self.in_registers)
 
-        self.walk.each([*addresses, self.code.integer(0)], outer, along, self.in_registers)
+        self.walk.each(addresses, axes[:-1], along, self.in_registers)
+
+    def _over_columns(self, addresses: Sequence[Int], body: Callable[[Places, int], None]) -> None:
+        """All of a row."""
+        self._over(self._whole, addresses, body, self._column_vector if self.in_registers else self.vector)
 
     def _parts_in_memory(self, row: Int, column: Int) -> Iterator[tuple[list[Int], str]]:
         starts = itertools.accumulate(
-            (self.work.width * part.itemsize for part in self.work.parts), initial=0
+            (self.work.row_size * part.itemsize for part in self.work.parts), initial=0
         )
         return (([row + start + column * x.itemsize], x.name) for start, x in zip(starts, self.work.parts))
 
@@ -133,12 +139,20 @@ class Source:
             else contextlib.nullcontext()
         )
 
-    def _term(self, places: Places, width: int, number: Int) -> list[Value]:
-        if self._dot:
-            value = self.terms.dot([pieces[0] for pieces in places], self._dot[0], self.vector)
-        else:
-            value = self.terms.value(places, width)
-        return self.state.term(value, number)
+    def _each_term(
+        self, addresses: Sequence[Int], number: Int, use: Callable[[Places, int, list[Value]], None]
+    ) -> None:
+        """Hand over the state of each vector of a live term."""
+        scale = self.terms.scale(addresses)
+
+        def make(places: Places, width: int) -> None:
+            if self._dot:
+                value = self.terms.dot([pieces[0] for pieces in places], self._dot[0], self.vector, scale)
+            else:
+                value = self.terms.value(places, width, scale)
+            use(places, width, self.state.term(value, number))
+
+        self._over(self._columns, addresses, make, self._column_vector)
 
     def add(self, row: Row, number: Int) -> None:
         """Combine the row of this number into a row in the making."""
@@ -146,16 +160,14 @@ class Source:
         def add_term(addresses: Sequence[Int]) -> None:
             addresses, checks = self.terms.followed(addresses)
             with self._if_all(checks):
-                self._over_columns(
-                    addresses, lambda at, width: self._join(row, at, width, self._term(at, width, number))
-                )
+                self._each_term(addresses, number, functools.partial(self._join, row))
 
         addresses = self.walk.moved(self.bases, self.work.rows, number)
         self.walk.each(addresses, self._depth, add_term, self._unrolls_depth)
 
     @property
     def has_one_term(self) -> bool:
-        return not self._depth
+        return not (self._depth or self.work.block)
 
     def _old(self, places: Places, width: int) -> list[Value]:
         pieces = [piece + self._to_old for piece in places[-2]]
@@ -182,28 +194,24 @@ class Source:
         """Put a row that `has_one_term` straight in its own place."""
         addresses, checks = self.terms.followed(self.walk.moved(self.bases, self.work.rows, number))
 
-        def put(state: Callable[[Places, int], list[Value]]) -> None:
-            self._over_columns(
-                addresses, lambda places, width: self.state.put(state(places, width), places[-2])
-            )
+        def put(places: Places, width: int, state: list[Value]) -> None:
+            self.state.put(state, places[-2])
 
         if not checks:
-            put(lambda places, width: self._term(places, width, number))
+            self._each_term(addresses, number, put)
             return
-        with self.code.builder.if_else(functools.reduce(self.code.builder.and_, checks), True) as (
-            live,
-            padding,
-        ):
+        is_live = functools.reduce(self.code.builder.and_, checks)
+        with self.code.builder.if_else(is_live, likely=True) as (live, padding):
             with live:
-                put(lambda places, width: self._term(places, width, number))
+                self._each_term(addresses, number, put)
             with padding:
-                put(lambda places, width: self.state.start(width))
+                self._over_columns(addresses, lambda at, width: put(at, width, self.state.start(width)))
 
     def prefetch_indices(self, number: Int) -> None:
-        for address in self.walk.moved(self.bases, self.work.rows, number)[len(self.work.factors) : -1]:
+        for address in self.walk.moved(self.bases, self.work.rows, number)[len(self.work.factors) : -2]:
             self.code.prefetch(address)
 
     def prefetch(self, number: Int, everything: bool) -> None:
         """What the row of this number reads first: through indices, or in every factor."""
         addresses = self.walk.moved(self.bases, self.work.rows, number)
-        self.terms.prefetch(addresses, [*self.work.columns, *self._dot], everything)
+        self.terms.prefetch(addresses, everything)

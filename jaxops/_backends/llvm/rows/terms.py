@@ -13,7 +13,7 @@ from jaxops._backends.llvm.cpus import LINE_BYTES
 from jaxops._backends.llvm.rows.exponential import exp_of_gap
 from jaxops._backends.llvm.rows.lanes import Floats, Integers, lanes_of
 from jaxops._backends.llvm.rows.walk import Places, Walk
-from jaxops._backends.llvm.rows.work import Axis, Work
+from jaxops._backends.llvm.rows.work import Axis, Work, extent
 
 # Past this much of a row, the CPU's own prefetcher has seen where the reads go.
 PREFETCHED_BYTES = 512
@@ -25,9 +25,14 @@ def load_index(code: Code, address: Int, itemsize: int, wrap: int) -> Int:
 
 
 class Terms:
-    def __init__(self, code: Code, work: Work, walk: Walk) -> None:
-        self.code, self.work, self.walk = code, work, walk
+    def __init__(self, code: Code, work: Work, walk: Walk, across: Sequence[Axis]) -> None:
+        """`across` holds the axes that one term covers."""
+        self.code, self.work, self.walk, self._across = code, work, walk, across
         self.lanes = lanes_of(code, np.dtype(work.total))
+        scales = work.formula == "product" and isinstance(self.lanes, Floats) and extent(across) > 1
+        self._uniform = [
+            at for at in range(len(work.factors)) if scales and not any(x.strides[at] for x in across)
+        ]
 
     def followed(self, addresses: Sequence[Int]) -> tuple[list[Int], list[Value]]:
         """The addresses with the indices' steps taken, and what must hold for them to be safe to read."""
@@ -39,15 +44,27 @@ class Terms:
             checks.append(index.is_within(classes))
             for number, factor in enumerate(work.factors):
                 addresses[number] += index * (factor.steps[at] * factor.itemsize)
+            addresses[-1] += index * (work.block_steps[at] if work.block else 0)
         return addresses, checks
 
-    def value(self, places: Places, width: int) -> Value:
-        factors = [self.lanes.load(at, array.dtype, width) for at, array in zip(places, self.work.factors)]
+    def scale(self, addresses: Sequence[Int]) -> Value | None:
+        """The product of the factors that are the same in every lane of a term, as a vector of one."""
+        factors = [self.lanes.load([addresses[at]], self.work.factors[at].dtype, 1) for at in self._uniform]
+        return functools.reduce(functools.partial(self.lanes.combined, "mul"), factors) if factors else None
+
+    def value(self, places: Places, width: int, scale: Value | None) -> Value:
+        arrays = enumerate(self.work.factors)
+        factors = [self.lanes.load(places[at], x.dtype, width) for at, x in arrays if at not in self._uniform]
         if self.work.formula == "softmax":
             return self._softmax(*factors)
+        if scale is not None:
+            assert isinstance(self.lanes, Floats)
+            factors.append(self.lanes.arithmetic.repeated(scale, width))
         ones = self.lanes.filled(np.int32(1), width)
         product = functools.reduce(functools.partial(self.lanes.combined, "mul"), factors or [ones])
-        for array, classes, pieces in zip(self.work.indices, self.work.classes, places[len(factors) :]):
+        for array, classes, pieces in zip(
+            self.work.indices, self.work.classes, places[len(self.work.factors) :]
+        ):
             if array.masks_lanes:
                 indices = Integers(self.code, np.dtype(array.dtype)).load(pieces, array.dtype, width)
                 is_live = self.code.builder.icmp_unsigned("<", indices, indices.type([classes] * width))
@@ -61,7 +78,7 @@ class Terms:
         is_void = builder.fcmp_ordered("==", highest, filled(width, -np.inf))
         return builder.select(is_void, filled(width, 0), weight)
 
-    def dot(self, addresses: Sequence[Int], axis: Axis, vector: int) -> Value:
+    def dot(self, addresses: Sequence[Int], axis: Axis, vector: int, scale: Value | None) -> Value:
         """The sum of the values along `axis`, as a vector of one."""
         assert isinstance(self.lanes, Floats)
         arithmetic, add = self.lanes.arithmetic, functools.partial(self.lanes.combined, "add")
@@ -72,24 +89,24 @@ class Terms:
             def add_values(places: Places, width: int) -> None:
                 zeros = arithmetic.filled(width, 0)
                 padded = arithmetic.take(
-                    self.value(places, width), zeros, (min(at, width) for at in range(vector))
+                    self.value(places, width, scale), zeros, (min(at, width) for at in range(vector))
                 )
                 total[0] = add(total[0], padded)
 
             self.walk.along(addresses, axis, vector, add_values)
         return arithmetic.summed(total[0])
 
-    def _run_bytes(self, array: int, axes: Sequence[Axis]) -> int:
+    def _run_bytes(self, array: int) -> int:
         """How much of an array one term reads in one piece."""
-        spans = sorted((axis.strides[array], axis.size) for axis in axes if axis.strides[array] > 0)
+        spans = sorted((axis.strides[array], axis.size) for axis in self._across if axis.strides[array] > 0)
         reaches = list(itertools.accumulate((size for _, size in spans), operator.mul, initial=1))
         whole = len(list(itertools.takewhile(lambda pair: pair[0][0] == pair[1], zip(spans, reaches))))
         return reaches[whole] * self.walk.itemsizes[array]
 
-    def prefetch(self, addresses: Sequence[Int], axes: Sequence[Axis], everything: bool) -> None:
-        """What a term reads first along `axes`: through indices, or in every factor."""
+    def prefetch(self, addresses: Sequence[Int], everything: bool) -> None:
+        """What a term reads first: through indices, or in every factor."""
         addresses, _ = self.followed(addresses)
         for at, factor in enumerate(self.work.factors):
             if everything or any(factor.steps):
-                for offset in range(0, min(self._run_bytes(at, axes), PREFETCHED_BYTES), LINE_BYTES):
+                for offset in range(0, min(self._run_bytes(at), PREFETCHED_BYTES), LINE_BYTES):
                     self.code.prefetch(addresses[at] + offset)

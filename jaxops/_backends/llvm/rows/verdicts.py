@@ -23,6 +23,7 @@ FRESH_BYTES = 32 << 20
 # A row's exponential takes a whole vector, where XLA fills one with several rows.
 NARROWEST_EXPONENTIAL = 3
 TOO_NARROW = Verdict(False, "XLA takes the exponentials of several such narrow rows at once")
+MOST_KEY_BYTES = 64 << 20  # or an operand's size
 UPDATES = 1  # among the operands
 
 
@@ -106,6 +107,10 @@ def softmax(problem: Problem[Softmax], cpu: Cpu) -> Verdict:
 
 def sparse(problem: Problem[Sparse], cpu: Cpu) -> Verdict:
     work = sparse_work(problem)
+    if work.targets is not None and 4 * extent(work.rows) > max(
+        MOST_KEY_BYTES, *(4 * x.size for x in problem.operands)
+    ):
+        return Verdict(False, "it would hold a key for every pair of entries, where XLA takes them in chunks")
     fewest = FEWEST_COMPUTED if work.indices or len(work.factors) > 1 else FEWEST_MOVED
     reason = "it gathers, multiplies and sums in one pass, on every core"
     return _objection(work, fewest) or Verdict(True, reason)

@@ -59,6 +59,10 @@ class Work(NamedTuple):
     copies: int = 0
     key_wrap: int = 0
     sums_in_float64: bool = False
+    # A row has its columns at each position of these axes. A term chooses one: by each index's step, and by
+    # one more stride in each axis of `depth`, both counted in the row's elements.
+    block: Sequence[Axis] = ()
+    block_steps: Sequence[int] = ()
 
     @property
     def arrays(self) -> list[Array]:
@@ -67,6 +71,10 @@ class Work(NamedTuple):
     @property
     def width(self) -> int:
         return extent(self.columns)
+
+    @property
+    def row_size(self) -> int:
+        return extent(self.block) * self.width
 
     @property
     def keeps_old(self) -> bool:
@@ -83,10 +91,10 @@ class Work(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        return self.width * sum(part.itemsize for part in self.parts)
+        return self.row_size * sum(part.itemsize for part in self.parts)
 
     def __str__(self) -> str:
-        rows = f"{extent(self.rows):,} rows of {self.width:,}"
+        rows = f"{extent(self.rows):,} rows of {self.row_size:,}"
         if self.targets is None:
             return f"{rows}, stored"
         if self.copies:
@@ -105,7 +113,10 @@ class Work(NamedTuple):
         return work._replace(
             result=Array(*work.result),
             **{name: each(Array, getattr(work, name)) for name in ("factors", "indices")},
-            **{name: each(Axis, getattr(work, name)) for name in ("rows", "depth", "columns", "targets")},
+            **{
+                name: each(Axis, getattr(work, name))
+                for name in ("rows", "depth", "columns", "targets", "block")
+            },
         )
 
 
