@@ -22,6 +22,7 @@ SURVEYED = 8  # keys at a time
 PAGE = 256  # targets, which are cleared and joined together
 # Where under this share of a block's keys differ from a neighbour, runs are summed before they are stored.
 RUNS_BELOW = 1 / 3
+CACHED_BYTES = 1 << 21
 
 
 class _Copies:
@@ -96,7 +97,7 @@ class _Copies:
     def _add_each(self, copy: Int, start: Int, stop: Int) -> None:
         code, source = self.code, self.source
         with code.loop(start, stop) as number:
-            if self._is_heavy:
+            if self._is_heavy or self.copy_bytes > CACHED_BYTES:
                 later = (number + rows_ahead(self.work)).at_most(self.rows - 1)
                 code.prefetch(self._row(copy, self._key(later)))
                 source.prefetch(later, everything=False)

@@ -6,7 +6,7 @@ from jaxops._backends.llvm.rows.work import Work, extent
 TASK_BYTES = 1 << 18
 THREAD_BYTES = 1 << 19  # less work than this does not repay waking a thread
 AHEAD_BYTES = 4096  # are read in the time of one trip to memory
-NEAREST, FARTHEST = 4, 24
+NEAREST, FARTHEST = 4, 48
 
 
 def bytes_a_row(work: Work) -> int:

@@ -6,7 +6,7 @@ MOST_ARRAYS = 12
 MOST_ROWS = 2**31 - 2  # and targets, together; the sort counts in int32
 LONGEST_SUM = 1 << 20  # of one row, which is added up in one run
 # A copy of the targets is cleared and joined, which must cost less than the rows that go into it.
-ROWS_FOR_EACH_COPIED, ROWS_FOR_TWO_COPIES = 4, 3
+ROWS_FOR_EACH_COPIED, ROWS_FOR_TWO_COPIES = 8, 3
 FEWEST_ROWS_A_COPY, MOST_COPIES = 1 << 13, 64
 MOST_COPIED_BYTES = 32  # for each row
 WIDEST_COPIED_BYTES = 128  # of a row; from there on, a sort costs less than the copies' traffic

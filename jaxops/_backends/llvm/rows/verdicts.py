@@ -86,9 +86,9 @@ def scatter(problem: Problem[Scatter], cpu: Cpu) -> Verdict:
         return TOO_NARROW
     if work.pair:
         return Verdict(True, "it takes one pass over the rows, where XLA takes three and stores one")
-    if problem.operands[UPDATES].dtype.name in ("bfloat16", "float16") and spec.reduction.rounds:
-        if is_wide or work.copies:
-            return Verdict(True, "it widens 16-bit rows as it reads them, where XLA stores a wide copy")
+    widens = problem.operands[UPDATES].dtype.name in ("bfloat16", "float16") and spec.reduction.rounds
+    if widens and (is_wide or work.copies):
+        return Verdict(True, "it widens 16-bit rows as it reads them, where XLA stores a wide copy")
     if work.copies > 1:
         return Verdict(True, "each core reduces its own stretch of the rows")
     if is_wide or (spec.addressing.is_sorted and work.width > 4):
