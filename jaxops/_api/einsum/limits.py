@@ -99,9 +99,10 @@ class Plan:
             if fixed
             else f"{MOST_SLICES:,} slices would not be enough"
         )
+        equation = show_equation([values[at] for at in step.inputs], step.output)
         return (
             f"no plan keeps to a memory_limit of {int(limit.nbytes):,} bytes. The step "
-            f"{show_equation([values[at] for at in step.inputs], step.output)} needs an array {show(term)} of "
+            f"{equation} needs an array {show(term)} of "
             f"{elements * limit.itemsize:,} bytes, and {cause}. Raise memory_limit, or pass smaller operands"
         )
 

@@ -206,7 +206,7 @@ def sparse_path(
 ) -> Path:
     """The cheapest that is found. It avoids any array of more than `most` elements if it can."""
     search = _Search(terms, hots, output, sizes, most)
-    # Where nothing else looks at a one-hot's entries, it may be counted first. That always pays if it shrinks.
+    # Where nothing else looks at a one-hot's entries, it may be counted first. That pays if it shrinks.
     kept = {value: search.result((value,)) for value in search.hots}
     unseen = [
         x for x, hot in search.hots.items() if len(terms) == 1 or (hot.entries and kept[x] == (hot.label,))

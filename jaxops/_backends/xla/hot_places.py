@@ -24,7 +24,7 @@ from jaxops._ops.index.spec import Addressing
 STRIDE = 1 << 10  # one entry of so many is sampled
 HOT_SAMPLES = 48  # a place with SHORT_SUM entries can expect 64
 # Being ready takes 0.4 s to compile, and a shorter sum drifts by under 1%.
-FEWEST_ENTRIES = 1 << 19
+FEWEST_ENTRIES = 1 << 18
 
 
 def watches_for_hot_places(
