@@ -16,7 +16,7 @@ from jaxops._core.labels import Label, Term, fresh_label, volume
 from jaxops._core.sharding import is_sharded
 from jaxops._ops.index.keys import MOST_ENTRIES, PADDING
 
-SORTING = 512  # for each entry, in elements moved
+SORTING = 1024  # for each entry, in elements moved
 
 
 class Rewrite(NamedTuple):
@@ -98,7 +98,7 @@ def _with_joins(values: list[Any], output: Term, sizes: dict[Label, Any]) -> Ite
             [family[x] for x in shared] for family in families.values() if family.keys() >= set(shared)
         ]
         places, count = volume(shared, sizes), sum(family[0].indices.size for family in members if shared)
-        if isinstance(places * count, int) and 0 < count <= MOST_ENTRIES and places > SORTING // 8 * count:
+        if isinstance(places * count, int) and 0 < count <= MOST_ENTRIES and places > SORTING // 16 * count:
             yield _joined(values, members, output, sizes)
 
 

@@ -57,6 +57,7 @@ class Stepper:
     sizes: dict[Label, Any]
     precision: Precision
     options: Options
+    _read: dict[Any, jax.Array] = dataclasses.field(default_factory=dict)
 
     def _index_arrays(self, selectors: Sequence[Selector], loops: Loops) -> list[jax.Array]:
         def position(label: Label, term: Term) -> jax.Array:
@@ -145,12 +146,10 @@ class Stepper:
     def _is_read(self, family: Sequence[Selector], shared: Term, value: Labelled) -> jax.Array:
         """Whether any live entry of the family reaches each position of `value` along `shared`."""
         sharding = jax.typeof(value.array).sharding
-
-        def any_live(values: Sequence[Labelled | Selector], term: Term) -> Labelled:
-            placed = restricted_sharding(sharding, value.term, term) if sharding.mesh.explicit_axes else None
-            return Labelled(self.contract(values, term, np.dtype("bool"), placed), term)
-
-        return align(*any_live(family, shared), value.term)
+        placed = restricted_sharding(sharding, value.term, shared) if sharding.mesh.explicit_axes else None
+        if (key := (*map(id, family), shared, placed)) not in self._read:
+            self._read[key] = self.contract(family, shared, np.dtype("bool"), placed)
+        return align(self._read[key], shared, value.term)
 
     def hide_padding(
         self, value: Labelled, selectors: Sequence[Selector], present: Sequence[Selector]

@@ -17,7 +17,7 @@ from jaxops._core.primitive import bind, define_primitive
 from jaxops._core.sharding import batched_sharding
 from jaxops._ops.index.spec import PAIR, Addressing
 
-softmax_p = define_primitive(Operation("softmax", is_optional=True))
+softmax_p = define_primitive(Operation("softmax", xla_runs_per_shard=True, is_optional=True))
 
 
 @dataclasses.dataclass(frozen=True)
