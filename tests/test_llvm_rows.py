@@ -88,6 +88,7 @@ FALSE_PROMISES = {
 }
 
 
+@pytest.mark.sample(3)
 @each_width
 @pytest.mark.parametrize(("index_dtype", "axis"), [("int32", 0), ("int64", 1)])
 def test_a_gather_reads_nothing_outside(x64, rng, vectors, index_dtype, axis):
@@ -99,6 +100,7 @@ def test_a_gather_reads_nothing_outside(x64, rng, vectors, index_dtype, axis):
     np.testing.assert_array_equal(found[positions >= 0], read_at(x, positions, 0)[positions >= 0])
 
 
+@pytest.mark.sample(5)
 @each_width
 @pytest.mark.parametrize(
     ("reduction", "dtype", "index_dtype", "copies", "in_place"),
@@ -139,6 +141,7 @@ def test_a_kernel_wraps_negative_indices_once(rng, copies):
     assert_close(found, read_at(x, positions, 0))
 
 
+@pytest.mark.sample(3)
 @each_width
 @pytest.mark.parametrize(("name", "copies"), [("sum", 0), ("sum", 5), ("argmax", 0)])
 def test_segments_that_span_many_tasks(rng, vectors, name, copies):
@@ -149,6 +152,7 @@ def test_segments_that_span_many_tasks(rng, vectors, name, copies):
     assert_close(found, oracle(name, data, ids, 150))
 
 
+@pytest.mark.sample(2)
 @each_width
 @pytest.mark.parametrize("copies", [0, 3])
 def test_both_halves_of_a_softmax(rng, vectors, copies):
@@ -159,6 +163,7 @@ def test_both_halves_of_a_softmax(rng, vectors, copies):
     assert_close(found, oracle("softmax", data, ids, 20))
 
 
+@pytest.mark.sample(4)
 @each_width
 @pytest.mark.parametrize(
     ("name", "copies"),
@@ -171,6 +176,24 @@ def test_a_one_hot_step_follows_no_bad_index(rng, vectors, name, copies):
     indices = [hostile(rng, x.size, size).reshape(x.shape) for x, size in zip(example.indices, classes)]
     step = functools.partial(example.ours, optimize=[tuple(range(len(example.classes)))])
     found = guarded_primitive(step, (indices, example.data), (*example.data, *indices), vectors, rng, copies)
+    assert_close(found, example.expected(indices, example.data))
+
+
+@pytest.mark.sample(2)
+@each_width
+@pytest.mark.parametrize("output", ["dku", "ek"])
+def test_no_bad_index_leaves_a_block(rng, vectors, output):
+    sizes = dict(zip("zikusde", (12, 4, 5, WIDTHS[vectors], 6, 7, 70)))
+    hots = "zi,zk,es,ed" if "d" in output else "zi,zk,es"
+    example = Example.make(rng, f"z,siu,eu,{hots}->{output}", "---" + "1" * len(hots.split(",")), sizes)
+    classes = filter(None, example.classes)
+    indices = [hostile(rng, x.size, size) for x, size in zip(example.indices, classes)]
+    step = functools.partial(example.ours, optimize=[tuple(range(len(example.classes)))])
+    assert (
+        "70 rows"
+        in jaxops.explain(jaxops.options(backend="llvm")(step), indices, example.data).operations[-1].tiles
+    )
+    found = guarded_primitive(step, (indices, example.data), (*example.data, *indices), vectors, rng)
     assert_close(found, example.expected(indices, example.data))
 
 

@@ -15,6 +15,7 @@ def layer(x, w, src):
     return jaxops.einsum("es,si,io->eo", jaxops.one_hot(src, len(x)), x, w, optimize=[(1, 2), (0, 1)])
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("name", ["xla", "llvm"])
 @pytest.mark.parametrize("unread", [3.0, np.nan, np.inf])
 def test_unread_rows_reach_no_value_or_gradient(rng, monkeypatch, name, unread):

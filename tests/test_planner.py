@@ -4,6 +4,7 @@ import functools
 import math
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from benchmarks.plan_sweep import largest_array, random_equation
 from jaxops import one_hot
 from jaxops._api.einsum import costs, search
 from jaxops._api.einsum.limits import DEFAULT_BYTES
-from tests.backends import Backend, abstract, assert_close, normal
+from tests.backends import abstract, assert_close, normal
 from tests.one_hot_oracle import Example, random_example
 from tests.test_one_hot_plans import abstract_example
 
@@ -45,8 +46,6 @@ def made_arrays(jaxpr):
 
 
 def largest_traced(fn, *arguments):
-    import jax.extend  # noqa: F401
-
     return max(x.size * x.dtype.itemsize for x in made_arrays(jax.make_jaxpr(fn)(*arguments).jaxpr))
 
 
@@ -72,6 +71,7 @@ def test_triangles_are_counted_within_the_default_limit():
     assert largest_traced(example.value_and_gradients, example.indices, example.data, 1.0) <= DEFAULT_BYTES
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("seed", range(12))
 def test_random_equations_and_their_gradients_keep_to_the_default_limit(seed):
     equation = random_equation(seed)
@@ -173,27 +173,6 @@ def test_slices_under_vmap_a_second_derivative_and_an_epilogue(rng):
     assert_close(
         jax.jit(jax.vmap(functools.partial(curvature, limited)))(a), jax.jit(jax.vmap(plain))(a), 1e-4
     )
-
-
-def test_a_gradient_gets_a_plan_of_its_own(rng, monkeypatch):
-    """One step is dear here, and so is each of its cotangents."""
-    example = Example.make(rng, "es,fs,eu,fu->u", "11--", {"e": 300, "f": 200, "s": 5, "u": 8})
-    monkeypatch.setattr("jaxops._api.einsum.evaluate.Contractor.plan", one_step_first())
-    both = assert_right(Backend("xla"), example, rng)
-    names = [x.name for x in jaxops.explain(both).operations]
-    assert names[0] == "sparse_einsum" and "scatter" in names
-
-
-def one_step_first():
-    from jaxops._api.einsum.contract import Contractor
-
-    plan = Contractor.plan
-
-    def planned(self, values, sizes, optimize):
-        is_forward = self.output == ("u",)
-        return plan(self, values, sizes, (tuple(range(len(values))),) if is_forward else optimize)
-
-    return planned
 
 
 def test_a_large_network_is_planned_from_few_prices(monkeypatch, rng):

@@ -19,9 +19,6 @@ class Options:
     interpret: bool = False
     deterministic: bool = False
     tiles: str | None = None  # those of the named backend that print as this; set by the tuner alone
-    # Set by an einsum for its own steps: its limit in bytes, and whether it left its plan to jaxops.
-    memory_limit: float | None = None
-    replans: bool = False
 
     def __str__(self) -> str:
         flags = [name for name in ("interpret", "deterministic") if getattr(self, name)]

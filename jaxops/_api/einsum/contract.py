@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -41,33 +41,42 @@ class Contractor:
     weak_type: bool = False
     epilogue: Epilogue | None = None
 
-    def _limit(self, values: Sequence[Any], sizes: dict[Label, Any]) -> Limit:
-        nbytes = self.options.memory_limit
-        if nbytes is None:
-            return Limit(math.inf, self.working.itemsize)
+    def _whole_labels(self, values: Sequence[Any], sizes: dict[Label, Any]) -> set[Label]:
         shardings = [(term, jax.typeof(array).sharding) for array, term in map(_as_array, values)]
         shardings += [(self.output, self.out_sharding)] if self.out_sharding else []
         split = {label for term, sharding in shardings for label in shard_counts(term, sharding)}
-        symbolic = [label for label, size in sizes.items() if not isinstance(size, int)]
-        return Limit(nbytes, self.working.itemsize, split.union(symbolic))
+        return split.union(label for label, size in sizes.items() if not (isinstance(size, int) and size))
 
     def plan(
-        self, values: list[Any], sizes: dict[Label, Any], optimize: Hashable
-    ) -> tuple[Plan, Any, str | None]:
-        """The cheapest plan, the rewrite that it is for, and why it does not fit if it does not."""
-        output, limit = distinct(self.output), self._limit(values, sizes)
+        self,
+        values: list[Any],
+        sizes: dict[Label, Any],
+        optimize: Hashable,
+        nbytes: float,
+        error: Callable[[str], Exception],
+    ) -> tuple[Plan, list[Any]]:
+        """The cheapest plan within `nbytes`, and the values that it takes: these, or some that equal them."""
+        output = distinct(self.output)
         # A path counts the operands as they were given.
         forms = [unchanged(values)] if isinstance(optimize, tuple) else rewrites(values, output, sizes)
-        plans = [
-            best_plan([x.term for x in form.values], hots_of(form.values), output, sizes, optimize, limit)
+        limit = Limit(
+            nbytes, self.working.itemsize, self._whole_labels(values, sizes) if nbytes < math.inf else ()
+        )
+        offers = [
+            (
+                best_plan(
+                    [x.term for x in form.values], hots_of(form.values), output, sizes, optimize, limit
+                ),
+                form,
+            )
             for form in forms
         ]
-        plan, form = plans[0], forms[0]
-        if len(forms) > 1:
-            plan, form = min(
-                zip(plans, forms), key=lambda pair: (not pair[0].fits(limit), pair[0].time + pair[1].time)
-            )
-        return plan, form, None if not plan.steps or plan.fits(limit) else plan.complaint(limit)
+        if len(offers) > 1:
+            offers.sort(key=lambda offer: (not offer[0].fits(limit), offer[0].time + offer[1].time))
+        plan, form = offers[0]
+        if not plan.fits(limit):
+            raise error(plan.complaint(limit))
+        return plan, form.finished()
 
     def run(self, plan: Plan, values: list[Any], sizes: dict[Label, Any]) -> jax.Array:
         if not plan.lengths:

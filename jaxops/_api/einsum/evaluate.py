@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -10,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-import jaxops._api.einsum.gradients  # noqa: F401  (registers the transpose of a fused step)
 from jaxops._api.einsum.contract import Contractor
 from jaxops._api.einsum.epilogue import Epilogue
 from jaxops._api.einsum.limits import DEFAULT_BYTES
@@ -120,17 +120,15 @@ def _prepare(request: Request, values: list[Any], output: Term, dtype: np.dtype,
     return [x if isinstance(x, Selector) else prepared(x, flag) for x, flag in zip(values, request.conj)]
 
 
-def _limited(request: Request, operands: Sequence[Any], result_bytes: Any) -> Options:
-    """The options with the limit that is in force. The default is for all devices of a mesh together."""
-    limit, is_sparse = request.memory_limit, any(isinstance(x, OneHot) for x in operands)
-    if limit is None and is_sparse:
-        arrays = jax.tree.leaves(operands)
-        # Sums are wider than 16-bit operands.
-        sizes = [result_bytes, *(x.size * accumulator_dtype(x.dtype).itemsize for x in arrays)]
-        devices = mesh_of(map(jax.typeof, arrays)).size if is_sharded(arrays) else 1
-        limit = max(DEFAULT_BYTES * devices, *(size for size in sizes if isinstance(size, int)))
-    replans = is_sparse and not isinstance(request.optimize, tuple)
-    return dataclasses.replace(request.options, memory_limit=limit, replans=replans)
+def _memory_limit(request: Request, operands: Sequence[Any], result_bytes: Any) -> float:
+    """In bytes, of the whole array where it is sharded. The default is that much for each device."""
+    if request.memory_limit is not None or not any(isinstance(x, OneHot) for x in operands):
+        return request.memory_limit or math.inf
+    arrays = jax.tree.leaves(operands)
+    # Sums are wider than 16-bit operands.
+    sizes = [result_bytes, *(x.size * accumulator_dtype(x.dtype).itemsize for x in arrays)]
+    devices = mesh_of(map(jax.typeof, arrays)).size if is_sharded(arrays) else 1
+    return max([DEFAULT_BYTES * devices, *(size for size in sizes if isinstance(size, int))])
 
 
 def evaluate(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, addend: Any) -> jax.Array:
@@ -178,16 +176,14 @@ def evaluate(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, a
 
     # Only a dense step sums floats that are wider than its result, and only into floats.
     narrows = working != accumulator_dtype(dtype) and (one_hots or not jnp.issubdtype(dtype, jnp.inexact))
-    options = _limited(request, operands, volume(output, sizes) * working.itemsize)
+    limit = _memory_limit(request, operands, volume(output, sizes) * working.itemsize)
     last = working if narrows else unrounded
     contractor = Contractor(
-        output, working, last, request.precision, options, request.out_sharding, weak_type, epilogue
+        output, working, last, request.precision, request.options, request.out_sharding, weak_type, epilogue
     )
-    plan, form, complaint = contractor.plan(values, sizes, request.optimize)
-    if complaint:
-        raise request.equation.error(complaint)
+    plan, values = contractor.plan(values, sizes, request.optimize, limit, request.equation.error)
     labels = distinct(output) if plan.steps else values[0].term
-    result = spread_to(Labelled(contractor.run(plan, form.finished(), sizes), labels), output)
+    result = spread_to(Labelled(contractor.run(plan, values, sizes), labels), output)
     if not epilogue:
         result = cast(result, unrounded)
         if addend is not None:

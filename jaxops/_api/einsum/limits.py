@@ -1,4 +1,8 @@
-"""Choose the cheapest plan whose intermediates keep to a limit, by fusing steps or by slicing labels."""
+"""Choose the cheapest plan whose intermediates keep to a limit, by fusing steps or by slicing labels.
+
+A step's cotangents run through the same terms, and make arrays of the same sizes. So a plan that is cheap and
+fits has a gradient that is cheap and fits.
+"""
 
 import dataclasses
 import math
@@ -88,7 +92,7 @@ class Plan:
         return min(plans, key=promise).sliced(limit) if plans else self
 
     def fits(self, limit: Limit) -> bool:
-        return math.isinf(limit.nbytes) or self.largest()[0] <= limit.elements
+        return math.isinf(limit.nbytes) or not self.steps or self.largest()[0] <= limit.elements
 
     def complaint(self, limit: Limit) -> str:
         elements, term, step = dataclasses.replace(self, lengths={}).largest()
@@ -121,7 +125,7 @@ def best_plan(
         return Plan(terms, hots, known_sizes(sizes), plan_steps(terms, hots, output, sizes, optimize, most))
 
     free = planned(math.inf)
-    if not free.steps or free.fits(limit):
+    if free.fits(limit):
         return free
     plans = [free, *([planned(limit.elements)] if hots and not isinstance(optimize, tuple) else [])]
     return min((plan.sliced(limit) for plan in plans), key=lambda plan: (not plan.fits(limit), plan.time))

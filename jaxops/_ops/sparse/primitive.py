@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,14 +13,11 @@ from jax.interpreters import ad, batching
 from jaxops._core.arrays import cast, cotangent_dtype, with_weak_type
 from jaxops._core.labels import fresh_label, with_label
 from jaxops._core.operation import Operation
-from jaxops._core.options import Options
 from jaxops._core.primitive import bind, define_primitive
 from jaxops._core.sharding import batched_sharding, cotangent_sharding
 from jaxops._ops.sparse.spec import Sparse
 
 sparse_p = define_primitive(Operation("sparse_einsum", xla_runs_per_shard=True))
-# Carries out a contraction in several steps, or gives None where one is best.
-Planner = Callable[[Sparse, Sequence[Any], Options], jax.Array | None]
 
 
 def _replaced(values: Sequence[Any], at: int, value: Any) -> tuple[Any, ...]:
@@ -42,14 +39,11 @@ def _sparse_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Sparse
 
 
 # Factors and output play symmetric roles: a factor's cotangent has the two change places.
-def _sparse_transpose(
-    planned: Planner, cotangent: Any, *operands: Any, spec: Sparse, options: Any, **_: Any
-) -> Any:
+def _sparse_transpose(cotangent: Any, *operands: Any, spec: Sparse, options: Any, **_: Any) -> Any:
     def of_factor(at: int, aval: Any) -> jax.Array:
         factors, dtype = _replaced(spec.factors, at, spec.output), cotangent_dtype(aval, cotangent)
         back = dataclasses.replace(spec, factors=factors, output=spec.factors[at], dtype=dtype)
-        if (total := planned(back, arrays := _replaced(operands, at, cotangent), options)) is None:
-            total = bind(sparse_p, arrays, back, options, cotangent_sharding(aval))
+        total = bind(sparse_p, _replaced(operands, at, cotangent), back, options, cotangent_sharding(aval))
         return with_weak_type(cast(total, dtype), aval.weak_type)
 
     return [
@@ -58,10 +52,6 @@ def _sparse_transpose(
         else None
         for at, operand in enumerate(operands)
     ]
-
-
-def define_transpose(planned: Planner) -> None:
-    ad.primitive_transposes[sparse_p] = functools.partial(_sparse_transpose, planned)
 
 
 def _sparse_batch(
@@ -89,4 +79,5 @@ def _sparse_batch(
 
 
 ad.primitive_jvps[sparse_p] = _sparse_jvp
+ad.primitive_transposes[sparse_p] = _sparse_transpose
 batching.fancy_primitive_batchers[sparse_p] = _sparse_batch
