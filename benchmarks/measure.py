@@ -22,8 +22,8 @@ GPU_ROUNDS, GPU_BATCH_SECONDS = 5, 0.008
 # Calls rotate among copies of small inputs, so that they are read from memory and not from a cache.
 ROTATED_BYTES = 256 << 20
 MOST_COPIES = 24
-# On a CPU, a baseline whose checked call takes longer than this is not run again.
-LONG_SECONDS = 0.5
+# On a CPU, a baseline slower than the first gets the least of two calls, or past the second, one.
+LONG_SECONDS, LONGEST_SECONDS = 0.5, 10
 
 
 def lowered(case: Case, way: Implementation) -> jax.stages.Lowered:
@@ -85,13 +85,21 @@ class Measurement:
         def contender(name: str, way: Implementation, library: Library) -> Timed:
             run = self._compiled.get(name, way.run)
             rotation = itertools.cycle([way.prepare(*copy) for copy in copies(library)])
-            library.wait(first := next(rotation))
-            start = time.perf_counter()
-            library.wait(result := run(*first))
-            seconds = time.perf_counter() - start
+
+            def timed_call() -> tuple[float, Any]:
+                library.wait(arguments := next(rotation))
+                start = time.perf_counter()
+                library.wait(result := run(*arguments))
+                return time.perf_counter() - start, result
+
+            seconds, result = timed_call()
             error = self._checker.error(jax.tree.map(library.to_jax, result), expected)
             self.row["error"][name] = significant(error)
-            if seconds > LONG_SECONDS and name != "jaxops" and not on_gpu():
+            is_rationed = name != "jaxops" and not on_gpu()
+            del result
+            if is_rationed and LONG_SECONDS < seconds < LONGEST_SECONDS:
+                seconds = min(seconds, timed_call()[0])
+            if is_rationed and seconds > LONG_SECONDS:
                 self.row["ms"][name], self.row["spread"][name] = significant(1e3 * seconds), 0
             return Timed(lambda: run(*next(rotation)), library.wait)
 
