@@ -11,6 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+# A larger array repeats this prime number of values. Drawing them all takes a CPU longer than most cases.
+MOST_DRAWN = 4_194_301
+
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
@@ -24,7 +27,8 @@ class Setting:
 def _normal(shape: tuple[int, ...], dtype: Any) -> Callable[[int], jax.Array]:
     def draw(seed: int) -> jax.Array:
         # Drawn directly, bfloat16 takes only 128 values.
-        return jax.random.normal(jax.random.key(seed), shape, jnp.float32).astype(dtype)
+        values = jax.random.normal(jax.random.key(seed), (min(math.prod(shape), MOST_DRAWN),), jnp.float32)
+        return jnp.resize(values.astype(dtype), shape)
 
     return compiled_untuned(draw, 0)
 
