@@ -159,9 +159,7 @@ def _time_others(equations: Sequence[SparseEquation]) -> int:
             f"{equation}: {times['auto'].least_ms:.3g} ms, {ratios[-1]:.2f} times that of {best}", flush=True
         )
     mean = statistics.geometric_mean(ratios)
-    print(
-        f"Of {len(ratios)}, the default takes {mean:.2f} times the best plan's time, and {max(ratios):.2f} at worst."
-    )
+    print(f"Of {len(ratios)}, the default takes {mean:.2f} times the best time, at worst {max(ratios):.2f}.")
     return 0
 
 

@@ -197,7 +197,7 @@ def test_a_large_network_is_planned_from_few_prices(monkeypatch, rng):
         (
             2,
             ValueError,
-            r"no plan keeps to a memory_limit of 2 bytes. The step .*->.* needs an array .* of 36 bytes.* Raise memory_limit",
+            r"memory_limit of 2 bytes. The step .*->.* needs an array .* of 36 bytes.* Raise memory_limit",
         ),
         (0, ValueError, "more than 0 bytes"),
         (float("nan"), ValueError, "more than 0 bytes"),

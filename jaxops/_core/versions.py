@@ -41,7 +41,7 @@ def equations_being_lowered(primitive: Primitive) -> list[tuple[Any, Any]]:
     choice of a backend, and is empty if they are not as expected.
     """
     frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "jaxpr_subcomp")
-    nest = [(frame.f_locals.get("jaxpr"), frame.f_locals.get("eqn")) for frame in frames][::-1]
+    nest: list[Any] = [(frame.f_locals.get("jaxpr"), frame.f_locals.get("eqn")) for frame in frames][::-1]
     is_whole = nest and all(
         hasattr(jaxpr, "eqns") and hasattr(equation, "outvars") for jaxpr, equation in nest
     )

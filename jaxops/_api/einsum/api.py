@@ -48,7 +48,7 @@ def _byte_count(limit: Any, equation: Equation) -> Any:
         return None
     if isinstance(limit, bool) or not isinstance(limit, numbers.Real):
         raise TypeError(f"{equation}: memory_limit must be a number of bytes, such as 2**30, not {limit!r}")
-    if not limit > 0:
+    if not float(limit) > 0:
         raise equation.error(f"memory_limit must be more than 0 bytes, not {limit}")
     return float(limit)
 
