@@ -1,9 +1,11 @@
 """einsum, gather and scatter as JAX primitives that lower to GPU and CPU kernels."""
 
-from jaxops._api.einsum.api import einsum, matmul
+from jaxops._api.einsum.api import einsum, matmul, tensordot
 from jaxops._api.indexing.api import gather, gather_elements, gather_nd, scatter, scatter_elements, scatter_nd
 from jaxops._api.indexing.numpy_style import at, getitem, setitem
+from jaxops._api.operands.coo import COO
 from jaxops._api.operands.one_hot import OneHot, one_hot
+from jaxops._api.operands.sparse import coo
 from jaxops._api.segments.api import (
     segment_argmax,
     segment_argmin,
@@ -26,11 +28,13 @@ __version__ = "0.1.0"
 _load_eager_backends()
 
 __all__ = [
+    "COO",
     "ExplainedOperation",
     "Explanation",
     "OneHot",
     "at",
     "autotune",
+    "coo",
     "dots_saveable",
     "einsum",
     "explain",
@@ -54,4 +58,5 @@ __all__ = [
     "segment_softmax",
     "segment_sum",
     "setitem",
+    "tensordot",
 ]

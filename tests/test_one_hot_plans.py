@@ -220,12 +220,10 @@ def test_attributes():
         *(
             (call, TypeError, "only an operand of jaxops.einsum")
             for call in (
-                lambda: jaxops.matmul(HOT, X),
-                lambda: jaxops.gather(X, HOT),
+                lambda: jaxops.gather_elements(X, HOT),
                 lambda: jaxops.einsum("ef->ef", X, addend=HOT),
                 lambda: jnp.einsum("ec,cf", HOT, X),
                 lambda: jnp.sum(HOT),
-                lambda: HOT @ jnp.asarray(X),
                 lambda: np.asarray(HOT),
                 lambda: 2 * HOT,
                 lambda: HOT[0],

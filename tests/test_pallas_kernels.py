@@ -110,9 +110,9 @@ def test_explain_says_why_auto_passes_it_over(monkeypatch):
         return jaxops.explain(jaxops.gather, *ROWS[:2], device=device).operations[0].reason
 
     assert "not pallas: it has no measured win" in reason("H100")
-    assert "not pallas: the kernels need compute capability 9.0" in reason("A100")
+    assert "pallas" not in reason("A100") and "not triton" in reason("A100")
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
-    assert "not pallas: the kernels need jax 0.11" in reason("H100")
+    assert "pallas" not in reason("H100")
 
 
 def only_kernel(fn, *args, **options):

@@ -36,11 +36,11 @@ def device_for(backends: Collection[Backend], target: Target, interpret: bool = 
 
 
 def tilings_by_backend(operation: Operation, problem: Problem, device: Device) -> dict[str, Iterable | str]:
-    """For each backend of this kind of device, its tilings or its reason for none."""
+    """For each backend that runs on this device, its tilings or its reason for none."""
     return {
-        name: backend.device_refusal(device) or backend.kernels[operation.name].tilings(problem, device)
+        name: backend.kernels[operation.name].tilings(problem, device)
         for name, backend in backends_for(operation).items()
-        if isinstance(device, backend.runs_on)
+        if isinstance(device, backend.runs_on) and not backend.device_refusal(device)
     }
 
 

@@ -14,11 +14,23 @@ from jaxops._core.consumers import Scope
 from jaxops._core.operation import Operation
 from jaxops._core.primitive import OPERATIONS, Decision, Surroundings, decide
 from jaxops._core.producers import computed_variables
+from jaxops._tools import costs
+
+
+def _amount(count: Any, unit: str) -> str:
+    if not isinstance(count, int):  # symbolic
+        return f"{count} {unit}"
+    power = min((len(str(int(float(f"{count:.3g}")))) - 1) // 3, 5)
+    return f"{count / 1000**power:.3g} {' kMGTP'[power].strip()}{unit}"
 
 
 @dataclasses.dataclass(frozen=True)
 class ExplainedOperation:
-    """One primitive. `call` is the public call that it is a step of."""
+    """One primitive. `call` is the public call that it is a step of.
+
+    `flops`, `bytes` (the least that it moves) and `intermediate_bytes` (its result) are those of one run on
+    one device. `repeats` counts its runs in the scans around it.
+    """
 
     name: str
     call: str
@@ -26,9 +38,22 @@ class ExplainedOperation:
     backend: str
     tiles: str | None
     reason: str
+    flops: int = 0
+    bytes: int = 0
+    intermediate_bytes: int = 0
+    is_backward: bool = False
+    repeats: int = 1
 
     def __str__(self) -> str:
-        rows = {"part of": self.call, "backend": self.backend, "tiles": self.tiles, "reason": self.reason}
+        cost = f"{_amount(self.flops, 'flop')}, moves {_amount(self.bytes, 'B')}"
+        cost += f", makes {_amount(self.intermediate_bytes, 'B')}"
+        rows = {
+            "part of": f"the backward pass{' of ' * bool(self.call)}" * self.is_backward + self.call,
+            "cost": cost + f", each of {self.repeats} times" * (self.repeats != 1),
+            "backend": self.backend,
+            "tiles": self.tiles,
+            "reason": self.reason,
+        }
         return "\n".join(
             [f"{self.name} {self.plan}", *(f"   {key:8} {text}" for key, text in rows.items() if text)]
         )
@@ -36,8 +61,11 @@ class ExplainedOperation:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation:
+    """`peak_bytes` is the most that the steps' results and computed operands hold at once on a device."""
+
     device: str
     operations: tuple[ExplainedOperation, ...]
+    peak_bytes: int | None = None  # None with symbolic shapes
 
     def __repr__(self) -> str:
         if not self.operations:
@@ -45,7 +73,10 @@ class Explanation:
                 f"On {self.device}: no jaxops primitive. Transposes, diagonals and plain sums are XLA's own."
             )
         steps = (f"{number}. {operation}" for number, operation in enumerate(self.operations, 1))
-        return "\n".join([f"On {self.device}:", *steps])
+        flops, moved = (sum(getattr(x, name) * x.repeats for x in self.operations) for name in ("flops", "bytes"))
+        peak = "" if self.peak_bytes is None else f", peak {_amount(self.peak_bytes, 'B')}"
+        total = f"In all: {_amount(flops, 'flop')}, moves {_amount(moved, 'B')}{peak}"
+        return "\n".join([f"On {self.device}:", *steps, total])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +86,7 @@ class Site:
     equation: Any
     operation: Operation
     decision: Decision
+    callers: tuple[Any, ...] = ()  # the equations around it, outermost first
 
 
 def _operands(scope: Scope, equation: Any, platform: str) -> Iterator[Any]:
@@ -68,16 +100,18 @@ def _operands(scope: Scope, equation: Any, platform: str) -> Iterator[Any]:
         yield producer.invars[0] if producer and skips else operand
 
 
-def _equations(scope: Scope, platform: str) -> Iterator[tuple[Any, Surroundings]]:
-    """Each of a jaxops primitive."""
-    from jax.extend.core import jaxprs_in_params  # on import it would load Pallas
+def _callers(scope: Scope) -> tuple[Any, ...]:
+    return () if scope.outer is None else (*_callers(scope.outer), scope.caller)
 
+
+def _equations(scope: Scope, platform: str) -> Iterator[tuple[Any, Scope, Surroundings]]:
+    """Each of a jaxops primitive."""
     for equation in scope.jaxpr.eqns:
         if equation.primitive in OPERATIONS:
             computed = computed_variables(scope.producers, list(_operands(scope, equation, platform)))
             read_only = frozenset(at for at, x in enumerate(equation.invars) if scope.is_argument(x))
-            yield equation, Surroundings(computed, read_only, scope.fate(equation.outvars[0]))
-        for inner in jaxprs_in_params(equation.params):
+            yield equation, scope, Surroundings(computed, read_only, scope.fate(equation.outvars[0]))
+        for inner in costs.bodies(equation):
             yield from _equations(Scope(inner, equation, scope), platform)
 
 
@@ -131,7 +165,7 @@ def target_of(device: Any) -> devices.Target:
 
 
 def sites(jaxpr: Any, inputs: Sequence[Any], target: devices.Target) -> Iterator[Site]:
-    for equation, surroundings in _equations(Scope(jaxpr), target.platform):
+    for equation, scope, surroundings in _equations(Scope(jaxpr), target.platform):
         operation, params, result = OPERATIONS[equation.primitive], equation.params, equation.outvars[0].aval
         mesh = result.sharding.mesh  # type: ignore[attr-defined]
         shared_by = math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
@@ -141,23 +175,32 @@ def sites(jaxpr: Any, inputs: Sequence[Any], target: devices.Target) -> Iterator
             equation,
             operation,
             decide(operation, params["spec"], params["options"], avals, result, target, count, surroundings),
+            _callers(scope),
         )
 
 
 def _describe(site: Site) -> ExplainedOperation:
     choice, partition = site.decision.choice, site.decision.partition
-    calls = re.findall(r'(?:einsum|matmul)\("[^"]*"\)', str(site.equation.source_info.name_stack))
-    plan = f"{site.decision.problem}{' on each shard' if partition else ''}"
+    problem, names = site.decision.problem, "/".join(
+        str(equation.source_info.name_stack) for equation in (*site.callers, site.equation)
+    )
+    calls = re.findall(r'(?:einsum|matmul|tensordot)\("[^"]*"\)', names)
+    plan = f"{problem}{' on each shard' if partition else ''}"
     tiles = None if choice.tiles is None else str(choice.tiles)
     return ExplainedOperation(
-        site.operation.name, "".join(calls[-1:]), plan, choice.backend, tiles, choice.reason
+        site.operation.name, "".join(calls[-1:]), plan, choice.backend, tiles, choice.reason,
+        flops=costs.flops(problem),
+        bytes=costs.moved_bytes(problem),
+        intermediate_bytes=problem.result.size * problem.result.dtype.itemsize,
+        is_backward=re.search(r"\btranspose\(", names) is not None,
+        repeats=math.prod(x.params["length"] for x in site.callers if x.primitive.name == "scan"),
     )
 
 
-def explain(fn: Callable[..., Any], *args: Any, device: Any = None) -> Explanation:
-    """Each jaxops operation in `fn(*args)`, with its plan, backend, tiles and the reason for them.
+def explain(fn: Callable[..., Any], *args: Any, device: Any = None, **kwargs: Any) -> Explanation:
+    """Each jaxops operation in `fn(*args, **kwargs)`, with its plan, cost, backend, tiles and their reason.
 
-    Nothing runs, so `args` may be `jax.ShapeDtypeStruct`s. Arguments that are not arrays are static.
+    Nothing runs, so arguments may be `jax.ShapeDtypeStruct`s. Those that are not arrays are static.
     `device` is a `jax.Device`, or a name such as "H100" or "cpu" that this machine need not have.
 
     >>> x, w = jax.ShapeDtypeStruct((64, 64, 32, 64), "float32"), jnp.ones((32, 16))
@@ -166,4 +209,6 @@ def explain(fn: Callable[..., Any], *args: Any, device: Any = None) -> Explanati
     'triton'
     """
     target = target_of(device)
-    return Explanation(target.kind, tuple(map(_describe, sites(*trace(fn, args), target))))
+    jaxpr, inputs = trace(lambda args, kwargs: fn(*args, **kwargs), (args, kwargs))
+    operations = tuple(map(_describe, sites(jaxpr, inputs, target)))
+    return Explanation(target.kind, operations, costs.peak_bytes(jaxpr))

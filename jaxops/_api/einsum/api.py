@@ -1,18 +1,20 @@
-"""`einsum` and `matmul`: check the arguments, then evaluate under jit."""
+"""`einsum`, `matmul` and `tensordot`: check the arguments, then evaluate under jit."""
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
+import opt_einsum
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._api.einsum.evaluate import Request, evaluate
 from jaxops._api.einsum.parse import Equation, parse_interleaved, parse_text
 from jaxops._api.einsum.plan import freeze_optimize
-from jaxops._api.operands.one_hot import OneHot
+from jaxops._api.operands.sparse import as_einsum_operand
 from jaxops._core.arrays import as_operand
 from jaxops._core.options import check_flag, current_options
 from jaxops._core.precision import resolve_precision
@@ -55,10 +57,7 @@ def _call(
     beta: Any = 1,
     deterministic: bool | None = None,
 ) -> jax.Array:
-    arrays = [
-        operand if isinstance(operand, OneHot) else as_operand(operand, f"{equation.caller}: operand {i}")
-        for i, operand in enumerate(operands)
-    ]
+    arrays = [as_einsum_operand(x, f"{equation.caller}: operand {i}") for i, x in enumerate(operands)]
     alpha, beta = _scalar(alpha, "alpha", equation), _scalar(beta, "beta", equation)
     request = Request(
         equation,
@@ -69,7 +68,7 @@ def _call(
         _conj_flags(conj, len(arrays), equation),
         current_options(deterministic),
         reads_addend=isinstance(beta, jax.Array) or bool(beta != 0),
-        trusts_order=tuple(isinstance(array, OneHot) and array.is_vouched_for for array in arrays),
+        trusts_order=tuple(hot.is_vouched_for for array in arrays for hot in array.one_hots),
     )
     if addend is None:
         return _einsum(request, arrays, alpha, None, None)
@@ -95,9 +94,10 @@ def einsum(
     Args:
         subscripts: an equation such as "ij,jk->ik", or the first operand of the interleaved form
             `a, [0, 1], b, [1, 2], [0, 2]`. A label repeated in the output is zero off its diagonal.
-        operands: arrays, scalars or `one_hot`s. Axes of size 1 broadcast.
+        operands: arrays, scalars, `one_hot`s, or sparse arrays: a `coo`, a BCOO, a BCSR or any of SciPy's.
+            Axes of size 1 broadcast.
         optimize: the order of three or more operands: an opt_einsum name, a bool, a path or an optimizer.
-            With a `one_hot`, only a path overrides the planner.
+            With a `one_hot` or a sparse array, only a path overrides the planner.
         precision: as in JAX. 16-bit floats accumulate in float32.
         preferred_element_type: the contraction's dtype; by default the operands' promoted one.
         out_sharding: the result's sharding on an explicit mesh.
@@ -105,7 +105,7 @@ def einsum(
         alpha: a scalar, which may be complex, traced and differentiated.
         addend: broadcasts to the result. With a literal `beta=0` it is not read.
         beta: a scalar like `alpha`.
-        deterministic: the same bits on every run; None follows `options`. Only a `one_hot` needs it.
+        deterministic: the same bits on every run; None follows `options`. Dense operands need none.
 
     >>> print(jaxops.einsum("ij,j->i", jnp.eye(2), jnp.array([1.0, 2.0]), alpha=3, addend=1))
     [4. 7.]
@@ -121,8 +121,8 @@ def einsum(
 
 
 def matmul(
-    a: ArrayLike,
-    b: ArrayLike,
+    a: Any,
+    b: Any,
     *,
     transpose_a: bool = False,
     transpose_b: bool = False,
@@ -132,23 +132,23 @@ def matmul(
     """`numpy.matmul`, with flags that swap an operand's last two axes without copying it.
 
     Batch axes broadcast, and a 1-D operand is a vector, which its flag leaves as it is.
-    The result has the same bits on every run.
+    Either operand may be sparse, as in `einsum`. Dense ones give the same bits on every run.
 
     >>> jaxops.matmul(jnp.ones((5, 3, 2)), jnp.ones((3, 4)), transpose_a=True).shape
     (5, 2, 4)
     """
+    a, b = as_einsum_operand(a, "matmul: a"), as_einsum_operand(b, "matmul: b")
     terms, free, inner = [], "", []
     for name, operand, flag, labels in (("a", a, transpose_a, "mk"), ("b", b, transpose_b, "kn")):
-        shape = np.shape(as_operand(operand, f"matmul: {name}"))
-        if not shape:
+        if not (shape := operand.shape):
             raise ValueError(f"matmul: {name} is a scalar; it needs at least one axis")
         order = -1 if check_flag(f"transpose_{name}", flag) else 1
         term = "k" if len(shape) == 1 else labels[::order]
         terms.append(term if len(shape) == 1 else f"...{term}")
         free += term.replace("k", "")
         inner.append(shape[term.index("k") - len(term)])
-    shapes = f"{np.shape(a)} and {np.shape(b)}"
-    batches = zip(np.shape(a)[-3::-1], np.shape(b)[-3::-1])
+    shapes = f"{a.shape} and {b.shape}"
+    batches = zip(a.shape[-3::-1], b.shape[-3::-1])
     if any(left != right and 1 not in (left, right) for left, right in batches):
         raise ValueError(f"matmul: the batch axes of a and b do not broadcast, in shapes {shapes}")
     if inner[0] != inner[1]:  # einsum would broadcast a 1
@@ -157,3 +157,56 @@ def matmul(
         )
     equation = dataclasses.replace(_parse_text(f"{','.join(terms)}->...{free}"), caller="matmul")
     return _call(equation, (a, b), precision, preferred_element_type)
+
+
+def _summed_axes(axes: Any, shapes: Sequence[tuple[Any, ...]]) -> list[list[int]]:
+    """Those of each operand, counted from 0."""
+    try:
+        if isinstance(axes, Sequence) or np.ndim(axes):
+            left, right = ([operator.index(axis) for axis in np.ravel(side)] for side in axes)
+        elif 0 <= (count := operator.index(axes)) <= min(map(len, shapes)):
+            left, right = list(range(-count, 0)), list(range(count))
+        else:
+            left = right = None
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"tensordot: axes must be a count, or a pair of axes or of sequences of them, not {axes!r}"
+        ) from None
+    fault = f"tensordot: axes={axes!r} does not fit the shapes {shapes[0]} and {shapes[1]}"
+    if left is None or right is None:
+        raise ValueError(fault)
+    sides = []
+    for name, side, shape in zip("ab", (left, right), shapes):
+        sides.append([axis % len(shape) for axis in side if -len(shape) <= axis < len(shape)])
+        if len(set(sides[-1])) < len(side):
+            raise ValueError(f"{fault}: an axis of {name} is out of range, or is named twice")
+    sizes = [[shape[axis] for axis in side] for side, shape in zip(sides, shapes)]
+    if sizes[0] != sizes[1]:  # einsum would broadcast a 1
+        raise ValueError(f"{fault}: the summed axes are {sizes[0]} in a but {sizes[1]} in b")
+    return sides
+
+
+def tensordot(
+    a: Any,
+    b: Any,
+    axes: int | Sequence[int] | Sequence[Sequence[int]] = 2,
+    *,
+    precision: jax.lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: Any = None,
+) -> jax.Array:
+    """`jnp.tensordot`: sum over the last `axes` axes of `a` and the first of `b`, or over a pair of lists.
+
+    The result has the other axes of `a`, then those of `b`. Either may be sparse, as in `einsum`.
+
+    >>> jaxops.tensordot(jnp.ones((5, 3, 2)), jnp.ones((3, 4)), ([1], [0])).shape
+    (5, 2, 4)
+    """
+    a, b = as_einsum_operand(a, "tensordot: a"), as_einsum_operand(b, "tensordot: b")
+    left, right = _summed_axes(axes, (a.shape, b.shape))
+    shared, rank = dict(zip(right, left)), len(a.shape)
+    terms = list(range(rank)), [shared.get(axis, rank + axis) for axis in range(len(b.shape))]
+    free = [label for term in terms for label in term if label not in left]
+    lhs, rhs, output = ("".join(map(opt_einsum.get_symbol, term)) for term in (*terms, free))
+    equation = Equation(f"{lhs},{rhs}->{output}", (tuple(lhs), tuple(rhs)), tuple(output), "tensordot")
+    return _call(equation, (a, b), precision, preferred_element_type, out_sharding=out_sharding)

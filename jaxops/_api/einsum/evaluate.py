@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
+from jaxops._api.einsum.expand import expand
 from jaxops._api.einsum.parse import Equation, apply_shapes
 from jaxops._api.einsum.plan import plan_steps, stored_outer_products
-from jaxops._api.einsum.sparse_step import Selector, Stepper, hots_of, selector_of, with_cheaper_copies
+from jaxops._api.einsum.sparse_step import Selector, Stepper, hots_of, with_cheaper_copies
 from jaxops._api.einsum.unary import keep_only, spread_to
-from jaxops._api.operands.one_hot import OneHot
+from jaxops._api.operands.operand import Operand
 from jaxops._core.arrays import (
     Labelled,
     accumulator_dtype,
@@ -50,7 +51,7 @@ class Request:
     conj: tuple[bool, ...]
     options: Options
     reads_addend: bool
-    trusts_order: tuple[bool, ...]
+    trusts_order: tuple[bool, ...]  # for each one-hot among the operands and their parts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -187,13 +188,16 @@ def _contract_all(
     return stepper.hide_padded_results(values[-1], selectors.values(), present) if hots else values[-1]
 
 
-def evaluate(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, addend: Any) -> jax.Array:
+def evaluate(request: Request, operands: Sequence[Operand], alpha: Any, beta: Any, addend: Any) -> jax.Array:
     """An `alpha` or `beta` of None stands for 1."""
-    one_hots = [at for at, operand in enumerate(operands) if isinstance(operand, OneHot)]
-    equation = apply_shapes(request.equation, [operand.shape for operand in operands], one_hots)
+    bare = [at for at, operand in enumerate(operands) if operand in operand.one_hots]
+    equation = apply_shapes(request.equation, [operand.shape for operand in operands], bare)
+    parts = expand(operands, equation, request.trusts_order)
+    request = dataclasses.replace(request, conj=parts.each(request.conj), optimize=parts.path(request.optimize))
+    values, one_hots = parts.values, hots_of(parts.values)
     output, sizes = equation.output, equation.sizes
     extras = [extra for extra in (alpha, beta, addend) if extra is not None]
-    dense = [operand for operand in operands if not isinstance(operand, OneHot)]
+    dense = [value.array for value in values if isinstance(value, Labelled)]
     factors = (dense or [jax.dtypes.canonicalize_dtype(float)]) if request.dtype is None else [request.dtype]
     dtype = jax.dtypes.result_type(*factors)
     final, weak_type = jax.dtypes.result_type(*factors, *extras, return_weak_type_flag=True)
@@ -202,12 +206,6 @@ def evaluate(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, a
     if not request.reads_addend:
         beta = addend = None
 
-    values = [
-        selector_of(x.checked(trusted), term, sizes)
-        if isinstance(x, OneHot)
-        else drop_broadcast_axes(Labelled(x, term), sizes)
-        for x, term, trusted in zip(operands, equation.inputs, request.trusts_order)
-    ]
     working = _working_dtype(dtype, dense)
     # What alpha will scale is rounded only afterwards, though a real dtype keeps just its real part.
     drops_imaginary = working.kind == "c" and dtype.kind != "c"
@@ -220,7 +218,7 @@ def evaluate(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, a
         for kind in (jnp.floating, jnp.complexfloating)
     )
     holds_sum = _working_dtype(final, dense) == accumulator_dtype(final)
-    if extras and in_kernel and is_one_kind and holds_sum and not is_sharded([*operands, *extras]):
+    if extras and in_kernel and is_one_kind and holds_sum and not is_sharded([*dense, *extras]):
         labelled = (
             None
             if addend is None

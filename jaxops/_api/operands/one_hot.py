@@ -10,7 +10,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops._api.indices import as_indices, narrowed
+from jaxops._api.operands.operand import Expansion, Multiplies
 from jaxops._api.operands.order import sorting_order, true_order
+from jaxops._core.labels import Label, Term
 from jaxops._core.options import check_flag
 from jaxops._core.sharding import is_sharded
 
@@ -19,8 +21,8 @@ _LEAVES, _STATIC = ("indices", "order"), ("num_classes", "sorted_rank", "prepare
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class OneHot:
-    """What `one_hot` returns: a pytree to hand to `einsum`."""
+class OneHot(Multiplies):
+    """What `one_hot` returns: a pytree to hand to `einsum`, or to use as indices or segment ids."""
 
     indices: Any
     num_classes: Any
@@ -80,6 +82,13 @@ class OneHot:
     def is_prepared(self) -> bool:
         return self.order is not None and self.prepared_shape == self.indices.shape == self.order.shape
 
+    @property
+    def one_hots(self) -> tuple["OneHot"]:
+        return (self,)
+
+    def expand(self, term: Term, entry: Label) -> Expansion:
+        return Expansion((), [term])
+
     def todense(self, dtype: DTypeLike | None = None) -> jax.Array:
         """The array that this stands for, by default of floats."""
         indices = _wide_enough(self.indices, self.num_classes)
@@ -99,10 +108,11 @@ class OneHot:
 
     def __jax_array__(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(
-            "a jaxops.one_hot is only an operand of jaxops.einsum; for an array, call its .todense()"
+            "a jaxops.one_hot is only an operand of jaxops.einsum, matmul and tensordot, or the indices of "
+            "gather, scatter and the segment functions; for an array, call its .todense()"
         )
 
-    __array__ = __getitem__ = __matmul__ = __rmatmul__ = __jax_array__
+    __array__ = __getitem__ = __jax_array__
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __jax_array__
 
     def __repr__(self) -> str:

@@ -2,6 +2,7 @@
 
 from jaxops._backends.llvm.dense import backend as dense
 from jaxops._backends.llvm.grouped import backend as grouped
+from jaxops._backends.llvm.pointers import backend as pointers
 from jaxops._backends.llvm.rows import backend as rows
 from jaxops._backends.llvm.toolchain import launch_kernel, toolchain_fault
 from jaxops._core.backend import Backend
@@ -12,6 +13,7 @@ BACKEND = Backend(
     kernels={
         "einsum": dense.KERNEL,
         "unary_einsum": dense.KERNEL,
+        "row_ids": pointers.KERNEL,
         **rows.KERNELS,
         "sparse_einsum": grouped.KERNEL,
     },

@@ -30,6 +30,7 @@ TARGET = "jaxops_llvm_1"
 GENERATORS = {
     "dense": "jaxops._backends.llvm.dense.kernel",
     "grouped": "jaxops._backends.llvm.grouped.kernel",
+    "row_ids": "jaxops._backends.llvm.pointers.kernel",
     "rows": "jaxops._backends.llvm.rows.kernel",
     "sort": "jaxops._backends.llvm.rows.sort",
 }

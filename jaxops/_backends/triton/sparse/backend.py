@@ -10,7 +10,7 @@ from jaxops._backends.triton.rows.backend import SMALLEST_BYTES
 from jaxops._backends.triton.rows.launches import ATOMICS, RUNS, SORTED_RUNS, STORES, total_dtype
 from jaxops._backends.triton.sparse import tiling
 from jaxops._backends.triton.sparse.grouped_launches import GroupedLayout, run_grouped
-from jaxops._backends.triton.sparse.launches import MOST_OPERANDS, as_scatter, run_products
+from jaxops._backends.triton.sparse.launches import as_scatter, run_products
 from jaxops._backends.triton.turing import ONLY_DETERMINISTIC, is_turing, turing_refusal
 from jaxops._backends.xla.long_sums import sparse_bucket_length
 from jaxops._backends.xla.sparse_whole import CHUNK_ELEMENTS, gathered_elements
@@ -37,11 +37,8 @@ def _grouped_layout(problem: Problem[Sparse]) -> GroupedLayout | None:
 
 
 def _declines(problem: Problem[Sparse], gpu: Gpu) -> str | None:
-    spec = problem.spec
     if any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in problem.dtypes):
         return "the kernels serve real dtypes only"
-    if max(len(spec.factors), len(spec.indices)) > MOST_OPERANDS:
-        return f"a step has at most {MOST_OPERANDS} arrays and as many one-hots; leave `optimize` out"
     if refusal := turing_refusal(problem, gpu, has_dot=_grouped_layout(problem) is not None):
         return refusal
     layout = ProductLayout(problem)

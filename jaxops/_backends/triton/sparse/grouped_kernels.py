@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from jaxops._backends.triton.library import offsets_of, rounded_to_tf32
-from jaxops._backends.triton.sparse.access import load_indices, row_offsets
+from jaxops._backends.triton.sparse.access import load_indices, row_offsets, start_of
 
 
 @triton.jit
@@ -39,7 +39,8 @@ def _scaled(
     values: tl.tensor, scales: tl.tuple, chosen: tl.tuple, row: tl.tensor, batch: tl.tensor, G: tl.constexpr
 ) -> tl.tensor:
     for s in tl.static_range(len(G.scales)):
-        values *= tl.load(_rows(scales[s], chosen, row, batch, G.scales[s])).to(values.dtype)
+        scale = start_of(scales, G.scales[s])
+        values *= tl.load(_rows(scale, chosen, row, batch, G.scales[s])).to(values.dtype)
     return values
 
 

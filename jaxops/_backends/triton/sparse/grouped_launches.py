@@ -13,7 +13,7 @@ from jax import lax
 from jaxops._backends.triton.launch import Launch, Launcher, triton_dtype
 from jaxops._backends.triton.rows.backend import SCATTER, scatter_tilings
 from jaxops._backends.triton.sparse.buckets import ordered_pieces
-from jaxops._backends.triton.sparse.launches import padded
+from jaxops._backends.triton.sparse.packing import SCALE_POINTERS, packed
 from jaxops._backends.triton.sparse.tiling import MATRICES, ROWS_BY_ATOMICS, ROWS_BY_SORTING, GroupedTiles
 from jaxops._core.arrays import ArrayType, Labelled, accumulator_dtype, cast, ceil_div, sum_to, types_of
 from jaxops._core.labels import Label, Term, fresh_label
@@ -107,6 +107,9 @@ class _Launches:
         assert isinstance(arithmetic, Arithmetic)
         self.arithmetic, self.total = arithmetic, accumulator_dtype(arithmetic.dtype)
         self.slot = fresh_label("slot", layout.axes.sizes)
+        accesses = [layout.axes.access(self.spec.factors[at]) for at in layout.scales]
+        self.scales = packed([self.factors[at] for at in layout.scales], accesses, SCALE_POINTERS)
+        self.chosen = packed(self.indices, layout.axes.indices)
 
     @functools.cached_property
     def grouped(self) -> Grouped:
@@ -117,8 +120,8 @@ class _Launches:
             axes.access(tensors[grouping.left]),
             by_key.access(term)._replace(steps=()),
             axes.access(tensors[grouping.right]),
-            tuple(axes.access(tensors[at]) for at in layout.scales),
-            axes.indices,
+            self.scales.accesses,
+            self.chosen.accesses,
             batches=axes.size(axes.batch),
             depth=axes.size(axes.depth),
             width=axes.size(axes.column),
@@ -150,8 +153,8 @@ class _Launches:
         programs = len(pieces) * self.grouped.batches * blocks
         in_place = any(array is not None for array in last)
         launch = Launch(kernel, programs, outputs, constants, tiles.warps, tiles.stages, in_place)
-        scales = padded([factors[at] for at in self.layout.scales], 2)
-        inputs = [*(factors[at] for at in main), *scales, *padded(self.indices), self.order, pieces, *last]
+        packs = (*self.scales.buffers, *self.chosen.buffers)
+        inputs = [*(factors[at] for at in main), *packs, self.order, pieces, *last]
         return self.launcher(launch, inputs)
 
     def _rows(self, pieces: jax.Array, out: ArrayType, access: Access, old: Any = None) -> jax.Array:

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from jaxops._backends.triton.library import offsets_of
 from jaxops._backends.triton.rows.kernels import jaxops_scatter_atomic, jaxops_scatter_sorted, position
-from jaxops._backends.triton.sparse.access import along, load_indices, row_offsets
+from jaxops._backends.triton.sparse.access import along, load_indices, row_offsets, start_of
 
 
 @triton.jit
@@ -23,7 +23,7 @@ def _products(
         offsets = row_offsets(chosen, row, P.factors[f])
         offsets, mask = along(offsets, row >= 0, column, P.width, P.factors[f].column, P.factors[f].wide)
         offsets, mask = along(offsets, mask, depth, P.depth, P.factors[f].depth, P.factors[f].wide)
-        product = product * tl.load(source[0][f] + offsets, mask).to(TOTAL)
+        product = product * tl.load(start_of(source[0], P.factors[f]) + offsets, mask).to(TOTAL)
     return tl.where(live & (depth < P.depth) & (column >= 0), product, 0)
 
 
@@ -44,7 +44,7 @@ def sums_of_products(
     return total
 
 
-# jax-triton takes no tuples of buffers, so each kernel names the most factors and indices there can be.
+# jax-triton takes no tuples of buffers, so each kernel names four of factors and four of indices.
 # fmt: off
 @triton.jit
 def jaxops_products(

@@ -1,6 +1,5 @@
 """Launch the kernels that gather, multiply and sum."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +15,7 @@ from jaxops._backends.triton.rows.launches import (
     loadable,
     total_dtype,
 )
+from jaxops._backends.triton.sparse.packing import packed
 from jaxops._backends.triton.sparse.tiling import ProductTiles
 from jaxops._core.arrays import ArrayType, cast
 from jaxops._core.labels import Term
@@ -26,9 +26,6 @@ from jaxops._ops.index.spec import Scatter
 from jaxops._ops.sparse.layout import Access, ProductLayout
 from jaxops._ops.sparse.spec import Sparse
 
-# Of factors, and of indices: a kernel has a parameter for each.
-MOST_OPERANDS = 4
-
 
 class Products(NamedTuple):
     factors: tuple[Access, ...]
@@ -37,10 +34,6 @@ class Products(NamedTuple):
     width: int
     depth: int
     depth_tile: int
-
-
-def padded(arrays: Sequence[Any], count: int = MOST_OPERANDS) -> list[Any]:
-    return [*map(loadable, arrays), *[None] * (count - len(arrays))]
 
 
 def as_scatter(layout: ProductLayout) -> tuple[Scatter, Layout]:
@@ -68,10 +61,9 @@ def run_products(
     layout, cut = ProductLayout(problem), tiles.cut
     axes, (factors, indices, orders) = layout.axes, spec.unpack(operands)
     length, width, depth = map(axes.size, (axes.row, axes.column, axes.depth))
-    products = Products(
-        tuple(map(axes.access, spec.factors)), axes.indices, length, width, depth, tiles.depth
-    )
-    arrays, zeros = (*padded(factors), *padded(indices)), loadable(jnp.zeros(*problem.result))
+    data, chosen = packed(factors, list(map(axes.access, spec.factors))), packed(indices, axes.indices)
+    products = Products(data.accesses, chosen.accesses, length, width, depth, tiles.depth)
+    arrays, zeros = (*data.buffers, *chosen.buffers), loadable(jnp.zeros(*problem.result))
     if tiles.method == STORES:
         constants = {
             "OUT": axes.access(spec.output),

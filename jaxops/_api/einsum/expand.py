@@ -1,0 +1,58 @@
+"""Replace an einsum's operands by the arrays and one-hots that they stand for."""
+
+import itertools
+import numbers
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from jaxops._api.einsum.parse import SizedEquation
+from jaxops._api.einsum.sparse_step import Selector, selector_of
+from jaxops._api.operands.operand import Operand
+from jaxops._core.arrays import Labelled, drop_broadcast_axes
+from jaxops._core.labels import fresh_label
+
+
+class Expanded(NamedTuple):
+    """`owners` holds, for each of the values, the position of the operand that it is a part of."""
+
+    values: list[Labelled | Selector]
+    owners: list[int]
+
+    def each(self, by_operand: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(by_operand[owner] for owner in self.owners)
+
+    def path(self, optimize: Hashable) -> Hashable:
+        """A path counts the operands as they were given. A step that names one takes all of its parts."""
+        widths = [len(list(parts)) for _, parts in itertools.groupby(self.owners)]
+        if not (isinstance(optimize, tuple) and optimize) or max(widths) == 1:
+            return optimize
+        path = []
+        for step in optimize:
+            valid = all(isinstance(at, numbers.Integral) and 0 <= at < len(widths) for at in step)
+            if not valid or not 0 < len(set(step)) == len(step):
+                raise ValueError(f"optimize: the path step {step} does not fit the {len(widths)} operands left")
+            starts = [0, *itertools.accumulate(widths)]
+            path.append(tuple(part for at in step for part in range(starts[at], starts[at + 1])))
+            widths = [*(width for at, width in enumerate(widths) if at not in step), 1]
+        if len(widths) > 1:
+            raise ValueError(f"optimize: the path leaves {len(widths)} operands uncontracted")
+        return tuple(path)
+
+
+def expand(operands: Sequence[Operand], equation: SizedEquation, trusts_order: Sequence[bool]) -> Expanded:
+    """`trusts_order` has a flag for each one-hot. New labels are added to the equation's sizes."""
+    sizes, trusted, expanded = equation.sizes, iter(trusts_order), Expanded([], [])
+    for position, (operand, term) in enumerate(zip(operands, equation.inputs)):
+        entry = fresh_label("entry", sizes)
+        arrays, hot_terms = operand.expand(term, entry)
+        sizes |= {entry: array.shape[labels.index(entry)] for array, labels in arrays if entry in labels}
+        parts = [
+            *(drop_broadcast_axes(array, sizes) for array in arrays),
+            *(
+                selector_of(hot.checked(next(trusted)), labels, sizes)
+                for hot, labels in zip(operand.one_hots, hot_terms)
+            ),
+        ]
+        expanded.values.extend(parts)
+        expanded.owners.extend([position] * len(parts))
+    return expanded

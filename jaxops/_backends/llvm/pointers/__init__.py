@@ -1,0 +1,1 @@
+"""Row ids from the row pointers of a compressed matrix."""
