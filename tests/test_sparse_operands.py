@@ -67,7 +67,9 @@ def test_values_and_gradients(backend, rng, equation, sparse):
         return np.einsum(equation, densified(values, coordinates, shape), *map(widened, dense))
 
     def with_gradients(values, dense):
-        result, pull_back = jax.vjp(lambda v, d: einsum(equation, coo(v, coordinates, shape), *d), values, dense)
+        result, pull_back = jax.vjp(
+            lambda v, d: einsum(equation, coo(v, coordinates, shape), *d), values, dense
+        )
         return result, *pull_back(cotangent)
 
     def gradient(at, arguments):
@@ -83,7 +85,11 @@ def test_values_and_gradients(backend, rng, equation, sparse):
 
 def test_members(rng):
     values, coordinates = entries_of(rng, (5, 4), 2)
-    a, dense, x = coo(values, coordinates, (5, 4)), densified(values, coordinates, (5, 4)), normal(rng, (4, 5))
+    a, dense, x = (
+        coo(values, coordinates, (5, 4)),
+        densified(values, coordinates, (5, 4)),
+        normal(rng, (4, 5)),
+    )
     assert (a.shape, a.ndim, a.dtype, a.T.shape) == ((5, 4), 2, np.float32, (4, 5))
     assert repr(a) == "COO(float32[5, 4], 11 entries)" and coo(a) is a
     np.testing.assert_array_equal(a.values, values)
@@ -182,7 +188,7 @@ def test_the_order_of_csr_is_used():
     matrix = BCSR((jnp.ones(4), jnp.int32([0, 1, 0, 1]), jnp.int32([0, 2, 4])), shape=(2, 2))
     for given in (matrix, scipy.sparse.csr_array(np.ones((2, 2)))):
         explained = jaxops.explain(jaxops.matmul, given, np.ones((2, 8), "float32"))
-        assert "m= sorted index" in explained.operations[-1].plan
+        assert "m=sorted index" in explained.operations[-1].plan
 
 
 @pytest.mark.backends("xla", "llvm")
@@ -277,7 +283,11 @@ V, I, X = np.ones(3), np.arange(3), np.ones((3, 4))
         (lambda: coo(V, (I,), (-3,)), ValueError, "negative size"),
         (lambda: coo(X), TypeError, "not ndarray alone"),
         (lambda: coo(coo(V, (I,), (3,)), indices_are_sorted=True), ValueError, "brings its own order"),
-        (lambda: einsum("ij,jk", coo(V, (I, I), (3, 5)), X), ValueError, "j is 5 in operand 0 but 3 in operand 1"),
+        (
+            lambda: einsum("ij,jk", coo(V, (I, I), (3, 5)), X),
+            ValueError,
+            "j is 5 in operand 0 but 3 in operand 1",
+        ),
         (lambda: np.asarray(coo(V, (I,), (3,))), TypeError, r"call its \.todense"),
         (lambda: jaxops.tensordot(X, X, 3), ValueError, r"axes=3 does not fit the shapes \(3, 4\) and"),
         (lambda: jaxops.tensordot(X, X[:1], (0, 0)), ValueError, r"\[3\] in a but \[1\] in b"),

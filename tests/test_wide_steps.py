@@ -34,7 +34,9 @@ def test_values(triton, rng, name):
     with triton.options():
         (explained,) = jaxops.explain(step, example.indices, example.data).operations
     assert explained.tiles.startswith(method)
-    assert_close(triton.run(step, example.indices, example.data), example.expected(example.indices, example.data))
+    assert_close(
+        triton.run(step, example.indices, example.data), example.expected(example.indices, example.data)
+    )
 
 
 @pytest.mark.compiled

@@ -58,7 +58,10 @@ def mttkrp_case(name: str, scale: float) -> Case:
     """The matricised tensor times a Khatri-Rao product: the step of a CP decomposition."""
     sizes, count, rank, patterns = TENSORS[name]
     shape, count = tuple(scaled(size, scale) for size in sizes), scaled(count, scale)
-    axes = [pattern_ids(pattern, (count,), size, seed) for seed, (pattern, size) in enumerate(zip(patterns, shape))]
+    axes = [
+        pattern_ids(pattern, (count,), size, seed)
+        for seed, (pattern, size) in enumerate(zip(patterns, shape))
+    ]
     is_sorted = axes[0].is_sorted
 
     def ours(values: Any, i: Any, j: Any, k: Any, b: Any, c: Any) -> Any:

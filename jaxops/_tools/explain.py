@@ -73,7 +73,9 @@ class Explanation:
                 f"On {self.device}: no jaxops primitive. Transposes, diagonals and plain sums are XLA's own."
             )
         steps = (f"{number}. {operation}" for number, operation in enumerate(self.operations, 1))
-        flops, moved = (sum(getattr(x, name) * x.repeats for x in self.operations) for name in ("flops", "bytes"))
+        flops, moved = (
+            sum(getattr(x, name) * x.repeats for x in self.operations) for name in ("flops", "bytes")
+        )
         peak = "" if self.peak_bytes is None else f", peak {_amount(self.peak_bytes, 'B')}"
         total = f"In all: {_amount(flops, 'flop')}, moves {_amount(moved, 'B')}{peak}"
         return "\n".join([f"On {self.device}:", *steps, total])
@@ -181,14 +183,20 @@ def sites(jaxpr: Any, inputs: Sequence[Any], target: devices.Target) -> Iterator
 
 def _describe(site: Site) -> ExplainedOperation:
     choice, partition = site.decision.choice, site.decision.partition
-    problem, names = site.decision.problem, "/".join(
-        str(equation.source_info.name_stack) for equation in (*site.callers, site.equation)
+    problem, names = (
+        site.decision.problem,
+        "/".join(str(equation.source_info.name_stack) for equation in (*site.callers, site.equation)),
     )
     calls = re.findall(r'(?:einsum|matmul|tensordot)\("[^"]*"\)', names)
     plan = f"{problem}{' on each shard' if partition else ''}"
     tiles = None if choice.tiles is None else str(choice.tiles)
     return ExplainedOperation(
-        site.operation.name, "".join(calls[-1:]), plan, choice.backend, tiles, choice.reason,
+        site.operation.name,
+        "".join(calls[-1:]),
+        plan,
+        choice.backend,
+        tiles,
+        choice.reason,
         flops=costs.flops(problem),
         bytes=costs.moved_bytes(problem),
         intermediate_bytes=problem.result.size * problem.result.dtype.itemsize,

@@ -193,7 +193,9 @@ def evaluate(request: Request, operands: Sequence[Operand], alpha: Any, beta: An
     bare = [at for at, operand in enumerate(operands) if operand in operand.one_hots]
     equation = apply_shapes(request.equation, [operand.shape for operand in operands], bare)
     parts = expand(operands, equation, request.trusts_order)
-    request = dataclasses.replace(request, conj=parts.each(request.conj), optimize=parts.path(request.optimize))
+    request = dataclasses.replace(
+        request, conj=parts.each(request.conj), optimize=parts.path(request.optimize)
+    )
     values, one_hots = parts.values, hots_of(parts.values)
     output, sizes = equation.output, equation.sizes
     extras = [extra for extra in (alpha, beta, addend) if extra is not None]

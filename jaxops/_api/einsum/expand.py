@@ -30,7 +30,9 @@ class Expanded(NamedTuple):
         for step in optimize:
             valid = all(isinstance(at, numbers.Integral) and 0 <= at < len(widths) for at in step)
             if not valid or not 0 < len(set(step)) == len(step):
-                raise ValueError(f"optimize: the path step {step} does not fit the {len(widths)} operands left")
+                raise ValueError(
+                    f"optimize: the path step {step} does not fit the {len(widths)} operands left"
+                )
             starts = [0, *itertools.accumulate(widths)]
             path.append(tuple(part for at in step for part in range(starts[at], starts[at + 1])))
             widths = [*(width for at, width in enumerate(widths) if at not in step), 1]

@@ -34,7 +34,7 @@ from jaxops._core.sharding import (
 from jaxops._core.versions import INLINE
 from jaxops._ops.index.keys import is_inside
 from jaxops._ops.index.primitive import Places
-from jaxops._ops.index.spec import Addressing, Slice
+from jaxops._ops.index.spec import Addressing, OrderedAddressing, Slice
 
 REDUCTIONS = {reduction.name: reduction for reduction in (UPDATE, ADD, MUL, MEAN, MIN, MAX)}
 
@@ -72,6 +72,7 @@ class Selection(NamedTuple):
     addressing: Addressing
     indices: Sequence[Any]
     shown: Term
+    order: Any = None  # that of a prepared one-hot, whose indices are the only ones
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +88,7 @@ class Request:
     out_sharding: Any
 
     def places(self, x: Any, indices: Sequence[Any]) -> tuple[Places, dict[str, Any]]:
-        """The places addressed in an array like x, and the size of each label."""
+        """The places addressed in an array like x, and the size of each label. An order may end `indices`."""
         addressing = self.addressing
         sizes = addressing.sizes(x, ())
         for term, array in zip(addressing.indices, indices):
@@ -99,7 +100,9 @@ class Request:
             )
             values.append(drop_broadcast_axes(Labelled(moded, term), sizes))
         addressing = dataclasses.replace(addressing, indices=tuple(value.term for value in values))
-        return Places(addressing, [value.array for value in values], self.options), sizes
+        if order := indices[len(values) :]:
+            addressing = OrderedAddressing(**vars(addressing) | {"indices": addressing.indices * 2})
+        return Places(addressing, [*(value.array for value in values), *order], self.options), sizes
 
 
 def check_selection(
@@ -134,9 +137,8 @@ def check_selection(
         addressing, in_bounds=mode != "fill", is_sorted=is_sorted, is_unique=is_unique
     )
     placed = as_named_sharding(out_sharding, [x, *indices])
-    return Request(
-        caller, addressing, selection.shown, mode, wrap, current_options(deterministic), placed
-    ), indices
+    request = Request(caller, addressing, selection.shown, mode, wrap, current_options(deterministic), placed)
+    return request, indices if selection.order is None else [*indices, selection.order]
 
 
 def _read_block(caller: str, places: Places, x: jax.Array, fill: bytes | None, placed: Any) -> jax.Array:

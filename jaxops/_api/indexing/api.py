@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 
 from jaxops._api.indexing import selections
 from jaxops._api.indexing.access import ReadSettings, WriteSettings, read, write
+from jaxops._api.operands.one_hot import OneHot
 
 
 def gather(x: ArrayLike, indices: Any, axis: int = 0, **settings: Unpack[ReadSettings]) -> jax.Array:
@@ -21,12 +22,16 @@ def gather(x: ArrayLike, indices: Any, axis: int = 0, **settings: Unpack[ReadSet
         deterministic=None: whether the gradient has the same bits on every run. None follows `options`.
         out_sharding=None: the result's sharding on an explicit mesh.
 
+    `indices` may be a `one_hot` over that axis. It brings its order, and its padding reads 0 by default.
     The gradient of 16-bit floats accumulates in float32.
 
     >>> print(jaxops.gather(jnp.array([10, 20, 30]), [2, -3, 7], fill_value=0))
     [30 10  0]
     """
-    return read(selections.along_axis("gather", x, indices, axis), x, **settings)
+    if isinstance(indices, OneHot) and settings.get("fill_value") is None:
+        settings["fill_value"] = 0
+    selection, settings = selections.along_axis("gather", x, indices, axis, settings)
+    return read(selection, x, **settings)
 
 
 def scatter(
@@ -44,13 +49,15 @@ def scatter(
     `gather` except `fill_value`, and:
         include_self=True: whether the old value takes part where an update lands.
 
+    `indices` may be a `one_hot` over that axis. It brings its order, and its padding writes nothing.
     Sums, products and means of floats may round differently from run to run on a GPU unless
     `deterministic`; everything else always gives the same bits.
 
     >>> print(jaxops.scatter(jnp.array([10.0, 0.0]), [0, 0], jnp.array([1.0, 4.0]), reduction="mean"))
     [5. 0.]
     """
-    return write(selections.along_axis("scatter", x, indices, axis), x, updates, reduction, **settings)
+    selection, settings = selections.along_axis("scatter", x, indices, axis, settings, updates)
+    return write(selection, x, updates, reduction, **settings)
 
 
 def gather_elements(x: ArrayLike, indices: Any, axis: int = 0, **settings: Unpack[ReadSettings]) -> jax.Array:

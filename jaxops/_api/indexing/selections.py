@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from jaxops._api.indexing.access import Selection
+from jaxops._api.indexing.one_hots import indices_of
 from jaxops._api.indices import as_indices
+from jaxops._api.operands.one_hot import OneHot
 from jaxops._core.arrays import as_operand
 from jaxops._core.labels import Term
 from jaxops._ops.index.spec import Addressing, Slice
@@ -33,8 +35,20 @@ def _check_axis(caller: str, axis: Any, shape: tuple[Any, ...]) -> int:
     return axis % len(shape)
 
 
-def along_axis(caller: str, x: Any, indices: Any, axis: Any) -> Selection:
-    return slices(caller, *_arguments(caller, x, indices), axis)
+def along_axis(
+    caller: str, x: Any, indices: Any, axis: Any, settings: Any, updates: Any = None
+) -> tuple[Selection, Any]:
+    """The selection, and the caller's keywords with what a one-hot adds to them."""
+    if not isinstance(indices, OneHot):
+        return slices(caller, *_arguments(caller, x, indices), axis), settings
+    array, order, settings = indices_of(caller, indices, [x, updates], settings)
+    shape, array = _arguments(caller, x, array)
+    if shape[_check_axis(caller, axis, shape)] != indices.num_classes:
+        raise ValueError(
+            f"{caller}: the one_hot has {indices.num_classes} classes, "
+            f"but axis {axis} of x, of shape {shape}, has {shape[axis]} places"
+        )
+    return slices(caller, shape, array, axis)._replace(order=order), settings
 
 
 def slices(caller: str, shape: tuple[Any, ...], indices: Any, axis: Any) -> Selection:

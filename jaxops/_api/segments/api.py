@@ -32,6 +32,7 @@ _SHARED_DOC = """
     `num_segments` is needed under jit, and is otherwise the largest id plus one. `indices_are_sorted`
     and `unique_indices` are unchecked promises. With a `bucket_size`, a sum, product or mean of floats
     takes that many rows at a time and then combines the results, which rounds less.
+    The ids may be a `one_hot`, which brings `num_segments` and its order.
 """
 
 

@@ -11,8 +11,10 @@ import numpy as np
 
 from jaxops._api.indexing import selections
 from jaxops._api.indexing.access import Request, check_selection
+from jaxops._api.indexing.one_hots import indices_of
 from jaxops._api.indexing.updates import reduce_into
 from jaxops._api.indices import as_indices
+from jaxops._api.operands.one_hot import OneHot
 from jaxops._core.arrays import Labelled, accumulator_dtype, as_operand, cast, ceil_div
 from jaxops._core.labels import fresh_label
 from jaxops._core.options import Options
@@ -141,6 +143,13 @@ def reduce_segments(
     bucket_size: Any,
     **settings: Any,
 ) -> jax.Array:
+    order = None
+    if isinstance(ids, OneHot):
+        if num_segments is not None and _segment_count(caller, ids, num_segments) != ids.num_classes:
+            raise ValueError(
+                f"{caller}: num_segments is {num_segments}, but the one_hot has {ids.num_classes} classes"
+            )
+        num_segments, (ids, order, settings) = ids.num_classes, indices_of(caller, ids, [data], settings)
     data, ids = as_operand(data, f"{caller}: data"), as_indices(ids, f"{caller}: segment_ids")
     if ids.ndim == 1 and np.shape(data)[:1] in ((), (1,)):  # as in jax.ops, where segment_sum(1, ids) counts
         data = jnp.broadcast_to(data, (*ids.shape, *np.shape(data)[1:]))
@@ -158,5 +167,6 @@ def reduce_segments(
     segments = _segment_count(caller, ids, num_segments)
     result = jax.ShapeDtypeStruct((segments, *data.shape[1:]), data.dtype)
     selection = selections.slices(caller, result.shape, ids, 0)
-    request, indices = check_selection(selection, result, wrap_negative_indices=False, **settings)
+    selection = selection._replace(order=None if bucket_size else order)  # buckets cut across the order
+    request, indices = check_selection(selection, result, **settings | {"wrap_negative_indices": False})
     return _reduce(request, reduction, segments, bucket_size, data, indices)

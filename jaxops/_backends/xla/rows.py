@@ -48,7 +48,7 @@ def _only_winners(addressing: Addressing, x: Any, indices: Sequence[Any]) -> tup
     first = jnp.where(wins, align(indices[0], addressing.indices[0], space.entries), -1)
     terms = (space.entries, *addressing.indices[1:])
     promises = {"in_bounds": False, "is_sorted": False, "is_unique": True}
-    return dataclasses.replace(addressing, indices=terms, **promises), [first, *indices[1:]]  # type: ignore[arg-type]
+    return dataclasses.replace(addressing.unordered(), indices=terms, **promises), [first, *indices[1:]]  # type: ignore[arg-type]
 
 
 def _mostly_overwrites(spec: Scatter, space: KeySpace) -> bool:

@@ -33,9 +33,10 @@ def clamped(
     addressing: Addressing, shape: Sequence[Any], indices: Sequence[Any]
 ) -> tuple[Addressing, list[Any]]:
     """For reads whose padding is discarded later. On the CPU, filling it would cost more than the read."""
-    sizes = (shape[addressing.picks.index(number)] for number in range(len(indices)))
+    sizes = (shape[addressing.picks.index(number)] for number in range(addressing.picking))
     inside = [jnp.clip(array, 0, size - 1) for array, size in zip(indices, sizes)]
-    return dataclasses.replace(addressing, in_bounds=True, is_sorted=False, is_unique=False), inside
+    plain = dataclasses.replace(addressing.unordered(), in_bounds=True, is_sorted=False, is_unique=False)
+    return plain, [*inside, *indices[len(inside) :]]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -45,6 +45,18 @@ class Addressing:
     is_unique: bool = False
 
     @property
+    def has_order(self) -> bool:
+        return False
+
+    @property
+    def picking(self) -> int:
+        """How many index arrays address an axis. Any after them only span entries."""
+        return sum(isinstance(pick, int) for pick in self.picks)
+
+    def unordered(self) -> "Addressing":
+        return Addressing(**vars(self))
+
+    @property
     def walked(self) -> tuple[Label | None, ...]:
         """The label of `read` that steps along each axis of x, or None where an index array does."""
         return tuple(
@@ -107,7 +119,8 @@ class Addressing:
         # Promises about each member of a batch say nothing of all members together.
         promises = [flag and x_axis is not None for flag in (self.is_sorted, self.is_unique)]
         x = with_label(self.x, x_axis, label)
-        return Addressing(x, picks, indices, (label, *self.read), self.in_bounds, *promises)
+        kind = type(self) if all(axis is None for axis in index_axes) else Addressing
+        return kind(x, picks, indices, (label, *self.read), self.in_bounds, *promises)
 
     def __str__(self) -> str:
         def position(label: Label, pick: int | Slice | None) -> str:
@@ -116,7 +129,16 @@ class Addressing:
             return show([label]) if pick is None else f"index{pick}({show(self.indices[pick])})"
 
         promises = (", sorted" if self.is_sorted else "") + (", unique" if self.is_unique else "")
+        promises += ", prepared" * self.has_order
         return f"x({', '.join(map(position, self.x, self.picks))}){promises}"
+
+
+class OrderedAddressing(Addressing):
+    """One index array addresses x. A second holds the entry at each rank of its stable sort."""
+
+    @property
+    def has_order(self) -> bool:
+        return True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -179,8 +201,9 @@ class Scatter:
     @property
     def unsplittable(self) -> frozenset[Label]:
         combines = self.reduction in (ADD, MIN, MAX, EXP) and (self.include_self or self.blank)
+        reduced = () if combines else set(self.addressing.read) - set(self.output)
         return self.addressing.picked.union(
-            [PAIR], () if combines else set(self.addressing.read) - set(self.output)
+            [PAIR], reduced, self.addressing.entries * self.addressing.has_order
         )
 
     @property

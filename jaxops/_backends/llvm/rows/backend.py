@@ -91,7 +91,7 @@ def _gather(problem: Problem[Gather], work: Work, launch: Launcher, *operands: A
 
 def _scatter(problem: Problem[Scatter], work: Work, launch: Launcher, *operands: Any) -> jax.Array:
     spec, space = problem.spec, scatter_space(problem)
-    index_is_key = len(space.axes) == 1 and len(operands) == 3 and operands[2].dtype == jnp.int32
+    index_is_key = len(space.axes) == 1 and spec.addressing.picking == 1 and operands[2].dtype == jnp.int32
     (x, updates, *indices), wraps = _wrapped(problem, operands, [2] * index_is_key)
     if spec.reduction is UPDATE:
         x, updates = (cast(array, moved_dtype(x.dtype)) for array in (x, cast(updates, x.dtype)))
@@ -101,14 +101,15 @@ def _scatter(problem: Problem[Scatter], work: Work, launch: Launcher, *operands:
     if work.copies:
         work = work._replace(key_wrap=sum(wraps))
     else:
-        keys = sorted_table(launch, keys, extent(work.targets), wrap=sum(wraps))
+        order = indices[-1].ravel() if spec.addressing.has_order else None
+        keys = sorted_table(launch, keys, extent(work.targets), order, sum(wraps))
     return _launch(problem, work, launch, x.dtype, updates, keys, *[x] * work.keeps_old)
 
 
 def _softmax(
     problem: Problem[Softmax], work: Work, launch: Launcher, state: Any, values: Any, *indices: Any
 ) -> jax.Array:
-    arrays = _converted([values, state, state, *indices], work.arrays)
+    arrays = _converted([values, state, state, *indices], [*work.factors, *work.indices])
     return _launch(problem, work, launch, work.result.dtype, *arrays)
 
 

@@ -84,8 +84,9 @@ def _reading(
 ) -> Work:
     """Rows that are read from x, which is the last factor. Before it come others that no index addresses."""
     sizes, (start, steps, walked) = addressing.sizes(x, indices), _addressed(addressing, x.shape)
+    indices, terms = indices[: addressing.picking], addressing.indices[: addressing.picking]
     picked, output = [addressing.picks.index(number) for number in range(len(indices))], addressing.read
-    strides = [_strides(term, sizes) for term in (*others, *addressing.indices, output)]
+    strides = [_strides(term, sizes) for term in (*others, *terms, output)]
     strides.insert(len(others), walked)
     # Whatever comes before the last entry in the result is walked as rows, so that writes run in order.
     split = max((at + 1 for at, label in enumerate(output) if label in addressing.entries), default=0)
@@ -120,7 +121,7 @@ def softmax_work(problem: Problem[Softmax]) -> Work:
         return [Axis(size, [*strides[:2], *strides[1:]]) for size, strides in axes]
 
     return work._replace(
-        factors=[Array(held, 0, [0] * len(indices)), maxima, maxima._replace(start=half.size)],
+        factors=[Array(held, 0, [0] * len(work.indices)), maxima, maxima._replace(start=half.size)],
         result=Array(held),
         rows=with_sums(work.rows),
         columns=with_sums(work.columns),

@@ -45,7 +45,7 @@ def _methods(problem: Problem[Scatter]) -> list[str]:
     spec = problem.spec
     if spec.reduction is UPDATE or (spec.addressing.is_unique and spec.reduction.combine):
         return [STORES]
-    if spec.addressing.is_sorted:
+    if spec.addressing.is_sorted or spec.addressing.has_order:
         return [RUNS]
     if not _HAS_ATOMIC[spec.reduction] or (problem.deterministic and _rounds(problem)):
         return [SORTED_RUNS]
@@ -79,7 +79,11 @@ def _scatter_verdict(problem: Problem[Scatter], gpu: Gpu) -> Verdict:
         return Verdict(False, f"under {SMALLEST_BYTES >> 20} MiB, launches cost more than atomics")
     if _HAS_ATOMIC[problem.spec.reduction] and UPDATES in problem.computed:
         return Verdict(False, "XLA computes the updates inside its scatter, where a kernel needs them stored")
-    if method == RUNS and _HAS_ATOMIC[problem.spec.reduction] and xla_combines_runs(layout):
+    if (
+        problem.spec.addressing.is_sorted
+        and _HAS_ATOMIC[problem.spec.reduction]
+        and xla_combines_runs(layout)
+    ):
         return Verdict(False, "XLA too combines sorted rows in registers, and fuses with its neighbours")
     if method == RUNS:
         return Verdict(True, "sorted rows combine in registers, where XLA's atomics would collide")

@@ -199,6 +199,8 @@ def scatter(
         x = scattering.with_atomics(x, _stored(updates, layout.values, jaxops_scatter_atomic), keys)
     else:
         keys, order = sort_keys(keys) if tiles.method == SORTED_RUNS else (keys, None)
+        if spec.addressing.has_order:
+            keys = keys.at[order := indices[-1].ravel()].get(mode="clip")
         x = scattering.by_runs(x, _stored(updates, layout.values, jaxops_scatter_sorted), keys, order)
     return cast(x, problem.result.dtype)
 
