@@ -265,30 +265,34 @@ def test_tensordot(rng, axes):
     assert_close(both(dense, coo(values, coordinates, (5, 4, 3))), [np.tensordot(dense, x, axes)] * 2)
 
 
-V, I, X = np.ones(3), np.arange(3), np.ones((3, 4))
+V, IDS, X = np.ones(3), np.arange(3), np.ones((3, 4))
 
 
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: coo(V, (I, I[:2]), (3, 3)), ValueError, r"one length, but their shapes are \(3,\), \(2,\)"),
-        (lambda: coo(V, (I[:, None],), (3,)), ValueError, "must be 1-D"),
-        (lambda: coo(V, (I, V), (3, 3)), TypeError, "coordinates of axis 1 must be integers, not float64"),
-        (lambda: coo(V, np.stack([I, I]), (3, 3)), TypeError, "coordinates must be a tuple"),
-        (lambda: coo(V, (I, I), (3,)), ValueError, r"2 arrays of coordinates for the shape \(3,\)"),
-        (lambda: coo(V, (I,), (3, 2)), ValueError, r"values must have the shape \(3, 2\), not \(3,\)"),
-        (lambda: coo(V[:2], (I,), (3,)), ValueError, r"values must have the shape \(3,\), not \(2,\)"),
-        (lambda: coo(V, (I,)), TypeError, "shape must be a tuple of integers"),
-        (lambda: coo(V, (I,), (3.0,)), TypeError, "shape must be a tuple of integers"),
-        (lambda: coo(V, (I,), (-3,)), ValueError, "negative size"),
-        (lambda: coo(X), TypeError, "not ndarray alone"),
-        (lambda: coo(coo(V, (I,), (3,)), indices_are_sorted=True), ValueError, "brings its own order"),
         (
-            lambda: einsum("ij,jk", coo(V, (I, I), (3, 5)), X),
+            lambda: coo(V, (IDS, IDS[:2]), (3, 3)),
+            ValueError,
+            r"one length, but their shapes are \(3,\), \(2,\)",
+        ),
+        (lambda: coo(V, (IDS[:, None],), (3,)), ValueError, "must be 1-D"),
+        (lambda: coo(V, (IDS, V), (3, 3)), TypeError, "coordinates of axis 1 must be integers, not float64"),
+        (lambda: coo(V, np.stack([IDS, IDS]), (3, 3)), TypeError, "coordinates must be a tuple"),
+        (lambda: coo(V, (IDS, IDS), (3,)), ValueError, r"2 arrays of coordinates for the shape \(3,\)"),
+        (lambda: coo(V, (IDS,), (3, 2)), ValueError, r"values must have the shape \(3, 2\), not \(3,\)"),
+        (lambda: coo(V[:2], (IDS,), (3,)), ValueError, r"values must have the shape \(3,\), not \(2,\)"),
+        (lambda: coo(V, (IDS,)), TypeError, "shape must be a tuple of integers"),
+        (lambda: coo(V, (IDS,), (3.0,)), TypeError, "shape must be a tuple of integers"),
+        (lambda: coo(V, (IDS,), (-3,)), ValueError, "negative size"),
+        (lambda: coo(X), TypeError, "not ndarray alone"),
+        (lambda: coo(coo(V, (IDS,), (3,)), indices_are_sorted=True), ValueError, "brings its own order"),
+        (
+            lambda: einsum("ij,jk", coo(V, (IDS, IDS), (3, 5)), X),
             ValueError,
             "j is 5 in operand 0 but 3 in operand 1",
         ),
-        (lambda: np.asarray(coo(V, (I,), (3,))), TypeError, r"call its \.todense"),
+        (lambda: np.asarray(coo(V, (IDS,), (3,))), TypeError, r"call its \.todense"),
         (lambda: jaxops.tensordot(X, X, 3), ValueError, r"axes=3 does not fit the shapes \(3, 4\) and"),
         (lambda: jaxops.tensordot(X, X[:1], (0, 0)), ValueError, r"\[3\] in a but \[1\] in b"),
         (lambda: jaxops.tensordot(X, X, ([0, -2], [0, 1])), ValueError, "axis of a .* named twice"),
@@ -305,6 +309,6 @@ def test_no_other_library_is_loaded_unasked():
     program = (
         "import sys, numpy as np, jaxops\n"
         "jaxops.explain(lambda x: jaxops.coo(x, ([0, 1], [1, 0]), (2, 2)) @ x, np.ones(2), device='cpu')\n"
-        "print([x for x in ('scipy.sparse', 'jax.experimental.sparse', 'jax._src.pallas') if x in sys.modules])"
+        "print([*sys.modules.keys() & {'scipy.sparse', 'jax.experimental.sparse', 'jax._src.pallas'}])"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"

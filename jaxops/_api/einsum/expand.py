@@ -47,7 +47,9 @@ def expand(operands: Sequence[Operand], equation: SizedEquation, trusts_order: S
     for position, (operand, term) in enumerate(zip(operands, equation.inputs)):
         entry = fresh_label("entry", sizes)
         arrays, hot_terms = operand.expand(term, entry)
-        sizes |= {entry: array.shape[labels.index(entry)] for array, labels in arrays if entry in labels}
+        for array, labels in arrays:
+            if entry in labels:
+                sizes[entry] = array.shape[labels.index(entry)]
         parts = [
             *(drop_broadcast_axes(array, sizes) for array in arrays),
             *(

@@ -62,7 +62,7 @@ class COO(Multiplies):
 
     @property
     def T(self) -> "COO":
-        """With all axes reversed, and nothing moved. Beside batch or dense axes, `coordinates` stay as they are."""
+        """With all axes reversed. Beside batch or dense axes, `coordinates` keep their order."""
         if not (self.reversed_rank or self.dense_rank or self._batch_rank):
             return dataclasses.replace(self, one_hots=self.one_hots[::-1])
         if 0 < self.reversed_rank < self.ndim:
