@@ -50,13 +50,15 @@ def guarded_launcher(vectors, random):
     return launch
 
 
-def guarded_primitive(fn, arguments, operands, vectors, random, copies=0, **changes):
+def guarded_primitive(fn, arguments, operands, vectors, random, copies=0, longest_sum=0, **changes):
     """The last primitive of `fn`, straight on `operands`: nothing has checked or clipped the indices."""
     with jaxops.options(backend="llvm"):
         *_, site = sites(*trace(fn, arguments), target_of("cpu"))
     problem, row_kernel = dataclasses.replace(site.decision.problem, **changes), KERNELS[site.operation.name]
     (work,) = (work for work in row_kernel.tilings(problem, Cpu("any")) if not work.copies)
-    if copies and work.targets is not None:
+    if longest_sum:
+        work = work._replace(copies=copies, longest_sum=longest_sum)
+    elif copies and work.targets is not None:
         work = work._replace(
             copies=copies, sums_in_float64=work.total == "float32" and work.reduction != "max"
         )
@@ -147,6 +149,28 @@ def test_segments_that_span_many_tasks(rng, vectors, name, copies):
     blank = np.zeros((150, WIDTHS[vectors]), "int32")
     found = guarded_primitive(segment(name, 150), (data, ids), (blank, data, ids), vectors, rng, copies)
     assert_close(found, oracle(name, data, ids, 150))
+
+
+@pytest.mark.parametrize("places", [3, 150])
+def test_a_sum_in_two_levels(rng, places):
+    data, ids = normal(rng, (200, 19), "int32"), hostile(rng, 200, places)
+    ids[120:] = np.sort(ids[120:])
+    operands = np.zeros((places, 19), "int32"), data, ids
+    found = guarded_primitive(
+        segment("sum", places), (data, ids), operands, FAMILIES[1], rng, 3, longest_sum=2
+    )
+    assert_close(found, oracle("sum", data, ids, places))
+
+
+def test_wide_rows_in_copies_do_not_drift(llvm):
+    ids = np.tile(np.int32([0, 39_999]), 1 << 17)
+
+    def total(x, ids):
+        return jaxops.segment_sum(jnp.broadcast_to(x, (len(ids), 16)), ids, 40_000)[ids[:2]]
+
+    with llvm.options():
+        assert "reduced into 2 x" in jaxops.explain(total, np.float32(0.1), ids).operations[0].tiles
+    assert_close(llvm.run(total, np.float32(0.1), ids), np.full((2, 16), 0.1 * 2**17), 2e-5)
 
 
 @each_width

@@ -3,6 +3,9 @@
 Each of a fixed number of tasks reduces a stretch of the rows into its own copy of the targets, and a second
 stage joins the copies in order. A copy is cleared only as far as its keys reach, so on sorted keys all the
 copies together are no larger than the result.
+
+With a `longest_sum`, each target of a copy has a tally: the number of its spare row, if it has needed one,
+times that length, plus its additions since it was last moved there.
 """
 
 from llvmlite import ir
@@ -31,8 +34,14 @@ class _Copies:
         self.rows, self.targets = extent(self.work.rows), extent(self.work.targets)
         self.block, self.page = min(block, self.rows), min(PAGE, block, ceil_power_of_two(self.targets))
         self.pages = ceil_div(self.targets, self.page)
-        lines = ceil_div(self.pages * self.page * self.work.row_bytes, LINE_BYTES)
-        self.copy_bytes = (1 + lines) * LINE_BYTES
+        self._tallies = self._spares = end = LINE_BYTES + self.pages * self.page * self.work.row_bytes
+        if longest := self.work.longest_sum:
+            self._spares += self.pages * self.page * 4
+            end = (
+                self._spares
+                + (self.rows // self.work.copies + 2 * self.block) // longest * self.work.row_bytes
+            )
+        self.copy_bytes = ceil_div(end, LINE_BYTES) * LINE_BYTES
         # Over lighter rows the CPU runs far enough ahead by itself.
         self._is_heavy = self.work.row_bytes * extent(self.work.depth) > 8
         self._shared = self.code.load(self.code.arguments[0])
@@ -44,6 +53,30 @@ class _Copies:
 
     def _row(self, copy: Int, target: Int) -> Int:
         return self._shared + copy * self.copy_bytes + LINE_BYTES + target * self.work.row_bytes
+
+    def _tally(self, copy: Int, target: Int) -> Int:
+        return self._shared + copy * self.copy_bytes + self._tallies + target * 4
+
+    def _spares_taken(self, copy: Int) -> Int:
+        return self._shared + copy * self.copy_bytes + 16
+
+    def _spare(self, copy: Int, number: Int) -> Int:
+        """They are numbered from 1."""
+        return self._shared + copy * self.copy_bytes + self._spares + (number - 1) * self.work.row_bytes
+
+    def _count_addition(self, copy: Int, target: Int) -> None:
+        code, longest = self.code, self.work.longest_sum
+        if not longest:
+            return
+        code.store(place := self._tally(copy, target), tally := code.load(place, I32) + 1, I32)
+        with code.when((tally % longest).compared("==", 0), likely=False):
+            code.store(place, tally - longest, I32)
+            with code.when(tally.compared("==", longest)):
+                code.store(self._spares_taken(copy), number := code.load(self._spares_taken(copy)) + 1)
+                code.store(place, number * longest, I32)
+                self.source.clear(self._spare(copy, number))
+            self.source.merge(self._spare(copy, code.load(place, I32) // longest), self._row(copy, target))
+            self.source.clear(self._row(copy, target))
 
     def _key(self, number: Int) -> Int:
         return load_index(self.code, self.source.keys + number * 4, 4, self.work.key_wrap)
@@ -91,6 +124,8 @@ class _Copies:
         for start, end in ((first, low), (high, stop)):
             with code.counting(start * self.page, end * self.page) as target:
                 self.source.clear(self._row(copy, target))
+                if self.work.longest_sum:
+                    code.store(self._tally(copy, target), 0, I32)
         code.store(places[0], low.at_most(first))
         code.store(places[1], high.at_least(stop))
 
@@ -109,6 +144,7 @@ class _Copies:
                     with source.new_row(self._scratch) as row:
                         source.add(row, number)
                         source.merge(self._row(copy, key), row)
+                self._count_addition(copy, key)
 
     def _add_runs(self, copy: Int, start: Int, stop: Int) -> None:
         code, source = self.code, self.source
@@ -116,6 +152,7 @@ class _Copies:
         def end_run(row: Row, key: Value) -> None:
             with code.when(Int(code, key).is_within(self.targets), likely=True):
                 source.merge(self._row(copy, Int(code, key)), row)
+                self._count_addition(copy, Int(code, key))
 
         with source.new_row(self._scratch) as row, code.variables([self._key(start).value]) as current:
             with code.loop(start, stop) as number:
@@ -133,7 +170,7 @@ class _Copies:
         code, (_, _, first, last) = self.code, self.code.arguments
         blocks, copies = ceil_div(self.rows, self.block), self.work.copies
         with code.loop(first, last) as copy:
-            for place in self._cleared_pages(copy):
+            for place in (*self._cleared_pages(copy), self._spares_taken(copy)):
                 code.store(place, 0)
             with code.counting(copy * blocks // copies, (copy + 1) * blocks // copies) as block:
                 start, stop = block * self.block, ((block + 1) * self.block).at_most(self.rows)
@@ -157,7 +194,13 @@ class _Copies:
             with code.loop(0, self.work.copies) as copy:
                 low, high = map(code.load, self._cleared_pages(copy))
                 with code.when((page - low).is_within(high - low)), code.loop(0, self.page) as at:
-                    source.merge(self._scratch + at * self.work.row_bytes, self._row(copy, start + at))
+                    source.merge(
+                        total := self._scratch + at * self.work.row_bytes, self._row(copy, start + at)
+                    )
+                    if self.work.longest_sum:
+                        number = code.load(self._tally(copy, start + at), I32) // self.work.longest_sum
+                        with code.when(number.compared(">", 0), likely=False):
+                            source.merge(total, self._spare(copy, number))
             with code.loop(0, (code.integer(self.targets) - start).at_most(self.page)) as at:
                 source.write(self._scratch + at * self.work.row_bytes, self.work.targets, start + at)
         code.finish()

@@ -11,6 +11,8 @@ FEWEST_ROWS_A_COPY, MOST_COPIES = 1 << 13, 64
 MOST_COPIED_BYTES = 32  # for each row
 WIDEST_COPIED_BYTES = 128  # of a row; from there on, a sort costs less than the copies' traffic
 LONGEST_FLOAT32_SUM = 1 << 16
+# On rows of this many bytes, counting the additions and summing in two levels costs less than float64 does.
+NARROWEST_IN_TWO_LEVELS, FIRST_LEVEL = 64, 1 << 10
 
 
 def _in_copies(work: Work) -> Work | None:
@@ -23,7 +25,11 @@ def _in_copies(work: Work) -> Work | None:
     copies = 1 << max(min(affordable, rows // FEWEST_ROWS_A_COPY, MOST_COPIES), 1).bit_length() - 1
     is_long = rows * extent(work.depth) // copies > LONGEST_FLOAT32_SUM
     sums = work.reduction in ("add", "exp") and work.total in ("float32", "complex64")
-    work = work._replace(copies=copies, sums_in_float64=sums and is_long)
+    fits_two_levels = work.reduction == "add" and rows <= FIRST_LEVEL * LONGEST_FLOAT32_SUM
+    if sums and is_long and fits_two_levels and work.row_bytes >= NARROWEST_IN_TWO_LEVELS:
+        work = work._replace(copies=copies, longest_sum=FIRST_LEVEL)
+    else:
+        work = work._replace(copies=copies, sums_in_float64=sums and is_long)
     while work.copies * targets * work.row_bytes > MOST_COPIED_BYTES * rows:
         work = work._replace(copies=work.copies // 2)
     return work if work.copies else None
@@ -38,4 +44,5 @@ def plans(work: Work) -> list[Work] | str:
         return f"a step has at most {MOST_ARRAYS - 1} operands"
     if work.targets is None or not (copied := _in_copies(work)):
         return [work]
-    return [copied, work] if copied.row_bytes <= WIDEST_COPIED_BYTES else [work, copied]
+    widest = WIDEST_COPIED_BYTES if copied.copies > 1 else WIDEST_COPIED_BYTES // 2  # one has one thread
+    return [copied, work] if copied.row_bytes <= widest else [work, copied]

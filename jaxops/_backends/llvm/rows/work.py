@@ -63,6 +63,8 @@ class Work(NamedTuple):
     # one more stride in each axis of `depth`, both counted in the row's elements.
     block: Sequence[Axis] = ()
     block_steps: Sequence[int] = ()
+    # If not 0, a copy's row is moved into a second sum after so many additions, so that neither drifts.
+    longest_sum: int = 0
 
     @property
     def arrays(self) -> list[Array]:
