@@ -13,11 +13,12 @@ from jax.sharding import NamedSharding
 
 from jaxops._api.einsum.contract import Contractor
 from jaxops._api.einsum.epilogue import Epilogue
+from jaxops._api.einsum.expand import expand
 from jaxops._api.einsum.limits import DEFAULT_BYTES
 from jaxops._api.einsum.parse import Equation, apply_shapes
-from jaxops._api.einsum.sparse_step import Selector, selector_of
+from jaxops._api.einsum.sparse_step import Selector, hots_of
 from jaxops._api.einsum.unary import keep_only, spread_to
-from jaxops._api.operands.one_hot import OneHot
+from jaxops._api.operands.operand import Operand
 from jaxops._core.arrays import (
     Labelled,
     accumulator_dtype,
@@ -49,7 +50,7 @@ class Request:
     conj: tuple[bool, ...]
     options: Options
     reads_addend: bool
-    trusts_order: tuple[bool, ...]
+    trusts_order: tuple[bool, ...]  # for each one-hot among the operands and their parts
     memory_limit: float | None = None
 
 
@@ -120,9 +121,9 @@ def _prepare(request: Request, values: list[Any], output: Term, dtype: np.dtype,
     return [x if isinstance(x, Selector) else prepared(x, flag) for x, flag in zip(values, request.conj)]
 
 
-def _memory_limit(request: Request, operands: Sequence[Any], result_bytes: Any) -> float:
+def _memory_limit(request: Request, operands: Sequence[Operand], result_bytes: Any) -> float:
     """In bytes, of the whole array where it is sharded. The default is that much for each device."""
-    if request.memory_limit is not None or not any(isinstance(x, OneHot) for x in operands):
+    if request.memory_limit is not None or not any(operand.one_hots for operand in operands):
         return request.memory_limit or math.inf
     arrays = jax.tree.leaves(operands)
     # Sums are wider than 16-bit operands.
@@ -131,13 +132,18 @@ def _memory_limit(request: Request, operands: Sequence[Any], result_bytes: Any) 
     return max([DEFAULT_BYTES * devices, *(size for size in sizes if isinstance(size, int))])
 
 
-def evaluate(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, addend: Any) -> jax.Array:
+def evaluate(request: Request, operands: Sequence[Operand], alpha: Any, beta: Any, addend: Any) -> jax.Array:
     """An `alpha` or `beta` of None stands for 1."""
-    one_hots = [at for at, operand in enumerate(operands) if isinstance(operand, OneHot)]
-    equation = apply_shapes(request.equation, [operand.shape for operand in operands], one_hots)
+    bare = [at for at, operand in enumerate(operands) if operand in operand.one_hots]
+    equation = apply_shapes(request.equation, [operand.shape for operand in operands], bare)
+    parts = expand(operands, equation, request.trusts_order)
+    request = dataclasses.replace(
+        request, conj=parts.each(request.conj), optimize=parts.path(request.optimize)
+    )
+    values, one_hots = parts.values, hots_of(parts.values)
     output, sizes = equation.output, equation.sizes
     extras = [extra for extra in (alpha, beta, addend) if extra is not None]
-    dense = [operand for operand in operands if not isinstance(operand, OneHot)]
+    dense = [value.array for value in values if isinstance(value, Labelled)]
     factors = (dense or [jax.dtypes.canonicalize_dtype(float)]) if request.dtype is None else [request.dtype]
     dtype = jax.dtypes.result_type(*factors)
     final, weak_type = jax.dtypes.result_type(*factors, *extras, return_weak_type_flag=True)
@@ -146,12 +152,6 @@ def evaluate(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, a
     if not request.reads_addend:
         beta = addend = None
 
-    values = [
-        selector_of(x.checked(trusted), term, sizes)
-        if isinstance(x, OneHot)
-        else drop_broadcast_axes(Labelled(x, term), sizes)
-        for x, term, trusted in zip(operands, equation.inputs, request.trusts_order)
-    ]
     working = _working_dtype(dtype, dense)
     # What alpha will scale is rounded only afterwards, though a real dtype keeps just its real part.
     drops_imaginary = working.kind == "c" and dtype.kind != "c"
@@ -166,7 +166,7 @@ def evaluate(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, a
         for kind in (jnp.floating, jnp.complexfloating)
     )
     holds_sum = _working_dtype(final, dense) == accumulator_dtype(final)
-    if extras and in_kernel and is_one_kind and holds_sum and not is_sharded([*operands, *extras]):
+    if extras and in_kernel and is_one_kind and holds_sum and not is_sharded([*dense, *extras]):
         labelled = (
             None
             if addend is None
