@@ -32,7 +32,7 @@ def _objection(work: Work, fewest: int) -> Verdict | None:
         return UNTESTED
     if extent(work.rows) * extent(work.depth) * work.width < fewest:
         return Verdict(False, "it is too small to repay a kernel")
-    if extent(work.depth) > LONGEST_ACCURATE_SUM:
+    if extent(work.depth) > extent(work.block) * LONGEST_ACCURATE_SUM:
         return Verdict(False, "the kernel would add a long sum in one run, and XLA's is more accurate")
     return None
 
