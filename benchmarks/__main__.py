@@ -27,6 +27,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--compile-only", type=str.upper, choices=GPUS, help="compile for this GPU; needs none"
     )
+    parser.add_argument(
+        "--skip", nargs="+", default=[], metavar="BASELINE", help="leave these out, except as the oracle"
+    )
     parser.add_argument("--rounds", type=positive_count, help="timed batches of each")
     parser.add_argument("--out", type=pathlib.Path, default=RESULTS, help="a folder, or a .json file")
     return parser
@@ -39,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if gpu and not cross_compile.is_available():
         parser.error('--compile-only needs Linux and XLA\'s GPU compiler: pip install -e ".[test]"')
     try:
-        cases = selected_cases(arguments)
+        cases = [case.without(arguments.skip) for case in selected_cases(arguments)]
         if arguments.list:
             print("\n".join(f"{case}  {case.description}" for case in cases))
             return 0

@@ -116,6 +116,11 @@ class Case:
     def least_bytes(self) -> int:
         return self.touched_bytes or total_bytes((self.types, self.result))
 
+    def without(self, names: Sequence[str]) -> "Case":
+        """With fewer baselines. The oracle stays."""
+        kept = {name: way for name, way in self.baselines.items() if way is self.oracle or name not in names}
+        return dataclasses.replace(self, baselines=kept)
+
     def prepared_types(self, implementation: Implementation) -> Sequence[Any]:
         return jax.eval_shape(implementation.prepare, *self.types)
 

@@ -2,7 +2,6 @@
 
 import argparse
 import collections
-import dataclasses
 import pathlib
 
 from benchmarks.case import Case, Setting
@@ -36,9 +35,6 @@ def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", type=folder, metavar="DIR", help="the data sets that some suites read")
     parser.add_argument("--suite", action="extend", nargs="+", default=[], help="run only these suites")
     parser.add_argument("--filter", default="", metavar="TEXT", help="run only cases whose name holds this")
-    parser.add_argument(
-        "--skip", nargs="+", default=[], metavar="BASELINE", help="leave these out, except as the oracle"
-    )
     parser.add_argument("--scale", type=share, default=1.0, help="shrink arrays to this share of their size")
 
 
@@ -50,11 +46,6 @@ def available_cases(files: list[pathlib.Path], setting: Setting) -> list[Case]:
     return cases
 
 
-def without(case: Case, skipped: list[str]) -> Case:
-    kept = {name: way for name, way in case.baselines.items() if way is case.oracle or name not in skipped}
-    return dataclasses.replace(case, baselines=kept)
-
-
 def selected_cases(arguments: argparse.Namespace) -> list[Case]:
     """Without --suite, the suites of the --cases files, or else all the built-in ones."""
     cases = available_cases(arguments.cases, Setting(arguments.scale, arguments.data))
@@ -63,5 +54,5 @@ def selected_cases(arguments: argparse.Namespace) -> list[Case]:
     for suite in (suite for suite in suites if suite not in known):
         raise ValueError(f'there is no suite "{suite}"; there are: {", ".join(known)}')
     if chosen := [case for case in cases if case.suite in suites and arguments.filter in case.name]:
-        return [without(case, arguments.skip) for case in chosen]
+        return chosen
     raise ValueError(f'no case of {", ".join(suites)} has "{arguments.filter}" in its name; try --list')
