@@ -62,7 +62,8 @@ def _softmax_jvp(
     # Where y is 0, not even a NaN passes, in either direction.
     d_data = jnp.where(y == 0, 0, cast(tangents[0], y.dtype))
     mean = places.write(jnp.zeros(shape, y.dtype), y * d_data, addressing.read, ADD, blank=True)
-    return cast(y, data.dtype), cast(jnp.where(y == 0, 0, y * (d_data - places.read(mean))), data.dtype)
+    centred = d_data + places.read(-mean)  # a gradient then negates the segments, and not every entry
+    return cast(y, data.dtype), cast(jnp.where(y == 0, 0, y * centred), data.dtype)
 
 
 def _in_buckets(
