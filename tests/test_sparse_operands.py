@@ -185,9 +185,9 @@ def test_what_jax_formats_allow():
 
 
 def test_the_order_of_csr_is_used():
-    matrix = BCSR((jnp.ones(4), jnp.int32([0, 1, 0, 1]), jnp.int32([0, 2, 4])), shape=(2, 2))
-    for given in (matrix, scipy.sparse.csr_array(np.ones((2, 2)))):
-        explained = jaxops.explain(jaxops.matmul, given, np.ones((2, 8), "float32"))
+    matrix = scipy.sparse.eye_array(500, format="csr")
+    for given in (matrix, BCSR.from_scipy_sparse(matrix)):
+        explained = jaxops.explain(jaxops.matmul, given, np.ones((500, 8), "float32"))
         assert "m=sorted index" in explained.operations[-1].plan
 
 

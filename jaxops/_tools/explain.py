@@ -122,7 +122,8 @@ def with_static_arguments(
 ) -> tuple[Callable[..., Any], list[Any]]:
     """`fn` as a function of the arrays in `args` alone, and those arrays."""
     leaves, tree = jax.tree.flatten(tuple(args))
-    is_array = [hasattr(leaf, "shape") and hasattr(leaf, "dtype") for leaf in leaves]
+    # SciPy's sparse arrays have a shape and a dtype, but cannot be traced.
+    is_array = [hasattr(x, "shape") and hasattr(x, "dtype") and not hasattr(x, "tocoo") for x in leaves]
 
     def with_arrays(*arrays: Any) -> Any:
         given = iter(arrays)
