@@ -5,7 +5,7 @@ A plan is made before the device is known, so the prices lie between a CPU's and
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ LOOKUP = 1  # to read, check and follow an index
 SCATTERED = 3  # for each element
 SCATTERED_ROW = 8
 SORTED = 64
+FOUND = 4  # to mark the row that an entry reads
 TEMPORARY = 3  # beyond its write and its read, for the memory that it holds until the gradient
 CACHED = 1 << 16  # elements, which cost nothing to read again
 _ANY_PRECISION = (lax.Precision.DEFAULT,) * 2
@@ -91,6 +92,12 @@ def _pair_time(lhs: Term, rhs: Term, result: Term, sizes: Mapping[Label, int]) -
     moved = sum(volume(term, sizes) for term in (lhs, rhs, result))
     longest = max(volume(set(own) - set(other), sizes) for own, other in ((lhs, rhs), (rhs, lhs)))
     return moved + volume(distinct(lhs, rhs), sizes) / MATMUL_TERMS * max(MATMUL_LANES / longest, 1)
+
+
+def hiding_time(term: Term, unseen: Iterable[Hot], sizes: Mapping[Label, int]) -> float:
+    """To zero what only padding reaches in a step's array, for the one-hots that this step lacks."""
+    families = {hot.entries for hot in unseen if set(hot.term).intersection(term)}
+    return sum(STEP + FOUND * volume(entries, sizes) + volume(term, sizes) for entries in families)
 
 
 def price(factors: Sequence[Term], hots: Sequence[Hot], result: Term, sizes: Mapping[Label, int]) -> Price:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxops._api.einsum.costs import STEP, TEMPORARY, price
+from jaxops._api.einsum.costs import STEP, TEMPORARY, hiding_time, price
 from jaxops._api.einsum.loops import Hot
 from jaxops._api.einsum.plan import Step, known_sizes, plan_steps
 from jaxops._core.arrays import ceil_div
@@ -47,12 +47,19 @@ class Plan:
         """Each step, with its time and the arrays that it makes, for one slice."""
         sizes, output = {**self.sizes, **self.lengths}, self.steps[-1].output
         values = [*self.terms, *(step.output for step in self.steps)]
+        waiting = dict(self.hots)
         for step in self.steps:
             hots = [self.hots[at] for at in step.inputs if at in self.hots]
             dense = [at for at in step.inputs if at not in self.hots]
             time, made = price([values[at] for at in dense], hots, step.output, sizes)
+            waiting = {at: hot for at, hot in waiting.items() if at not in step.inputs}
+            absent = [hot for at, hot in self.hots.items() if at not in step.inputs]
+            time += sum(
+                hiding_time(values[at], absent if at < len(self.terms) else waiting.values(), sizes)
+                for at in dense
+            )
             # An operand is copied to be sliced, or to be cleared of padding that this step cannot see.
-            unseen = {x for at, hot in self.hots.items() if at not in step.inputs for x in hot.term}
+            unseen = {label for hot in absent for label in hot.term}
             given = (self.terms[at] for at in dense if at < len(self.terms))
             copied = [term for term in given if unseen.union(self.lengths).intersection(term)]
             copied += [hot.entries for hot in hots if self.lengths.keys() & hot.term]

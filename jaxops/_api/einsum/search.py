@@ -8,7 +8,7 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from jaxops._api.einsum.costs import TEMPORARY, price
+from jaxops._api.einsum.costs import TEMPORARY, hiding_time, price
 from jaxops._api.einsum.loops import Hot
 from jaxops._core.labels import Label, Term, distinct, volume
 
@@ -79,6 +79,9 @@ class _Search:
     def _step(self, inputs: Values) -> Tree:
         hots, result = [self.hots[x] for x in inputs if x in self.hots], self.result(inputs)
         time, made = price([self.known[x] for x in inputs if x not in self.hots], hots, result, self.sizes)
+        for value in (x for x in inputs if x not in self.hots):
+            unseen = (hot for x, hot in self.hots.items() if x not in inputs and not x & value)
+            time += hiding_time(self.known[value], unseen, self.sizes)
         held = volume(result, self.sizes) * (_union(inputs) != self.everything)
         excess = max([held, *(volume(term, self.sizes) for term in made)]) / self.most
         return Tree((time + TEMPORARY * held) * (OVERSIZE if excess > 1 else 1), (inputs,))

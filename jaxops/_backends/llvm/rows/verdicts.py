@@ -76,7 +76,7 @@ def scatter(problem: Problem[Scatter], cpu: Cpu) -> Verdict:
         and not _across_memory(work)
     ):
         return Verdict(True, "it writes a large result once, on every core, where XLA first copies x")
-    fewest = FEWEST_COMPUTED if work.pair else FEWEST_MOVED
+    fewest = FEWEST_COMPUTED if work.pair else FEWEST_MOVED // min(max(work.copies, 1), 4)
     if objection := _objection(work, fewest) or _across_memory(work):
         return objection
     if work.keeps_old and targets > rows:
