@@ -192,16 +192,16 @@ def _summed_axes(axes: Any, shapes: Sequence[tuple[Any, ...]]) -> list[list[int]
     try:
         if isinstance(axes, Sequence) or np.ndim(axes):
             left, right = ([operator.index(axis) for axis in np.ravel(side)] for side in axes)
-        elif 0 <= (count := operator.index(axes)) <= min(map(len, shapes)):
-            left, right = list(range(-count, 0)), list(range(count))
+            fits = True
         else:
-            left = right = None
+            fits = 0 <= (count := operator.index(axes)) <= min(map(len, shapes))
+            left, right = list(range(-count * fits, 0)), list(range(count * fits))
     except (TypeError, ValueError):
         raise TypeError(
             f"tensordot: axes must be a count, or a pair of axes or of sequences of them, not {axes!r}"
         ) from None
     fault = f"tensordot: axes={axes!r} does not fit the shapes {shapes[0]} and {shapes[1]}"
-    if left is None or right is None:
+    if not fits:
         raise ValueError(fault)
     sides = []
     for name, side, shape in zip("ab", (left, right), shapes):

@@ -1,11 +1,11 @@
 """Replace an einsum's operands by the arrays and one-hots that they stand for."""
 
 import itertools
-import numbers
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from jaxops._api.einsum.parse import SizedEquation
+from jaxops._api.einsum.plan import checked_path
 from jaxops._api.einsum.sparse_step import Selector, selector_of
 from jaxops._api.operands.operand import Operand
 from jaxops._core.arrays import Labelled, drop_broadcast_axes
@@ -27,17 +27,10 @@ class Expanded(NamedTuple):
         if not (isinstance(optimize, tuple) and optimize) or max(widths) == 1:
             return optimize
         path = []
-        for step in optimize:
-            valid = all(isinstance(at, numbers.Integral) and 0 <= at < len(widths) for at in step)
-            if not valid or not 0 < len(set(step)) == len(step):
-                raise ValueError(
-                    f"optimize: the path step {step} does not fit the {len(widths)} operands left"
-                )
+        for step in checked_path(optimize, len(widths)):
             starts = [0, *itertools.accumulate(widths)]
             path.append(tuple(part for at in step for part in range(starts[at], starts[at + 1])))
             widths = [*(width for at, width in enumerate(widths) if at not in step), 1]
-        if len(widths) > 1:
-            raise ValueError(f"optimize: the path leaves {len(widths)} operands uncontracted")
         return tuple(path)
 
 
@@ -50,7 +43,7 @@ def expand(operands: Sequence[Operand], equation: SizedEquation, trusts_order: S
         for array, labels in arrays:
             if entry in labels:
                 sizes[entry] = array.shape[labels.index(entry)]
-        parts = [
+        parts: list[Labelled | Selector] = [
             *(drop_broadcast_axes(array, sizes) for array in arrays),
             *(
                 selector_of(hot.checked(next(trusted)), labels, sizes)

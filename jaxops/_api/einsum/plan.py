@@ -54,6 +54,19 @@ def known_sizes(sizes: Mapping[str, Any]) -> dict[str, int]:
     return {x: max(size, 1) if isinstance(size, int) else SYMBOLIC_SIZE for x, size in sizes.items()}
 
 
+def checked_path(path: Path, operands: int) -> Path:
+    for group in path:
+        valid = all(isinstance(at, numbers.Integral) and 0 <= at < operands for at in group)
+        if not valid or not 0 < len(set(group)) == len(group):
+            raise ValueError(
+                f"optimize: the path step {tuple(group)} does not fit the {operands} operands left"
+            )
+        operands -= len(group) - 1
+    if operands > 1:
+        raise ValueError(f"optimize: the path leaves {operands} operands uncontracted")
+    return path
+
+
 def _find_path(
     terms: Sequence[Term],
     hots: Mapping[int, Hot],
@@ -121,15 +134,8 @@ def plan_steps(
         steps.append(Step(inputs, values[-1]))
         return len(values) - 1
 
-    for group in _find_path(terms, hots, output, sizes, optimize, most):
-        valid = all(isinstance(at, numbers.Integral) and 0 <= at < len(waiting) for at in group)
-        if not valid or not 0 < len(set(group)) == len(group):
-            raise ValueError(
-                f"optimize: the path step {tuple(group)} does not fit the {len(waiting)} operands left"
-            )
+    for group in checked_path(_find_path(terms, hots, output, sizes, optimize, most), len(terms)):
         inputs = [waiting[at] for at in sorted(group)]
         waiting = [value for at, value in enumerate(waiting) if at not in group]
         waiting.append(contract(*inputs) if hots.keys() & inputs else functools.reduce(contract, inputs))
-    if len(waiting) > 1:
-        raise ValueError(f"optimize: the path leaves {len(waiting)} operands uncontracted")
     return [*steps[:-1], *(Step(last.inputs, output) for last in steps[-1:])]

@@ -101,7 +101,9 @@ class Request:
             values.append(drop_broadcast_axes(Labelled(moded, term), sizes))
         addressing = dataclasses.replace(addressing, indices=tuple(value.term for value in values))
         if order := indices[len(values) :]:
-            addressing = OrderedAddressing(**vars(addressing) | {"indices": addressing.indices * 2})
+            addressing = dataclasses.replace(
+                OrderedAddressing(**vars(addressing)), indices=addressing.indices * 2
+            )
         return Places(addressing, [*(value.array for value in values), *order], self.options), sizes
 
 
