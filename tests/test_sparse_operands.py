@@ -312,3 +312,8 @@ def test_no_other_library_is_loaded_unasked():
         "print([*sys.modules.keys() & {'scipy.sparse', 'jax.experimental.sparse', 'jax._src.pallas'}])"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
+
+
+def test_in_one_step_what_is_absent_is_not_multiplied():
+    identity, x = scipy.sparse.eye_array(2, format="csr"), np.float32([[np.nan] * 8, [1] * 8])
+    assert_close(einsum("ij,jf->if", identity, x, optimize=[(0, 1)]), x)
