@@ -143,7 +143,7 @@ def test_a_fill_value_is_held_or_refused(wrap, dtype, held, lost):
     for fill in held:
         np.testing.assert_array_equal(widened(read(fill)), widened(np.array(fill).astype(jnp.dtype(dtype))))
     for fill in lost:
-        with pytest.raises(Exception, match=f"fill_value .*does not fit x's dtype, {dtype}"):
+        with pytest.raises(Exception, match=f"fill_value .*does not fit the result's dtype, {dtype}"):
             read(fill).block_until_ready()
     read(held[0]).block_until_ready()  # else JAX reports the last failure again at exit
 

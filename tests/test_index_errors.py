@@ -33,7 +33,7 @@ X, IDS = np.ones((3, 4), "float32"), np.array([0, 1, 1])
         (lambda: jaxops.scatter(X, IDS, 1, reduction="sum"), ValueError, "one of 'update', 'add'"),
         (lambda: jaxops.gather(X, IDS, mode="wrap"), ValueError, "mode must be one of 'fill', 'drop'"),
         (lambda: jaxops.gather(X, IDS, include_self=True), TypeError, "no keyword 'include_self'"),
-        (lambda: jaxops.gather(IDS, IDS, fill_value=np.nan), ValueError, "does not fit x's dtype"),
+        (lambda: jaxops.gather(IDS, IDS, fill_value=np.nan), ValueError, "does not fit the result's"),
         (lambda: jaxops.gather(X[:0], IDS, mode="clip"), IndexError, "axis 0 is empty"),
         (
             lambda: jax.jit(lambda i: jaxops.gather(X[:0], i, mode="raise"))(IDS),

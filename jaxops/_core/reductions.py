@@ -31,6 +31,10 @@ class Reduction:
     # The second part, and the result, is the position of the entry that leads.
     gives_position: bool = False
 
+    def joined(self, first: Any, second: Any) -> jax.Array:
+        assert self.combine is not None
+        return self.combine(first, second)
+
     def __repr__(self) -> str:
         return self.name
 

@@ -26,7 +26,7 @@ def flops(problem: Problem) -> Any:
         case Contraction():
             terms, results = volume(distinct(spec.lhs, spec.rhs), sizes), problem.result.size
             return terms * (1 + (terms != results)) + results * (spec.scaled + 2 * (spec.addend is not None))
-        case Sparse():
+        case Sparse():  # a weight counts as one operation
             looped = (*spec.entries, *spec.window)
             sums = spec.scatters or not set(looped) <= set(spec.output)
             return volume(looped, sizes) * (max(len(spec.factors) - 1, 0) + sums)

@@ -12,9 +12,11 @@ import numpy as np
 import opt_einsum
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._api.einsum.evaluate import Request, evaluate
+from jaxops._api.einsum.algebra import PLAIN, Algebra, algebra_of
+from jaxops._api.einsum.evaluate import Request, contraction_dtype, evaluate
 from jaxops._api.einsum.parse import Equation, parse_interleaved, parse_text
 from jaxops._api.einsum.plan import freeze_optimize
+from jaxops._api.indexing.fill import fill_array
 from jaxops._api.operands.sparse import as_einsum_operand
 from jaxops._core.arrays import as_operand
 from jaxops._core.options import check_flag, current_options
@@ -26,9 +28,9 @@ _parse_text = functools.lru_cache(4096)(parse_text)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=INLINE)
-def _einsum(request: Request, operands: Sequence[Any], alpha: Any, beta: Any, addend: Any) -> jax.Array:
+def _einsum(request: Request, operands: Sequence[Any], *scalars: Any) -> jax.Array:
     with jax.named_scope(str(request.equation)):
-        return evaluate(request, *jax.tree.map(jax.numpy.asarray, (operands, alpha, beta, addend)))
+        return evaluate(request, *jax.tree.map(jax.numpy.asarray, (operands, *scalars)))
 
 
 def _scalar(value: Any, name: str, equation: Equation) -> Any:
@@ -68,6 +70,8 @@ def _call(
     beta: Any = 1,
     deterministic: bool | None = None,
     memory_limit: Any = None,
+    algebra: Algebra = PLAIN,
+    fill_value: Any = None,
 ) -> jax.Array:
     arrays = [as_einsum_operand(x, f"{equation.caller}: operand {i}") for i, x in enumerate(operands)]
     alpha, beta = _scalar(alpha, "alpha", equation), _scalar(beta, "beta", equation)
@@ -82,10 +86,13 @@ def _call(
         reads_addend=isinstance(beta, jax.Array) or bool(beta != 0),
         trusts_order=tuple(hot.is_vouched_for for array in arrays for hot in array.one_hots),
         memory_limit=_byte_count(memory_limit, equation),
+        algebra=algebra,
     )
+    if fill_value is not None:
+        fill_value = fill_array(str(equation), fill_value, contraction_dtype(request, arrays)[0])
     if addend is None:
-        return _einsum(request, arrays, alpha, None, None)
-    return _einsum(request, arrays, alpha, beta, as_operand(addend, "addend"))
+        return _einsum(request, arrays, alpha, None, None, fill_value)
+    return _einsum(request, arrays, alpha, beta, as_operand(addend, "addend"), fill_value)
 
 
 def einsum(
@@ -102,6 +109,9 @@ def einsum(
     beta: ArrayLike = 1,
     deterministic: bool | None = None,
     memory_limit: float | None = None,
+    combine: str = "mul",
+    reduction: str = "add",
+    fill_value: ArrayLike | None = None,
 ) -> jax.Array:
     """`alpha * contraction + beta * addend`: a drop-in for `jnp.einsum` that makes no transposed copies.
 
@@ -123,9 +133,16 @@ def einsum(
         memory_limit: the most bytes of any intermediate, in gradients too. Steps are fused, or labels sliced
             and looped over, to keep to it. By default a dense equation has no limit, and a sparse one the
             largest of 256 MiB, an operand and the result.
+        combine: "mul" or "add", which joins the operands' elements into a term. There is a term for each
+            value of all labels at which every one-hot is 1 and every sparse array has an entry.
+        reduction: "add", "mean", "max", "min" or "logsumexp", which joins the terms of an element.
+        fill_value: an element that has no term. By default 0 for "add" and "mean", the dtype's highest value
+            for "min", and otherwise its lowest.
 
     >>> print(jaxops.einsum("ij,j->i", jnp.eye(2), jnp.array([1.0, 2.0]), alpha=3, addend=1))
     [4. 7.]
+    >>> print(jaxops.einsum("ij,j->i", jnp.eye(2), jnp.array([1.0, 2.0]), combine="add", reduction="max"))
+    [2. 3.]
     """
     if isinstance(subscripts, str):
         equation, arrays = _parse_text(subscripts), list(operands)
@@ -145,6 +162,8 @@ def einsum(
         beta,
         deterministic,
         memory_limit,
+        algebra_of(combine, reduction, equation.error),
+        fill_value,
     )
 
 

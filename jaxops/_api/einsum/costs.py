@@ -101,11 +101,8 @@ def hiding_time(term: Term, unseen: Iterable[Hot], sizes: Mapping[Label, int]) -
 
 
 def price(factors: Sequence[Term], hots: Sequence[Hot], result: Term, sizes: Mapping[Label, int]) -> Price:
-    """Only a step with a one-hot can have more than two operands."""
-    if not hots:
-        return Price(
-            STEP + _pair_time(factors[0], factors[1], result, sizes) if len(factors) == 2 else math.inf
-        )
+    if not hots and len(factors) == 2:
+        return Price(STEP + _pair_time(factors[0], factors[1], result, sizes))
     indices = _indices(tuple(hots))
     spec = Sparse(tuple(factors), indices, result, np.dtype("f"), _ANY_PRECISION)
     made = tuple(x.term for x, hot in zip(indices, hots) if (x.label, x.term) != (hot.label, hot.entries))

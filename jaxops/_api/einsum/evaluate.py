@@ -11,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
+from jaxops._api.einsum.algebra import PLAIN, Algebra
 from jaxops._api.einsum.contract import Contractor
 from jaxops._api.einsum.epilogue import Epilogue
 from jaxops._api.einsum.expand import expand
 from jaxops._api.einsum.limits import DEFAULT_BYTES
 from jaxops._api.einsum.parse import Equation, apply_shapes
+from jaxops._api.einsum.reduce import Reducer
 from jaxops._api.einsum.sparse_step import Selector, hots_of
 from jaxops._api.einsum.unary import keep_only, spread_to
 from jaxops._api.operands.operand import Operand
@@ -52,6 +54,7 @@ class Request:
     reads_addend: bool
     trusts_order: tuple[bool, ...]  # for each one-hot among the operands and their parts
     memory_limit: float | None = None
+    algebra: Algebra = PLAIN
 
 
 def _truncated_sum(floats: jax.Array, integers: jax.Array) -> jax.Array:
@@ -100,15 +103,16 @@ def _working_dtype(dtype: np.dtype, dense: Sequence[Any]) -> np.dtype:
         return jnp.result_type(*map(accumulator_dtype, (dtype, *floats)))
 
 
-def _prepare(request: Request, values: list[Any], output: Term, dtype: np.dtype, sums: np.dtype) -> list[Any]:
-    """Leave each dense operand with distinct labels that something else needs."""
+def _prepare(
+    request: Request, values: list[Any], output: Term, dtype: np.dtype, sums: np.dtype, keeps_terms: bool
+) -> list[Any]:
+    """Leave each dense operand with distinct labels. Those that nothing else needs may be summed."""
     uses = collections.Counter(label for term in (*(v.term for v in values), output) for label in set(term))
-    needed = {label for label, count in uses.items() if count > 1}
+    needed = {label for label, count in uses.items() if count > 1 or keeps_terms}
 
     def prepared(value: Labelled, conjugate: bool) -> Labelled:
-        array, term = keep_only(
-            value, needed, output if len(values) == 1 else value.term, sums, request.options
-        )
+        order = output if len(values) == 1 and not keeps_terms else value.term
+        array, term = keep_only(value, needed, order, sums, request.options)
         # A kernel widens floats as it loads them; other mixtures meet in the result's dtype.
         mixes_kinds = jnp.issubdtype(dtype, jnp.floating) and not jnp.issubdtype(array.dtype, jnp.inexact)
         if mixes_kinds and request.dtype is None:
@@ -132,8 +136,39 @@ def _memory_limit(request: Request, operands: Sequence[Operand], result_bytes: A
     return max([DEFAULT_BYTES * devices, *(size for size in sizes if isinstance(size, int))])
 
 
-def evaluate(request: Request, operands: Sequence[Operand], alpha: Any, beta: Any, addend: Any) -> jax.Array:
-    """An `alpha` or `beta` of None stands for 1."""
+def contraction_dtype(request: Request, operands: Sequence[Operand]) -> tuple[np.dtype, list[Any]]:
+    """That of the result before `alpha` and `addend`, and the arrays or the dtype that promote to it."""
+    expansions = (operand.expand(tuple(map(str, range(len(operand.shape)))), "entry") for operand in operands)
+    dense = [value.array for expansion in expansions for value in expansion.values]
+    factors = (dense or [jax.dtypes.canonicalize_dtype(float)]) if request.dtype is None else [request.dtype]
+    dtype = jax.dtypes.result_type(*factors)
+    if request.algebra.reduction.compares and any(map(jnp.iscomplexobj, [*dense, np.zeros((), dtype)])):
+        raise TypeError(
+            f"{request.equation}: complex numbers have no order, so they have no max, min or logsumexp"
+        )
+    if request.dtype is None and (fractional := request.algebra.result_dtype(dtype)) != dtype:
+        return fractional, [fractional]
+    return dtype, factors
+
+
+def _by_algebra(
+    reducer: Reducer, values: list[Any], optimize: Hashable, fill: Any, dtype: np.dtype, unrounded: np.dtype
+) -> jax.Array:
+    """`fill` is of `dtype`, as is the identity that stands in for it."""
+    contractor = reducer.contractor
+    identity = contractor.algebra.reduction.identity
+    result, has_term = reducer.reduced(values, optimize)
+    is_default = fill is None and identity(dtype).item() == identity(contractor.working).item()
+    result, fill = cast(result, unrounded), cast(identity(dtype) if fill is None else fill, unrounded)
+    if not is_default:
+        result = jnp.where(has_term(), result, fill)
+    return spread_to(Labelled(result, reducer.output), contractor.output, fill)
+
+
+def evaluate(
+    request: Request, operands: Sequence[Operand], alpha: Any, beta: Any, addend: Any, fill: Any
+) -> jax.Array:
+    """An `alpha` or `beta` of None stands for 1, and a `fill` of None for the reduction's identity."""
     bare = [at for at, operand in enumerate(operands) if operand in operand.one_hots]
     equation = apply_shapes(request.equation, [operand.shape for operand in operands], bare)
     parts = expand(operands, equation, request.trusts_order)
@@ -144,19 +179,21 @@ def evaluate(request: Request, operands: Sequence[Operand], alpha: Any, beta: An
     output, sizes = equation.output, equation.sizes
     extras = [extra for extra in (alpha, beta, addend) if extra is not None]
     dense = [value.array for value in values if isinstance(value, Labelled)]
-    factors = (dense or [jax.dtypes.canonicalize_dtype(float)]) if request.dtype is None else [request.dtype]
-    dtype = jax.dtypes.result_type(*factors)
+    dtype, factors = contraction_dtype(request, operands)
     final, weak_type = jax.dtypes.result_type(*factors, *extras, return_weak_type_flag=True)
     if addend is not None:
         _check_addend(request.equation, addend, tuple(sizes[label] for label in output))
     if not request.reads_addend:
         beta = addend = None
 
-    working = _working_dtype(dtype, dense)
+    is_plain = request.algebra == PLAIN and fill is None
+    working = _working_dtype(request.algebra.result_dtype(dtype), dense)
+    if working == jnp.bool_ and not is_plain:  # a sum is "or" and a product "and"
+        working = np.dtype("int32")
     # What alpha will scale is rounded only afterwards, though a real dtype keeps just its real part.
     drops_imaginary = working.kind == "c" and dtype.kind != "c"
     unrounded = dtype if not extras else np.finfo(working).dtype if drops_imaginary else working
-    values = _prepare(request, values, output, dtype, working)
+    values = _prepare(request, values, output, dtype, working, keeps_terms=not is_plain)
     epilogue = None
     in_kernel = (
         len(values) > 1 and not one_hots and distinct(output) == output and request.memory_limit is None
@@ -166,7 +203,7 @@ def evaluate(request: Request, operands: Sequence[Operand], alpha: Any, beta: An
         for kind in (jnp.floating, jnp.complexfloating)
     )
     holds_sum = _working_dtype(final, dense) == accumulator_dtype(final)
-    if extras and in_kernel and is_one_kind and holds_sum and not is_sharded([*dense, *extras]):
+    if extras and is_plain and in_kernel and is_one_kind and holds_sum and not is_sharded([*dense, *extras]):
         labelled = (
             None
             if addend is None
@@ -177,13 +214,25 @@ def evaluate(request: Request, operands: Sequence[Operand], alpha: Any, beta: An
     # Only a dense step sums floats that are wider than its result, and only into floats.
     narrows = working != accumulator_dtype(dtype) and (one_hots or not jnp.issubdtype(dtype, jnp.inexact))
     limit = _memory_limit(request, operands, volume(output, sizes) * working.itemsize)
-    last = working if narrows else unrounded
+    last = working if narrows or not is_plain else unrounded
     contractor = Contractor(
-        output, working, last, request.precision, request.options, request.out_sharding, weak_type, epilogue
+        output,
+        working,
+        last,
+        request.precision,
+        request.options,
+        request.out_sharding,
+        weak_type,
+        epilogue,
+        request.algebra,
     )
-    plan, values = contractor.plan(values, sizes, request.optimize, limit, request.equation.error)
-    labels = distinct(output) if plan.steps else values[0].term
-    result = spread_to(Labelled(contractor.run(plan, values, sizes), labels), output)
+    if is_plain:
+        plan, values = contractor.plan(values, sizes, request.optimize, limit, request.equation.error)
+        labels = distinct(output) if plan.steps else values[0].term
+        result = spread_to(Labelled(contractor.run(plan, values, sizes), labels), output)
+    else:
+        reducer = Reducer(contractor, sizes, limit, request.equation.error)
+        result = _by_algebra(reducer, values, request.optimize, fill, dtype, unrounded)
     if not epilogue:
         result = cast(result, unrounded)
         if addend is not None:

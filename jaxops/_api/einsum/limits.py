@@ -9,9 +9,10 @@ import math
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jaxops._api.einsum.algebra import PLAIN, Algebra
 from jaxops._api.einsum.costs import STEP, TEMPORARY, hiding_time, price
 from jaxops._api.einsum.loops import Hot
-from jaxops._api.einsum.plan import Step, known_sizes, plan_steps
+from jaxops._api.einsum.plan import Step, known_sizes, plan_steps, without_outer_steps
 from jaxops._core.arrays import ceil_div
 from jaxops._core.labels import Label, Term, show, show_equation, volume
 
@@ -125,11 +126,17 @@ def best_plan(
     sizes: dict[Label, Any],
     optimize: Hashable,
     limit: Limit,
+    algebra: Algebra = PLAIN,
 ) -> Plan:
     """One that does not fit is returned only if none does."""
 
     def planned(most: float) -> Plan:
-        return Plan(terms, hots, known_sizes(sizes), plan_steps(terms, hots, output, sizes, optimize, most))
+        steps = [Step(tuple(range(len(terms))), output)]
+        if algebra.splits:
+            steps = plan_steps(terms, hots, output, sizes, optimize, most)
+        if algebra.reduction.compares:
+            steps = without_outer_steps(steps, terms, sizes)
+        return Plan(terms, hots, known_sizes(sizes), steps)
 
     free = planned(math.inf)
     if free.fits(limit):

@@ -11,7 +11,7 @@ import opt_einsum
 
 from jaxops._api.einsum.loops import Hot
 from jaxops._api.einsum.search import sparse_path
-from jaxops._core.labels import Term, distinct
+from jaxops._core.labels import Term, distinct, volume
 
 SYMBOLIC_SIZE = 64  # what a size that is unknown until run time counts as
 Path = Sequence[Sequence[int]]
@@ -19,7 +19,7 @@ Path = Sequence[Sequence[int]]
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """Contract two dense values, or any values among which is a one-hot.
+    """Contract some values. Without a one-hot, a sum of products takes two.
 
     Operands are numbered from 0, and each step's result takes the next number.
     """
@@ -106,6 +106,24 @@ def stored_outer_products(steps: Sequence[Step], terms: Sequence[Term], sizes: d
                 read.update(step.inputs)
                 found.add(step)
     return found
+
+
+def without_outer_steps(steps: Sequence[Step], terms: Sequence[Term], sizes: dict[str, Any]) -> list[Step]:
+    """Leave to its user each step that reduces nothing and outgrows its operands: it holds all its terms."""
+    known, values = known_sizes(sizes), list(terms)
+    parts: dict[int, tuple[int, ...]] = {at: (at,) for at in range(len(terms))}
+    kept: list[Step] = []
+    for number, step in enumerate(steps, len(terms)):
+        inputs = tuple(part for at in step.inputs for part in parts[at])
+        given, size = [values[at] for at in inputs], volume(step.output, known)
+        grows = size == volume(distinct(*given), known) > max(volume(term, known) for term in given)
+        if grows and step is not steps[-1]:
+            parts[number] = inputs
+        else:
+            parts[number] = (len(values),)
+            values.append(step.output)
+            kept.append(Step(inputs, step.output))
+    return kept
 
 
 def plan_steps(

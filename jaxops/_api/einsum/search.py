@@ -78,6 +78,8 @@ class _Search:
 
     def _step(self, inputs: Values) -> Tree:
         hots, result = [self.hots[x] for x in inputs if x in self.hots], self.result(inputs)
+        if not hots and len(inputs) != 2:  # a dense step is a pair
+            return Tree(math.inf, (inputs,))
         time, made = price([self.known[x] for x in inputs if x not in self.hots], hots, result, self.sizes)
         for value in (x for x in inputs if x not in self.hots):
             unseen = (hot for x, hot in self.hots.items() if x not in inputs and not x & value)

@@ -7,9 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxops._api.einsum.scored_steps import as_reference, logsumexp_of
 from jaxops._api.einsum.sparse_step import Selector
 from jaxops._core.arrays import Labelled
 from jaxops._core.labels import Label, Term
+from jaxops._core.reductions import ADD, EXP, Reduction
+from jaxops._ops.index.exponentials import shifted_exp
 
 # Takes the values and the sizes.
 Contract = Callable[[list[Any], dict[Label, Any]], jax.Array]
@@ -29,7 +32,9 @@ def _slice(value: Labelled | Selector, label: Label, start: Any, length: int) ->
     return Selector(hot, indices, order)
 
 
-def _over(label: Label, length: int, output: Term, contract: Contract) -> Contract:
+def _over(
+    label: Label, length: int, output: Term, contract: Contract, reduction: Reduction = ADD
+) -> Contract:
     def in_slices(values: list[Any], sizes: dict[Label, Any]) -> jax.Array:
         def part(start: Any, length: int) -> jax.Array:
             # Made again for the gradient, which would otherwise keep the intermediates of every slice.
@@ -41,7 +46,7 @@ def _over(label: Label, length: int, output: Term, contract: Contract) -> Contra
 
         def with_part(total: Any, start: Any, piece: Any) -> Any:
             if label not in output:
-                return total + piece
+                return reduction.joined(total, piece)
             return lax.dynamic_update_slice_in_dim(total, piece, start, output.index(label))
 
         # The first slice takes up the remainder, and shows the type of the total.
@@ -58,8 +63,44 @@ def _over(label: Label, length: int, output: Term, contract: Contract) -> Contra
     return in_slices
 
 
-def sliced(contract: Contract, lengths: Mapping[Label, int], output: Term) -> Contract:
-    """Summed labels loop innermost, so that what they add to is only a slice of the result."""
-    for label in sorted(lengths, key=output.__contains__):
+@jax.custom_jvp
+def _tangent_only(x: jax.Array) -> jax.Array:
+    return jnp.zeros_like(x)
+
+
+_tangent_only.defjvp(lambda primals, tangents: (_tangent_only(*primals), *tangents))
+
+
+def _reducing(contract: Contract, lengths: Mapping[Label, int], reduction: Reduction) -> Contract:
+    def over_all(contract: Contract, reduction: Reduction = ADD) -> Contract:
+        for label, length in lengths.items():
+            contract = _over(label, length, (), contract, reduction)
+        return contract
+
+    # A running extreme would be kept after every slice for the gradient. So it is found first, with no
+    # derivative, and a sum then carries that.
+    def in_two_passes(values: list[Any], sizes: dict[Label, Any]) -> jax.Array:
+        extreme = over_all(lambda *part: lax.stop_gradient(contract(*part)), reduction.leader or reduction)
+        best = extreme(values, sizes)
+        if not jnp.issubdtype(best.dtype, jnp.inexact):
+            return best
+        if reduction is EXP:
+            total = over_all(lambda *part: shifted_exp(contract(*part), as_reference(best)))
+            return logsumexp_of(best, total(values, sizes))
+
+        def ties(*part: Any) -> jax.Array:
+            is_best = ((piece := contract(*part)) == best) | (piece != piece)
+            return jnp.stack([_tangent_only(jnp.where(is_best, piece, 0)), is_best.astype(best.dtype)])
+
+        moves, count = jnp.unstack(over_all(ties)(values, sizes))
+        return best + moves / jnp.maximum(count, 1)
+
+    return in_two_passes if lengths and reduction.compares else over_all(contract)
+
+
+def sliced(contract: Contract, lengths: Mapping[Label, int], output: Term, reduction: Reduction) -> Contract:
+    """Reduced labels loop innermost, so that what they add to is only a slice of the result."""
+    contract = _reducing(contract, {x: length for x, length in lengths.items() if x not in output}, reduction)
+    for label in (label for label in lengths if label in output):
         contract = _over(label, lengths[label], output, contract)
     return contract

@@ -21,7 +21,7 @@ from jaxops._core.primitive import bind
 from jaxops._core.sharding import infer_sharding, is_sharded, restricted_sharding
 from jaxops._ops.index.primitive import Places
 from jaxops._ops.sparse.primitive import sparse_p
-from jaxops._ops.sparse.spec import Sparse
+from jaxops._ops.sparse.spec import Index, Sparse
 
 
 class Selector(NamedTuple):
@@ -89,6 +89,13 @@ class Stepper:
                 arrays.append(agrees.astype(jnp.int32) - 1)
         return arrays
 
+    def indices(self, selectors: Sequence[Selector]) -> tuple[tuple[Index, ...], list[jax.Array]]:
+        """Those of a step with these one-hots, and its operands after the factors."""
+        loops = Loops([selector.hot for selector in selectors])
+        indices = loops.indices([tuple(self.sizes)])
+        orders = (selector.order for selector, index in zip(selectors, indices) if index.order is not None)
+        return indices, [*self._index_arrays(selectors, loops), *orders]
+
     def _plain(self, spec: Sparse, operands: Sequence[Any], placed: Any) -> jax.Array | None:
         """The step as a gather or a scatter, if it is no more than that."""
         if len(spec.factors) != 1 or any(index.order is not None for index in spec.indices):
@@ -117,8 +124,7 @@ class Stepper:
         if dtype == jnp.bool_:  # as in NumPy, a sum is "or"
             as_counts = [Labelled(cast(cast(array, dtype), jnp.int32), term) for array, term in factors]
             return self.contract([*selectors, *as_counts], output, np.dtype("int32"), placed) != 0
-        loops = Loops([selector.hot for selector in selectors])
-        indices = loops.indices([tuple(self.sizes)])
+        indices, index_arrays = self.indices(selectors)
         most = volume(distinct(*(index.term for index in indices)), self.sizes)
         if (
             not factors
@@ -137,8 +143,7 @@ class Stepper:
                 else x
                 for x, _ in factors
             ),
-            *self._index_arrays(selectors, loops),
-            *(selector.order for selector, index in zip(selectors, indices) if index.order is not None),
+            *index_arrays,
         ]
         plain = self._plain(spec, operands, placed) if selectors else None
         return bind(sparse_p, operands, spec, self.options, placed) if plain is None else plain

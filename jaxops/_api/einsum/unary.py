@@ -49,12 +49,11 @@ def keep_only(
     return Labelled(in_lax(spec, array), kept)
 
 
-def spread_to(value: Labelled, output: Term) -> jax.Array:
-    """Lay `value` out as `output`, with zeros off the diagonal of each repeated label."""
+def spread_to(value: Labelled, output: Term, fill: Any = None) -> jax.Array:
+    """Lay `value` out as `output`, with `fill` or zeros off the diagonal of each repeated label."""
     array = align(value.array, value.term, distinct(output))
     if not (repeats := [axis for axis, label in enumerate(output) if output.index(label) != axis]):
         return array
     shape = [array.shape[distinct(output).index(label)] for label in output]
-    return jnp.where(
-        on_diagonal(output, shape), lax.expand_dims(array, repeats), jnp.zeros_like(array, shape=())
-    )
+    fill = jnp.zeros_like(array, shape=()) if fill is None else fill
+    return jnp.where(on_diagonal(output, shape), lax.expand_dims(array, repeats), fill)

@@ -1,4 +1,4 @@
-"""What a read out of range gives. A value that x's dtype cannot hold is refused, and never changed."""
+"""What stands where there is nothing to read or reduce. A value that the dtype cannot hold is refused."""
 
 from typing import Any
 
@@ -47,6 +47,11 @@ def _traced_fill(fill: Any, dtype: np.dtype, message: str) -> jax.Array:
     return jnp.where(is_lost == 0, stored, jnp.zeros_like(stored))  # so that the check is kept
 
 
+def fill_array(caller: str, fill_value: Any, dtype: np.dtype) -> Any:
+    known, traced = checked_fill(caller, fill_value, dtype)
+    return traced if known is None else np.frombuffer(known, dtype).reshape(())
+
+
 def checked_fill(caller: str, fill_value: Any, dtype: np.dtype) -> tuple[bytes | None, jax.Array | None]:
     """Its bytes in `dtype` if it is known, and else the traced value."""
     if fill_value is None:
@@ -54,7 +59,9 @@ def checked_fill(caller: str, fill_value: Any, dtype: np.dtype) -> tuple[bytes |
     if np.shape(fill := as_operand(fill_value, f"{caller}: fill_value")):
         raise ValueError(f"{caller}: fill_value must be a scalar, but its shape is {np.shape(fill)}")
     is_traced = isinstance(fill, jax.core.Tracer)
-    message = f"{caller}: fill_value {'' if is_traced else f'{fill} '}does not fit x's dtype, {dtype}"
+    message = (
+        f"{caller}: fill_value {'' if is_traced else f'{fill} '}does not fit the result's dtype, {dtype}"
+    )
     if jnp.iscomplexobj(fill) and not jnp.issubdtype(dtype, jnp.complexfloating):
         raise ValueError(message)
     if is_traced:

@@ -4,7 +4,7 @@ A complex number takes two neighbouring lanes, as in memory. Counts and position
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from llvmlite import ir
@@ -97,11 +97,11 @@ class Arithmetic:
     def multiply(self, x: Value, y: Value) -> Value:
         return self.combined([self.builder.fmul(x, component) for component in self.components(y)])
 
-    def summed(self, vector: Value) -> Value:
-        """The sum across a vector whose width is a power of two."""
+    def summed(self, vector: Value, join: Callable[[Value, Value], Value] | None = None) -> Value:
+        """The sum, or another reduction, across a vector whose width is a power of two."""
         while (half := vector.type.count // self.parts // 2) > 0:
             halves = (self.take(vector, None, range(start, start + half)) for start in (0, half))
-            vector = self.builder.fadd(*halves)
+            vector = (join or self.builder.fadd)(*halves)
         return vector
 
     def lanes_from(self, first: Int, width: int) -> Value:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jaxops._core.arrays import accumulator_dtype
 from jaxops._core.labels import Label, volume
+from jaxops._core.reductions import ADD
 from jaxops._ops.index.spec import Addressing
 from jaxops._ops.sparse.spec import Sparse
 
@@ -44,7 +45,7 @@ def scatter_bucket_length(addressing: Addressing, sizes: dict[Label, Any], x: An
 
 def sparse_bucket_length(spec: Sparse, sizes: dict[Label, int]) -> int | None:
     """In entries, for a contraction that scatters into one total."""
-    if not spec.scatters:
+    if not spec.scatters or spec.reduction is not ADD:
         return None
     entries, elements = volume(spec.entries, sizes), volume(spec.reach(spec.output), sizes)
     return _bucket_length(spec.dtype, entries, elements, volume(spec.output, sizes))

@@ -11,13 +11,16 @@ from jax import lax
 from jaxops._backends.xla.hot_places import has_hot_place, watches_for_hot_places
 from jaxops._backends.xla.long_sums import plus_bucket, sparse_bucket_length
 from jaxops._backends.xla.places import Places
+from jaxops._backends.xla.shifted import through_matmul
 from jaxops._backends.xla.sparse_whole import CHUNK_ELEMENTS, at_once, temporary_elements
 from jaxops._core.arrays import Labelled, accumulator_dtype, cast, ceil_div, ceil_power_of_two
 from jaxops._core.labels import Label, fresh_label, volume
 from jaxops._core.operation import Problem
+from jaxops._core.reductions import ADD
 from jaxops._ops.index.keys import MOST_ENTRIES
 from jaxops._ops.sparse.grouping import Grouping, grouping_of
 from jaxops._ops.sparse.ordering import Ordering, Pieces
+from jaxops._ops.sparse.scored import Scored
 from jaxops._ops.sparse.spec import Index, Sparse
 
 CPU_CHUNK_ELEMENTS = 1 << 17  # to stay in a core's cache
@@ -38,16 +41,20 @@ def _in_slices(
     spec = problem.spec
     sizes = spec.sizes(operands)
     needed, allowed = temporary_elements(problem, sizes), _chunk_elements(problem)
-    label = max(spec.entries, key=sizes.__getitem__, default=None)
+    # A product's window is left whole for a matmul.
+    labels = (*spec.entries, *(spec.window if isinstance(spec, Scored) else ()))
+    label = max(labels, key=sizes.__getitem__, default=None)
     if needed <= allowed or label is None or sizes[label] == 1:
         return at_once(problem, operands, is_hot, total)
     length = ceil_power_of_two(sizes[label] * allowed // needed + 1) // 2 or 1
     adds = total is not None or label not in spec.output
-    bucket = sparse_bucket_length(spec, sizes) if total is None and label not in spec.output else None
+    is_bucketed = total is None and label not in spec.output and label in spec.entries
+    bucket = sparse_bucket_length(spec, sizes) if is_bucketed else None
     if bucket:
         length = max(length, bucket * sizes[label] // volume(spec.entries, sizes) // length * length)
     if total is None:
-        total = jnp.zeros(spec.result(operands).shape, accumulator_dtype(spec.dtype) if adds else spec.dtype)
+        identity = spec.reduction.identity(accumulator_dtype(spec.dtype) if adds else spec.dtype)
+        total = jnp.full(spec.result(operands).shape, identity)
 
     def with_slice(total: Any, start: Any, length: int) -> jax.Array:
         def sliced(array: Any, term: Any) -> Any:
@@ -127,15 +134,22 @@ def _in_parts(problem: Problem[Sparse], operands: Sequence[Any], is_hot: bool) -
 
 
 def contract(problem: Problem[Sparse], *operands: jax.Array) -> jax.Array:
+    return through_matmul(problem, operands, lambda: _contract(problem, operands))
+
+
+def _contract(problem: Problem[Sparse], operands: Sequence[Any]) -> jax.Array:
     spec = problem.spec
     sizes = spec.sizes(operands)
     if any(isinstance(size, int) and size == 0 for size in sizes.values()):
-        return jnp.zeros(*problem.result)
+        return jnp.full(problem.result.shape, spec.reduction.identity(spec.dtype))
     # A loop needs fixed sizes, and would make XLA's partitioner collect all entries on every device.
     if problem.partitioned or not all(isinstance(size, int) for size in sizes.values()):
         return cast(at_once(problem, operands, is_hot=False), spec.dtype)
     addressing = spec.addressing(spec.output)
-    if not watches_for_hot_places(problem, addressing, sizes, spec.dtype, sparse_bucket_length(spec, sizes)):
+    bucket = sparse_bucket_length(spec, sizes)
+    if spec.reduction is not ADD or not watches_for_hot_places(
+        problem, addressing, sizes, spec.dtype, bucket
+    ):
         return _in_parts(problem, operands, is_hot=False)
     places = Places.of(addressing, problem.result, spec.indices_of(spec.output, spec.unpack(operands)[1]))
     return lax.cond(

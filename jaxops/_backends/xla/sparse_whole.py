@@ -12,11 +12,13 @@ from jax import lax
 
 from jaxops._backends.xla import rows as index_xla
 from jaxops._backends.xla.hot_places import add_apart
-from jaxops._core.arrays import Labelled, accumulator_dtype, align, cast, sum_to
+from jaxops._backends.xla.scores import scored_terms
+from jaxops._core.arrays import Labelled, accumulator_dtype, align, cast
 from jaxops._core.labels import Label, Term, distinct, volume
 from jaxops._core.operation import Problem
-from jaxops._core.reductions import ADD
+from jaxops._core.reductions import ADD, MAX, MIN, Reduction
 from jaxops._ops.index.spec import Gather, Scatter
+from jaxops._ops.sparse.scored import Scored
 from jaxops._ops.sparse.spec import Sparse
 
 CHUNK_ELEMENTS = 1 << 23  # what an accelerator takes at once, to be worth a launch
@@ -24,10 +26,13 @@ CHUNK_ELEMENTS = 1 << 23  # what an accelerator takes at once, to be worth a lau
 MATMUL_REUSE = 4
 # XLA's CPU backend stores a product before it sums it, but fuses a sum that is written out.
 WRITTEN_OUT_TERMS = 8
+_REDUCE = {ADD: lax.reduce_sum, MAX: lax.reduce_max, MIN: lax.reduce_min}
 
 
 def _is_matrix_work(spec: Sparse, sizes: dict[Label, Any]) -> bool:
-    if len(spec.factors) < 2 or not all(isinstance(size, int) for size in sizes.values()):
+    if isinstance(spec, Scored) or len(spec.factors) < 2:
+        return False
+    if not all(isinstance(size, int) for size in sizes.values()):
         return False
     largest = max(volume(spec.reach(term), sizes) for term in spec.tensors)
     return volume((*spec.entries, *spec.window), sizes) >= MATMUL_REUSE * largest
@@ -73,14 +78,14 @@ def _gathered(problem: Problem[Sparse], term: Term, factor: Any, indices: Sequen
     return Labelled(index_xla.gather(gather, factor, *own), addressing.read)
 
 
-def _masked(value: Labelled, mask: Labelled) -> Labelled:
+def _masked(value: Labelled, mask: Labelled, reduction: Reduction = ADD) -> Labelled:
     term = (
         distinct(value.term, mask.term)
         if set(mask.term) <= set(value.term)
         else distinct(mask.term, value.term)
     )
     array = align(*value, term)
-    return Labelled(jnp.where(align(*mask, term), array, jnp.zeros((), array.dtype)), term)
+    return Labelled(jnp.where(align(*mask, term), array, reduction.identity(array.dtype)), term)
 
 
 def _by_matmul(spec: Sparse, rows: list[Labelled], live: Labelled, kept: Term, dtype: np.dtype) -> Labelled:
@@ -102,19 +107,24 @@ def _by_matmul(spec: Sparse, rows: list[Labelled], live: Labelled, kept: Term, d
     return Labelled(total, term) if is_summed else _masked(Labelled(total, term), live)
 
 
-def _by_products(
-    rows: list[Labelled], live: Labelled, kept: Term, dtype: np.dtype, written_out: bool
+def _term_by_term(
+    spec: Sparse, rows: list[Labelled], live: Labelled, kept: Term, dtype: np.dtype, written_out: bool
 ) -> Labelled:
     term = distinct(*sorted((row.term for row in rows), key=len, reverse=True), live.term)
     kept = tuple(label for label in kept if label in term)
-    factors = [align(cast(row.array, dtype), row.term, term) for row in rows] or [
-        jnp.ones((1,) * len(term), dtype)
-    ]
-    product = _masked(Labelled(functools.reduce(jnp.multiply, factors), term), live)
-    for label in (label for label in term if label not in kept and written_out):
-        parts = jnp.unstack(product.array, axis=product.term.index(label))
-        product = Labelled(functools.reduce(jnp.add, parts), tuple(x for x in product.term if x != label))
-    return Labelled(sum_to(*product, kept), kept)
+    factors = [align(cast(row.array, dtype), row.term, term) for row in rows]
+    ones, reduction = jnp.ones((1,) * len(term), dtype), spec.reduction
+    if isinstance(spec, Scored):
+        values = scored_terms(spec, factors, ones)
+    else:
+        values = functools.reduce(jnp.multiply, factors or [ones])
+    values, term = _masked(Labelled(values, term), live, reduction)
+    for label in [label for label in term if label not in kept and written_out]:
+        values = functools.reduce(reduction.joined, jnp.unstack(values, axis=term.index(label)))
+        term = tuple(x for x in term if x != label)
+    if axes := [axis for axis, label in enumerate(term) if label not in kept]:
+        values = _REDUCE[reduction](values, axes)
+    return Labelled(align(values, tuple(x for x in term if x in kept), kept), kept)
 
 
 def at_once(problem: Problem[Sparse], operands: Sequence[Any], is_hot: bool, total: Any = None) -> jax.Array:
@@ -143,15 +153,18 @@ def at_once(problem: Problem[Sparse], operands: Sequence[Any], is_hot: bool, tot
     if _is_matrix_work(spec, sizes):
         values = _by_matmul(spec, rows, live, kept, wide)
     else:
-        values = _by_products(rows, live, kept, wide, _is_written_out(problem, sizes))
+        values = _term_by_term(spec, rows, live, kept, wide, _is_written_out(problem, sizes))
     updates = cast(values.array, dtype)
     if not spec.scatters:
         updates = align(updates, values.term, spec.output)
-        return updates if total is None else lax.add(total, updates)
-    total = jnp.zeros(spec.result(operands).shape, dtype) if total is None else total
+        return updates if total is None else spec.reduction.joined(total, updates)
+    if total is None:
+        total = jnp.full(spec.result(operands).shape, spec.reduction.identity(dtype))
     addressing, own = spec.addressing(spec.output), spec.indices_of(spec.output, indices)
-    scatter = problem.part(Scatter(addressing, values.term, ADD), [total, updates, *own])
+    scatter = problem.part(Scatter(addressing, values.term, spec.reduction), [total, updates, *own])
     places = index_xla.places_of(scatter, addressing, total, own)
+    if spec.reduction is not ADD:
+        return places.write(total, updates, values.term, spec.reduction)
     if is_hot:
         return add_apart(total, updates, values.term, places)
     return index_xla.accumulate(scatter, total, updates, values.term, ADD, places)

@@ -13,7 +13,7 @@ from jaxops._ops.index.exponentials import shifted_exp
 from jaxops._ops.index.spec import PAIR, Scatter
 
 
-def _extreme(part: jax.Array, axes: MeshAxes, reduction: Reduction) -> jax.Array:
+def extreme_across(part: jax.Array, axes: MeshAxes, reduction: Reduction) -> jax.Array:
     extreme = {MIN: lax.pmin, MAX: lax.pmax}[reduction](part, axes)
     if not jnp.issubdtype(part.dtype, jnp.floating):
         return extreme
@@ -25,9 +25,9 @@ def scatter_across(spec: Scatter, axes: MeshAxes, run: Callable[..., jax.Array],
     if spec.reduction is ADD:
         return lax.psum(run(x if spec.blank else on_first_shard(x, axes), *rest), axes)
     if spec.reduction is not EXP:
-        return _extreme(run(x, *rest), axes, spec.reduction)
+        return extreme_across(run(x, *rest), axes, spec.reduction)
     axis = spec.output.index(PAIR)
     own, total = jnp.unstack(run(x, *rest), axis=axis)
-    highest = _extreme(own, axes, MAX)
+    highest = extreme_across(own, axes, MAX)
     total = lax.psum(jnp.where(own == -jnp.inf, 0, total * shifted_exp(own, highest)), axes)
     return jnp.stack([highest, total], axis)

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 
 from jaxops._core.labels import Label, Term, volume
+from jaxops._ops.sparse.scored import Scored
 from jaxops._ops.sparse.spec import Sparse
 
 # Below 8, most of a tensor core's smallest tile would be padding.
@@ -54,4 +55,6 @@ def _groupings(spec: Sparse, sizes: Mapping[Label, int]) -> Iterator[Grouping]:
 
 
 def grouping_of(spec: Sparse, sizes: Mapping[Label, int]) -> Grouping | None:
+    if isinstance(spec, Scored):
+        return None
     return min(_groupings(spec, sizes), key=lambda grouping: grouping.groups, default=None)

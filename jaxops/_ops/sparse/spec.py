@@ -10,6 +10,7 @@ import numpy as np
 from jaxops._core.arrays import ArrayType
 from jaxops._core.labels import Label, Term, distinct, label_sizes, show, show_equation
 from jaxops._core.precision import Precision
+from jaxops._core.reductions import ADD, Reduction
 from jaxops._ops.index.spec import Addressing
 
 
@@ -43,6 +44,11 @@ class Sparse:
     output: Term
     dtype: np.dtype
     precision: Precision
+
+    @property
+    def reduction(self) -> Reduction:
+        """What joins the terms."""
+        return ADD
 
     @property
     def inputs(self) -> tuple[Term, ...]:

@@ -21,6 +21,7 @@ from jaxops._backends.llvm.rows.hoisting import hoisted
 from jaxops._backends.llvm.rows.layout import row_layout
 from jaxops._backends.llvm.rows.sinks import plans
 from jaxops._backends.llvm.rows.work import Array, Work, extent
+from jaxops._backends.xla.shifted import through_matmul
 from jaxops._core.arrays import cast
 from jaxops._core.backend import Kernel
 from jaxops._core.devices import Cpu
@@ -124,7 +125,9 @@ def _sparse(problem: Problem[Sparse], work: Work, launch: Launcher, *operands: A
         arrays.append(
             entry_keys(ordering, indices) if work.copies else entry_table(launch, ordering, indices, orders)
         )
-    return _launch(problem, work, launch, work.result.dtype, *arrays)
+    return through_matmul(
+        problem, operands, lambda: _launch(problem, work, launch, work.result.dtype, *arrays)
+    )
 
 
 def _plans_of(describe: Callable[[Problem], Work]) -> Callable[[Problem, Cpu], list[Work] | str]:

@@ -9,6 +9,8 @@ import numpy as np
 
 from jaxops._backends.llvm.rows.hoisting import hoisted, with_masked_lanes
 from jaxops._backends.llvm.rows.layout import RowLayout, row_layout
+from jaxops._backends.llvm.rows.scores import with_scores
+from jaxops._backends.llvm.rows.tiling import dense_work
 from jaxops._backends.llvm.rows.work import Array, Axis, Work, axes_along
 from jaxops._backends.llvm.toolchain import processor
 from jaxops._core.arrays import ArrayType, accumulator_dtype
@@ -18,6 +20,7 @@ from jaxops._core.reductions import ADD, UPDATE
 from jaxops._ops.index.keys import KeySpace
 from jaxops._ops.index.softmax import Softmax
 from jaxops._ops.index.spec import PAIR, Addressing, Gather, Scatter, Slice
+from jaxops._ops.sparse.scored import Scored
 from jaxops._ops.sparse.spec import Sparse
 
 Strides = dict[Label, int]
@@ -204,10 +207,13 @@ def sparse_work(problem: Problem[Sparse]) -> Work:
         axes_along(layout.depth, sizes, [*strides, in_row] if layout.block else strides),
         axes_along(layout.columns, sizes, strides),
         total.name,
-        ADD.name,
-        ADD.identity(total).tobytes().hex(),
+        spec.reduction.name,
+        spec.reduction.identity(spec.dtype).astype(total).tobytes().hex(),
         _targets(ordering.space, steps, len(strides)) if layout.rows_meet else None,
         block=axes_along(layout.block, sizes, [*[{}] * (len(strides) - 1), strides[-1]]),
         block_steps=[in_row.get(index.label, 0) for index in indices],
     )
-    return with_masked_lanes(work)
+    if not isinstance(spec, Scored):
+        return with_masked_lanes(work)
+    work = with_scores(work, spec)
+    return work if spec.indices else dense_work(work, spec, sizes, strides, processor().vectors)

@@ -11,6 +11,7 @@ from jaxops._core.arrays import ArrayType
 from jaxops._core.labels import volume
 from jaxops._core.operation import Problem
 from jaxops._ops.index.spec import Gather
+from jaxops._ops.sparse.scored import Scored
 from jaxops._ops.sparse.spec import Sparse
 
 FEWEST_LOOKUPS = 4  # of each number
@@ -30,6 +31,7 @@ def hoisted(problem: Problem[Sparse]) -> Hoisted:
         is_looked_up = any(label in spec.given for label in term) and set(reach) <= set(spec.entries)
         if (
             is_looked_up
+            and not isinstance(spec, Scored)
             and not spec.window
             and FEWEST_LOOKUPS * volume(reach, sizes) <= volume(spec.entries, sizes)
         ):
@@ -45,6 +47,7 @@ def with_masked_lanes(work: Work) -> Work:
     axes = work.depth or (work.rows[1:] if work.targets is None else ())
     if (
         work.columns
+        or work.formula != "product"
         or work.block
         or not axes
         or axes[-1].size < FEWEST_LANES

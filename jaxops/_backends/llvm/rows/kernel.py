@@ -1,8 +1,8 @@
-"""A source of rows feeds one of three sinks."""
+"""A source of rows feeds one of the sinks."""
 
 from jaxops._backends.llvm.cpus import Processor
 from jaxops._backends.llvm.program import Program
-from jaxops._backends.llvm.rows import copies, path, store
+from jaxops._backends.llvm.rows import copies, path, store, tiles
 from jaxops._backends.llvm.rows.work import Work
 
 
@@ -11,7 +11,7 @@ def generate(work: Work, processor: Processor, length: int | None = None) -> Pro
 
     `length` replaces the number of rows that the sink takes at a time.
     """
-    sink = store if work.targets is None else copies if work.copies else path
+    sink = tiles if work.tile else store if work.targets is None else copies if work.copies else path
     return sink.generate(work, processor, length)
 
 

@@ -54,7 +54,9 @@ class Source:
         is_dot = is_dot and all(
             x.masks_lanes or not step for x, step in zip(work.indices, last[0].strides[factors:])
         )
-        is_dot = is_dot and total.kind in "fc" and last[0].size >= min(work.width, self.vector)
+        is_dot = (
+            is_dot and not work.tile and total.kind in "fc" and last[0].size >= min(work.width, self.vector)
+        )
         self._dot, self._depth = (last, work.depth[:-1]) if is_dot else ([], work.depth)
         self.terms = Terms(code, work, self.walk, [*work.columns, *self._dot])
         self._column_vector = 1 if is_dot else self.vector

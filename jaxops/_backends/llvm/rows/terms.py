@@ -12,11 +12,14 @@ from jaxops._backends.llvm.code import Code, Int, Value
 from jaxops._backends.llvm.cpus import LINE_BYTES
 from jaxops._backends.llvm.rows.exponential import exp_of_gap
 from jaxops._backends.llvm.rows.lanes import Floats, Integers, lanes_of
+from jaxops._backends.llvm.rows.scores import scored_term
 from jaxops._backends.llvm.rows.walk import Places, Walk
 from jaxops._backends.llvm.rows.work import Axis, Work, extent
 
 # Past this much of a row, the CPU's own prefetcher has seen where the reads go.
 PREFETCHED_BYTES = 512
+# Only -0 changes no sum, so that the first addition can be left out.
+_NEUTRAL = {"add": -0.0, "max": -np.inf, "min": np.inf}
 
 
 def load_index(code: Code, address: Int, itemsize: int, wrap: int) -> Int:
@@ -57,6 +60,8 @@ class Terms:
         factors = [self.lanes.load(places[at], x.dtype, width) for at, x in arrays if at not in self._uniform]
         if self.work.formula == "softmax":
             return self._softmax(*factors)
+        if self.work.formula != "product":
+            return scored_term(self.lanes, self.work, factors, width)
         if scale is not None:
             assert isinstance(self.lanes, Floats)
             factors.append(self.lanes.arithmetic.repeated(scale, width))
@@ -79,22 +84,20 @@ class Terms:
         return builder.select(is_void, filled(width, 0), weight)
 
     def dot(self, addresses: Sequence[Int], axis: Axis, vector: int, scale: Value | None) -> Value:
-        """The sum of the values along `axis`, as a vector of one."""
+        """The reduction of the values along `axis`, as a vector of one."""
         assert isinstance(self.lanes, Floats)
-        arithmetic, add = self.lanes.arithmetic, functools.partial(self.lanes.combined, "add")
+        arithmetic, join = self.lanes.arithmetic, functools.partial(self.lanes.combined, self.work.reduction)
+        nothing = _NEUTRAL[self.work.reduction]
         vector = min(vector, 1 << axis.size.bit_length() - 1)
-        # Only -0 changes nothing, so that the first addition can be left out.
-        with self.code.variables([arithmetic.filled(vector, -0.0)]) as total:
+        with self.code.variables([arithmetic.filled(vector, nothing)]) as total:
 
             def add_values(places: Places, width: int) -> None:
-                zeros = arithmetic.filled(width, 0)
-                padded = arithmetic.take(
-                    self.value(places, width, scale), zeros, (min(at, width) for at in range(vector))
-                )
-                total[0] = add(total[0], padded)
+                value, padding = self.value(places, width, scale), arithmetic.filled(width, nothing)
+                padded = arithmetic.take(value, padding, (min(at, width) for at in range(vector)))
+                total[0] = join(total[0], padded)
 
             self.walk.along(addresses, axis, vector, add_values)
-        return arithmetic.summed(total[0])
+        return arithmetic.summed(total[0], join)
 
     def _run_bytes(self, array: int) -> int:
         """How much of an array one term reads in one piece."""

@@ -7,14 +7,16 @@ from jaxops._backends.llvm.toolchain import UNTESTED, is_tested_platform
 from jaxops._core.backend import Verdict
 from jaxops._core.consumers import Fate
 from jaxops._core.devices import Cpu
+from jaxops._core.labels import volume
 from jaxops._core.operation import Problem
 from jaxops._core.reductions import EXP, UPDATE
 from jaxops._ops.index.softmax import Softmax
 from jaxops._ops.index.spec import Gather, Scatter
+from jaxops._ops.sparse.scored import Scored
 from jaxops._ops.sparse.spec import Sparse
 
 # With fewer terms, a kernel saves microseconds and takes 0.1 s to compile.
-FEWEST_MOVED, FEWEST_COMPUTED = 1 << 19, 1 << 16
+FEWEST_MOVED, FEWEST_COMPUTED, FEWEST_SCORED = 1 << 19, 1 << 16, 1 << 12
 # Sorting a row costs about as much as XLA spends on this many of its elements.
 NARROWEST_SORTED = 32
 LONGEST_ACCURATE_SUM = 1 << 14
@@ -105,8 +107,21 @@ def softmax(problem: Problem[Softmax], cpu: Cpu) -> Verdict:
     return _objection(work, FEWEST_COMPUTED) or _across_memory(work) or Verdict(True, reason)
 
 
+def _dense_scores(problem: Problem[Sparse], work: Work) -> Verdict:
+    terms = volume(problem.spec.window, problem.sizes)
+    if not is_tested_platform():
+        return UNTESTED
+    if terms < FEWEST_SCORED:
+        return Verdict(False, "it is too small to repay a kernel")
+    if len(work.factors) < 2:
+        return Verdict(False, "XLA fuses a reduction of one operand with whatever makes it")
+    return Verdict(True, "it scores and reduces the terms in registers, on every core")
+
+
 def sparse(problem: Problem[Sparse], cpu: Cpu) -> Verdict:
     work = sparse_work(problem)
+    if isinstance(problem.spec, Scored) and not problem.spec.indices:
+        return _dense_scores(problem, work)
     if work.targets is not None and 4 * extent(work.rows) > max(
         MOST_KEY_BYTES, *(4 * x.size for x in problem.operands)
     ):

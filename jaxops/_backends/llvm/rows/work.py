@@ -65,6 +65,12 @@ class Work(NamedTuple):
     block_steps: Sequence[int] = ()
     # If not 0, a copy's row is moved into a second sum after so many additions, so that neither drifts.
     longest_sum: int = 0
+    # For the formulas "score", "ties" and "exp": what joins a score's factors, and how many there are.
+    combine: str = "mul"
+    scores: int = 0
+    # If given, rows are tiles, which lie so far apart along each of `rows`.
+    tile: Sequence[int] = ()
+    packed: Sequence[int] = ()  # the factors that are copied once for the tiles along the last of `rows`
 
     @property
     def arrays(self) -> list[Array]:
@@ -96,6 +102,8 @@ class Work(NamedTuple):
         return self.row_size * sum(part.itemsize for part in self.parts)
 
     def __str__(self) -> str:
+        if self.tile:
+            return f"tiles of {' x '.join(map(str, self.tile[-2:]))}, {len(self.packed)} operands packed"
         rows = f"{extent(self.rows):,} rows of {self.row_size:,}"
         if self.targets is None:
             return f"{rows}, stored"

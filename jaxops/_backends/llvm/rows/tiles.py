@@ -1,0 +1,96 @@
+"""The sink that stores rows which are tiles of a dense result, as a matmul does.
+
+A panel is the tiles along the last axis of the rows. They share some vectors, which a task copies together.
+At a ragged edge a tile moves back, and writes again what its neighbour writes.
+"""
+
+import math
+
+import numpy as np
+from llvmlite import ir
+
+from jaxops._backends.llvm.code import Code, Int
+from jaxops._backends.llvm.cpus import Processor
+from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
+from jaxops._backends.llvm.program import Program, Stage
+from jaxops._backends.llvm.rows.effort import bytes_a_row, threads_for
+from jaxops._backends.llvm.rows.source import Source
+from jaxops._backends.llvm.rows.walk import Places, Walk
+from jaxops._backends.llvm.rows.work import Array, Axis, Work, extent
+from jaxops._core.arrays import ceil_div
+from jaxops._core.labels import row_major_strides
+
+WANTED_TASKS = 64
+SHORTEST_RUN = 16  # tiles, which repay a copy
+# A term in registers takes about as long as this share of its bytes does from memory.
+EFFORT = {"score": 1 / 16, "ties": 1 / 8, "exp": 1 / 2}
+
+
+def _walked(work: Work, factor: int) -> list[Axis]:
+    """The axes of a factor's copy."""
+    return [*(axis for axis in work.depth if axis.strides[factor]), work.columns[-1]]
+
+
+def _reading_copies(work: Work) -> Work:
+    factors = list(work.factors)
+    rows, depth, columns = (
+        [Axis(size, list(strides)) for size, strides in axes]
+        for axes in (work.rows, work.depth, work.columns)
+    )
+    copied = work._replace(factors=factors, rows=rows, depth=depth, columns=columns)
+    for at in work.packed:
+        factors[at], axes = Array(work.total), _walked(copied, at)
+        for axis, stride in zip(axes, row_major_strides([axis.size for axis in axes])):
+            axis.strides[at] = stride  # type: ignore[index]
+        for axis in rows:
+            axis.strides[at] = 0  # type: ignore[index]
+    return copied
+
+
+def _pack(given: Source, copied: Source, at: int, first_row: Int) -> None:
+    work, lanes = given.work, given.terms.lanes
+    walk = Walk(given.code, [work.factors[at].itemsize, np.dtype(work.total).itemsize])
+    pairs = zip(_walked(work, at), _walked(copied.work, at))
+    *outer, inner = (Axis(old.size, [old.strides[at], new.strides[at]]) for old, new in pairs)
+
+    def copy(places: Places, width: int) -> None:
+        lanes.store(lanes.load(places[0], work.factors[at].dtype, width), places[1], work.total)
+
+    starts = [given.walk.moved(given.bases, work.rows, first_row)[at], copied.bases[at]]
+    walk.each(
+        starts, outer, lambda addresses: walk.along(addresses, inner, given.vector, copy, unrolled=True)
+    )
+
+
+def generate(work: Work, processor: Processor, length: int | None) -> Program:
+    *counts, tiles = (ceil_div(axis.size, step) for axis, step in zip(work.rows, work.tile))
+    panels = math.prod(counts)
+    length = length or max(ceil_div(tiles, ceil_div(WANTED_TASKS, panels)), SHORTEST_RUN * bool(work.packed))
+    runs, module = ceil_div(tiles, length), ir.Module()
+    code = Code(module, "tiles", 4, hides_counters=True)
+    given, source = Source(code, work, processor), Source(code, _reading_copies(work), processor)
+    _, scratch, first, last = code.arguments
+    used = work.row_bytes
+    for at in work.packed:
+        source.bases[at] = scratch + SCRATCH_HEADER_BYTES + used
+        used += extent(_walked(work, at)) * np.dtype(work.total).itemsize
+    weights = row_major_strides([axis.size for axis in work.rows])
+
+    def offset(axis: int, tile: Int) -> Int:
+        return (tile * work.tile[axis]).at_most(work.rows[axis].size - work.tile[axis]) * weights[axis]
+
+    with code.loop(first, last) as task:
+        panel, start = code.integer(0), task % runs * length
+        for axis, below in enumerate(row_major_strides(counts)):
+            panel += offset(axis, task // (runs * below) % counts[axis])
+        for at in work.packed:
+            _pack(given, source, at, panel)
+        with code.loop(start, (start + length).at_most(tiles)) as tile:
+            number = panel + offset(len(counts), tile)
+            with source.new_row(scratch + SCRATCH_HEADER_BYTES) as row:
+                source.add(row, number)
+                source.write(row, source.work.rows, number)
+    code.finish()
+    threads = threads_for(int(panels * tiles * bytes_a_row(work) * EFFORT[work.formula]))
+    stage = Stage("tiles", panels * runs, threads, used)
+    return Program(module, [stage], extent(work.rows) * work.result.itemsize, 0)

@@ -1,0 +1,279 @@
+"""einsum's `combine`, `reduction` and `fill_value`."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+import scipy.special
+
+import jaxops
+from jaxops import einsum, one_hot
+from tests import term_oracle
+from tests.backends import Backend, abstract, assert_close, normal, operands_of, widened
+from tests.one_hot_oracle import Example, random_example
+
+COMPARING = ["max", "min", "logsumexp"]
+ALGEBRAS = [(combine, reduction) for combine in ("add", "mul") for reduction in (*COMPARING, "mean", "add")]
+NAMED = {
+    "product": ("bik,bkj->bij", "--"),
+    "vector": ("ij,j->i", "--"),
+    "chain": ("a,ab,bc,cd->", "----"),
+    "triangle": ("abx,bcx,acx->abc", "---"),
+    "pooling": ("ed,es,sf->df", "11-"),
+    "weighted_pooling": ("e,ed,es,sf->df", "-11-"),
+    "bag": ("blv,vd->bd", "1-"),
+    "two_hops": ("e,ed,es,s,g,gd,gk->k", "-11--11"),
+}
+SIZES = dict(zip("abcdefgijklsvx", [3, 2, 4, 3, 5, 6, 4, 5, 9, 3, 4, 4, 5, 2]))
+tropical = functools.partial(einsum, combine="add")
+
+
+def case(name, dtype="float32"):
+    """A named equation, or a seeded random one."""
+    if name in NAMED:
+        return Example.make(np.random.default_rng(0), *NAMED[name], SIZES, dtype)
+    example = random_example(name, dtype)
+    if name % 3:
+        return example
+    kinds = "-" * len(example.classes)  # the same equation, with no one-hot
+    inputs, output = example.equation.split("->")
+    equation = f"{','.join(''.join(dict.fromkeys(term)) for term in inputs.split(','))}->{output}"
+    return Example.make(np.random.default_rng(name), equation, kinds, SIZES, dtype)
+
+
+def run(backend, function, *arguments):
+    """Some equations need no kernel. That is checked."""
+    with backend.options():
+        operations = jaxops.explain(function, *arguments).operations
+    return backend.run(function, *arguments, reaches_kernel=bool(operations))
+
+
+def check(backend, example, combine, reduction, **keywords):
+    expected = term_oracle.reduced(example, combine, reduction, keywords.get("fill_value"))
+    cotangent = normal(np.random.default_rng(1), expected.shape)
+    function = functools.partial(
+        example.value_and_gradients, combine=combine, reduction=reduction, **keywords
+    )
+    value, gradients = run(backend, function, example.indices, example.data, cotangent)
+    assert_close(value, expected)
+    assert_close(gradients, term_oracle.gradients(example, combine, reduction, cotangent))
+
+
+@pytest.mark.sample(12, triton=4)
+@pytest.mark.parametrize("algebra", ALGEBRAS, ids="-".join)
+@pytest.mark.parametrize("name", [*NAMED, *range(16)])
+def test_values_and_gradients(backend, name, algebra):
+    check(backend, case(name), *algebra, **{"fill_value": -7.5} if name in (1, 5, "bag", "two_hops") else {})
+
+
+@pytest.mark.sample(5, triton=2)
+@pytest.mark.parametrize("special", [np.inf, -np.inf, np.nan])
+@pytest.mark.parametrize("algebra", ALGEBRAS[:3] + ALGEBRAS[5:8], ids="-".join)
+@pytest.mark.parametrize("name", [*NAMED, *range(16, 24)])
+def test_infinities_and_nans(backend, rng, name, algebra, special):
+    example = case(name)
+    example.data = [np.where(rng.random(x.shape) < 0.15, np.float32(special), x) for x in example.data]
+    function = functools.partial(example.ours, combine=algebra[0], reduction=algebra[1])
+    assert_close(
+        run(backend, function, example.indices, example.data), term_oracle.reduced(example, *algebra)
+    )
+
+
+@pytest.mark.sample(4, triton=2)
+@pytest.mark.parametrize("dtype", ["int32", "int8", "bfloat16", "float16"])
+@pytest.mark.parametrize("algebra", [(c, r) for c in ("add", "mul") for r in ("max", "min")], ids="-".join)
+@pytest.mark.parametrize("name", ["product", "chain", "weighted_pooling", "two_hops"])
+def test_other_dtypes(backend, name, algebra, dtype):
+    example = case(name, dtype)
+    function = functools.partial(example.ours, combine=algebra[0], reduction=algebra[1])
+    found, expected = (
+        backend.run(function, example.indices, example.data),
+        term_oracle.reduced(example, *algebra),
+    )
+    if "int" in dtype:
+        expected = np.clip(expected, np.iinfo(dtype).min, np.iinfo(dtype).max)
+    assert found.dtype == dtype
+    assert_close(found, expected)
+
+
+@pytest.mark.sample(2, triton=1)
+@pytest.mark.parametrize("combine", ["add", "mul"])
+@pytest.mark.parametrize("name", ["product", "vector", "weighted_pooling"])
+def test_terms_that_tie_in_one_step_share_equally(backend, name, combine):
+    example = case(name)
+    check(backend, dataclasses.replace(example, data=[x.round() for x in example.data]), combine, "max")
+
+
+def test_the_gradient_of_a_best_path_has_one_share_for_each_position(rng):
+    scores = [x.round() for x in operands_of(rng, "ab,bc,cd->", dict.fromkeys("abcd", 4))]
+    best, marks = jax.value_and_grad(lambda x: tropical("ab,bc,cd->", *x, reduction="max"))(scores)
+    assert_close([mark.sum() for mark in marks], [1, 1, 1])
+    assert_close(sum((mark * score).sum() for mark, score in zip(marks, scores)), best)
+    assert any(0 < share < 1 for mark in marks for share in mark.ravel())
+
+
+@pytest.mark.sample(3, triton=1)
+@pytest.mark.parametrize("reduction", ["logsumexp", "max", "mean"])
+@pytest.mark.parametrize("equation", ["e,ed,es,sf,fg->dg", "ed,es,sf,df,e->f"])
+def test_what_only_padding_reaches_is_ignored(backend, rng, equation, reduction):
+    kinds = "".join("1" if term in ("ed", "es") else "-" for term in equation.split("->")[0].split(","))
+    example = Example.make(rng, equation, kinds, SIZES)
+    example.indices = [np.int32([0, 0, 1, -1, 2]), np.int32([0, 1, 1, 2, 9])]
+    for x, term in zip(
+        example.data, (t for t in equation.split("->")[0].split(",") if t not in ("ed", "es"))
+    ):
+        x[{"e": slice(3, 5), "sf": slice(2, 4), "df": slice(2, 3)}.get(term, slice(0))] = np.nan
+    check(backend, example, "add", reduction)
+
+
+@pytest.mark.sample(2, triton=1)
+@pytest.mark.parametrize("combine", ["add", "mul"])
+@pytest.mark.parametrize("name", ["product", "weighted_pooling"])
+def test_second_derivatives_of_logsumexp_under_vmap(backend, rng, name, combine):
+    example = case(name)
+    weights = normal(rng, term_oracle.reduced(example, combine, "logsumexp").shape)
+    directions = [normal(rng, (2, *x.shape)) for x in example.data]
+
+    def loss(data):
+        return (
+            example.ours(example.indices, data, combine=combine, reduction="logsumexp", fill_value=0)
+            * weights
+        ).sum()
+
+    def expected(at, step=1e-5):
+        moved = ([widened(x) + h * d[at] for x, d in zip(example.data, directions)] for h in (step, -step))
+        up, down = (
+            term_oracle.gradients(dataclasses.replace(example, data=x), combine, "logsumexp", weights)
+            for x in moved
+        )
+        return [(a - b) / (2 * step) for a, b in zip(up, down)]
+
+    curvature = jax.vmap(lambda direction: jax.jvp(jax.grad(loss), [example.data], [direction])[1])
+    assert_close(backend.run(curvature, directions), list(map(np.stack, zip(expected(0), expected(1)))))
+
+
+@pytest.mark.backends("xla", "llvm")
+@pytest.mark.sample(3)
+@pytest.mark.parametrize("data", ["mild", "spread", "far", "masked", "void", "opposed", "infinite"])
+def test_a_large_logsumexp_is_right_at_any_spread(backend, rng, data):
+    a, b, cotangent = operands_of(rng, "ik,kj,ij->", {"i": 50, "k": 60, "j": 45})
+    if data in ("spread", "far"):  # whole numbers, which add without rounding
+        a, b = ((x * 100).round() if data == "spread" else (x * 2).round() + 2**20 for x in (a, b))
+    a[3] = {"void": -np.inf, "opposed": -1000 * (np.arange(60) % 2)}.get(data, a[3])
+    b[:, 5] = -1000 * (1 - np.arange(60) % 2) if data == "opposed" else b[:, 5]
+    a[7, :30] = {"masked": -1e9, "infinite": np.inf}.get(data, a[7, :30])
+
+    def with_gradients(a, b):
+        value, pull_back = jax.vjp(functools.partial(tropical, "ik,kj->ij", reduction="logsumexp"), a, b)
+        return value, pull_back(cotangent)
+
+    value, gradients = backend.run(with_gradients, a, b)
+    terms = widened(a)[:, :, None] + b
+    np.testing.assert_allclose(value, scipy.special.logsumexp(terms, 1), rtol=1e-6, atol=2e-6)
+    with np.errstate(invalid="ignore"):
+        weights = np.nan_to_num(scipy.special.softmax(np.minimum(terms, 1e300), 1)) * cotangent[:, None]
+    assert_close(gradients, [weights.sum(2), weights.sum(0)])
+
+
+def test_logsumexp_at_the_extremes():
+    def function(a, b):
+        return tropical("i,i->", a, b, reduction="logsumexp")
+
+    assert_close(function(jnp.array([0.0, -1000]), jnp.array([-1000.0, 0])), np.log(2) - 1000)
+    assert_close(jax.value_and_grad(function)(jnp.full(2, -np.inf), jnp.ones(2)), (-np.inf, np.zeros(2)))
+    assert_close(jax.grad(function)(jnp.full(2, -1e9), jnp.zeros(2)), np.full(2, 0.5))
+
+
+def test_what_is_absent_is_no_term():
+    stored = (np.float32([0, -2, -1, -1]), ([0, 0, 2, 2], [0, 1, 1, 1]))  # a zero, and an entry twice
+    matrix, x = jaxops.coo(*stored, (3, 2)), np.float32([5, 3])
+    assert_close(einsum("ij,j->i", matrix, x, reduction="max"), np.array([0, -np.inf, -3]))
+    assert_close(einsum("ij,j->i", matrix, x, reduction="mean", fill_value=9), np.array([-3, 9, -3]))
+    assert_close(einsum("ij,j->i", matrix, x, fill_value=9, alpha=2, addend=1), np.array([-11, 19, -11]))
+    csr = scipy.sparse.csr_array(stored, (3, 2))  # which adds the repeated entries
+    assert_close(tropical("ij,j->i", csr, x, reduction="min"), np.array([1, np.inf, 1]))
+
+
+@pytest.mark.parametrize("reduction", term_oracle.EMPTY)
+def test_an_empty_label_and_a_diagonal_have_no_terms(reduction):
+    empty = term_oracle.EMPTY[reduction]
+    assert_close(
+        tropical("ik,kj->ij", jnp.ones((2, 0)), jnp.ones((0, 3)), reduction=reduction), np.full((2, 3), empty)
+    )
+    assert_close(einsum("ik->i", jnp.ones((2, 0)), reduction=reduction, fill_value=4), np.full(2, 4))
+    assert_close(einsum("i->ii", jnp.ones(2), reduction=reduction), np.where(np.eye(2), 1, empty))
+    assert_close(einsum("ii->i", jnp.eye(2) * 3, reduction=reduction), np.full(2, 3))
+
+
+def test_dtypes():
+    table, bag = np.int32([[1], [2]]), one_hot([[0, 1], [-1, -1]], 2)
+    assert_close(einsum("blv,vd->bd", bag, table, reduction="mean"), np.array([[1.5], [0]]))
+    assert einsum("vd->d", table, reduction="logsumexp").dtype == "float32"
+    assert einsum("blv,vd->bd", bag, table > 1, reduction="max").tolist() == [[True], [False]]
+    assert einsum("blv,vd->bd", bag, table > 1, reduction="min").tolist() == [[False], [True]]
+    narrow = einsum("blv,vd->bd", bag, table.astype(jnp.float8_e4m3fn), reduction="max")
+    assert narrow.astype("float32").tolist() == [[2], [-448]]
+    assert_close(tropical("i,j->", np.complex64([1j, 2]), np.float32([1, 2, 3]), reduction="mean"), 3 + 0.5j)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "message"),
+    [
+        ({"reduction": "amax"}, ValueError, "reduction must be one of 'add', .*not 'amax'"),
+        ({"combine": "max"}, ValueError, "combine must be one of 'mul', 'add', not 'max'"),
+        ({"reduction": jnp.max}, ValueError, "reduction must be one of"),
+        (
+            {"reduction": "max", "preferred_element_type": "complex64"},
+            TypeError,
+            "complex numbers have no order",
+        ),
+        ({"fill_value": 2.5}, ValueError, "fill_value 2.5 does not fit the result's dtype, int32"),
+        ({"fill_value": np.ones(2)}, ValueError, "fill_value must be a scalar"),
+    ],
+)
+def test_errors(keywords, error, message):
+    with pytest.raises(error, match=message):
+        einsum("i,i->", jnp.ones(2, int), jnp.ones(2, int), **keywords)
+
+
+def steps_of(equation, sizes, **keywords):
+    shapes = [abstract([sizes[x] for x in term]) for term in equation.split("->")[0].split(",")]
+    return jaxops.explain(functools.partial(einsum, equation, **keywords), *shapes).operations
+
+
+def test_a_chain_is_split_only_where_the_algebra_allows():
+    sizes = dict.fromkeys("abcdx", 9)
+    assert len(steps_of("ab,bc,cd->ad", sizes, combine="add", reduction="max")) == 2
+    assert len(steps_of("ab,bc,cd->ad", sizes, reduction="max")) == 1
+    assert len(steps_of("abx,bcx,acx->abc", sizes, combine="add", reduction="max")) == 1
+
+
+@pytest.mark.sample(3)
+@pytest.mark.parametrize("reduction", [*COMPARING, "mean"])
+@pytest.mark.parametrize("name", ["ring", "two_hops"])
+def test_a_plan_in_slices(rng, name, reduction):
+    example = case(name) if name in NAMED else Example.make(rng, "ik,jk,il,jl->", "----", SIZES)
+    function = functools.partial(example.ours, combine="add", reduction=reduction, memory_limit=8)
+    assert reduction == "mean" or "scan" in str(jax.make_jaxpr(function)(example.indices, example.data))
+    check(Backend("xla"), example, "add", reduction, memory_limit=8)
+
+
+@pytest.mark.backends("xla", "llvm")
+@pytest.mark.sample(2)
+@pytest.mark.parametrize(
+    "algebra", [("add", "max"), ("add", "logsumexp"), ("mul", "logsumexp")], ids="-".join
+)
+@pytest.mark.parametrize("name", ["product", "pooling"])
+def test_no_gradient_holds_all_terms(backend, rng, name, algebra):
+    sizes = {"b": 2, "i": 384, "j": 384, "k": 384, "e": 100_000, "d": 5000, "s": 5000, "f": 128}
+    example = Example.make(rng, *NAMED[name], sizes)
+    function = functools.partial(example.value_and_gradients, combine=algebra[0], reduction=algebra[1])
+    result = jax.eval_shape(example.ours, example.indices, example.data)
+    with backend.options():
+        compiled = jax.jit(function).lower(example.indices, example.data, result).compile()
+    given = sum(4 * x.size for x in (*example.indices, *example.data, result))
+    assert compiled.memory_analysis().temp_size_in_bytes <= 4 * given
