@@ -148,6 +148,11 @@ def test_a_fill_value_is_held_or_refused(wrap, dtype, held, lost):
     read(held[0]).block_until_ready()  # else JAX reports the last failure again at exit
 
 
+@pytest.mark.parametrize("fill", [0, 2.5, True, 1j])
+def test_a_complex_array_takes_any_fill_value_with_no_warning(fill):
+    assert jaxops.gather(np.ones(2, "complex64"), [0, 5], fill_value=fill).tolist() == [1, fill]
+
+
 LONG = 2**24 + 2**22
 
 

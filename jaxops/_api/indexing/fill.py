@@ -21,10 +21,9 @@ def _default_fill(dtype: np.dtype) -> Any:
 
 def _is_held(xp: Any, given: Any, stored: Any) -> Any:
     """Floats may round, but not to an infinity or a NaN."""
-    back = stored.astype(given.dtype)
     if jnp.issubdtype(stored.dtype, jnp.inexact):
         return (xp.isfinite(stored) == xp.isfinite(given)) & (xp.isnan(stored) == xp.isnan(given))
-    is_same = (back == given) & ((stored < 0) == (given < 0))
+    is_same = (stored.astype(given.dtype) == given) & ((stored < 0) == (given < 0))
     if jnp.issubdtype(given.dtype, jnp.floating) and stored.dtype != jnp.bool_:
         # XLA saturates, and the highest integer may round back up to the float just beyond it.
         is_same &= given.astype(accumulator_dtype(given.dtype)) < float(jnp.iinfo(stored.dtype).max + 1)
