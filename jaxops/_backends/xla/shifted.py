@@ -9,7 +9,6 @@ third is under that number's inverse square root, a weight loses less than 1e-19
 """
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +21,7 @@ from jaxops._core.labels import Term, volume
 from jaxops._core.operation import Problem
 from jaxops._core.reductions import ADD, EXP
 from jaxops._ops.index.exponentials import finite_below
-from jaxops._ops.sparse.scored import Weighted
+from jaxops._ops.sparse.scored import Weighted, negligible_gap
 from jaxops._ops.sparse.spec import Sparse
 
 # The three arrays of exponentials must be this much smaller than that of the terms.
@@ -59,7 +58,7 @@ def _exponentials(terms: Sequence[Term], a: Any, b: Any, reference: Any) -> tupl
     gap, info = peaks[0] + peaks[1] - reference, jnp.finfo(reference.dtype)
     # The gap itself is rounded. It is -inf where every score is.
     doubt = 4 * info.eps * (abs(peaks[0]) + abs(peaks[1]))
-    is_small = (gap == -jnp.inf) | (gap + doubt <= -math.log(info.smallest_normal) / 2)
+    is_small = (gap == -jnp.inf) | (gap + doubt <= -negligible_gap(reference.dtype))
     return [*arrays, jnp.exp(gap)], is_small.all()
 
 

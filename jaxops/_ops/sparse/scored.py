@@ -5,12 +5,20 @@ result's. Every kernel must round a score in the same way, since a gradient find
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from jaxops._core.labels import Term, show_equation
 from jaxops._core.reductions import ADD, EXP, MUL, Reduction
 from jaxops._ops.sparse.spec import Sparse
+
+
+def negligible_gap(dtype: np.dtype) -> float:
+    """A score that lies further below its reference may be given no weight: under 1e-19 in float32."""
+    return math.log(np.finfo(dtype).smallest_normal) / 2
 
 
 @dataclasses.dataclass(frozen=True)

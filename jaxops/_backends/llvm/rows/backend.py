@@ -125,6 +125,8 @@ def _sparse(problem: Problem[Sparse], work: Work, launch: Launcher, *operands: A
         arrays.append(
             entry_keys(ordering, indices) if work.copies else entry_table(launch, ordering, indices, orders)
         )
+    if work.surveyed:  # a score is NaN only if an operand is, or if infinities of both signs meet
+        arrays.append(cast(jnp.isnan(sum(x.sum(dtype=work.total) for x in arrays[:2])), jnp.int32))
     return through_matmul(
         problem, operands, lambda: _launch(problem, work, launch, work.result.dtype, *arrays)
     )

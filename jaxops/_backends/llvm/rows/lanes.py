@@ -11,8 +11,9 @@ _DIRECTIONS = {"min": "<", "max": ">"}
 
 
 class Floats:
-    def __init__(self, code: Code, dtype: np.dtype) -> None:
-        self.builder, self.arithmetic = code.builder, Arithmetic(code, dtype)
+    def __init__(self, code: Code, dtype: np.dtype, has_nans: bool = True) -> None:
+        self.code, self.builder, self.arithmetic = code, code.builder, Arithmetic(code, dtype)
+        self.has_nans = has_nans
 
     def filled(self, number: np.generic, width: int) -> Value:
         parts = [float(number.real), float(number.imag)][: self.arithmetic.parts]
@@ -34,6 +35,8 @@ class Floats:
         if reduction in _DIRECTIONS:
             # The first is one instruction, which keeps an old NaN. All bits set make a new one.
             best = builder.select(builder.fcmp_ordered(_DIRECTIONS[reduction], new, old), new, old)
+            if not self.has_nans:
+                return best
             bits = ir.VectorType(ir.IntType(8 * self.arithmetic.dtype.itemsize), new.type.count)
             nans = builder.sext(builder.fcmp_unordered("uno", new, new), bits)
             return builder.bitcast(builder.or_(builder.bitcast(best, bits), nans), new.type)
@@ -84,5 +87,5 @@ class Integers:
         return vector
 
 
-def lanes_of(code: Code, dtype: np.dtype) -> Floats | Integers:
-    return (Integers if dtype.kind in "iu" else Floats)(code, dtype)
+def lanes_of(code: Code, dtype: np.dtype, has_nans: bool = True) -> Floats | Integers:
+    return Integers(code, dtype) if dtype.kind in "iu" else Floats(code, dtype, has_nans)

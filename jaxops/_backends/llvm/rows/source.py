@@ -42,7 +42,8 @@ class Source:
             self._buffer(at) + array.start * array.itemsize for at, array in zip(buffers, work.arrays)
         ]
         self.bases.append(code.integer(0))
-        self.keys = self._buffer(len(work.arrays) + 1) if work.targets is not None else code.integer(0)
+        has_keys = work.targets is not None or work.surveyed
+        self.keys = self._buffer(len(work.arrays) + 1) if has_keys else code.integer(0)
         self._to_old = self._buffer(len(work.arrays) + 2) - self._buffer(1) if work.copies_old else 0
         axes = [*work.block, *work.columns]
         axes = [Axis(size, [*strides, extent(axes[at + 1 :])]) for at, (size, strides) in enumerate(axes)]

@@ -14,7 +14,7 @@ class Single:
 
     def __init__(self, code: Code, work: Work) -> None:
         self.code, self.builder, self.work = code, code.builder, work
-        self.lanes = [lanes_of(code, part) for part in work.parts]
+        self.lanes = [lanes_of(code, part, work.has_nans) for part in work.parts]
         self.identity = np.frombuffer(bytes.fromhex(work.identity), work.total)[0]
 
     def start(self, width: int) -> list[Value]:

@@ -9,7 +9,7 @@ import math
 import numpy as np
 from llvmlite import ir
 
-from jaxops._backends.llvm.code import Code, Int
+from jaxops._backends.llvm.code import I32, Code, Int
 from jaxops._backends.llvm.cpus import Processor
 from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
 from jaxops._backends.llvm.program import Program, Stage
@@ -23,7 +23,7 @@ from jaxops._core.labels import row_major_strides
 WANTED_TASKS = 64
 SHORTEST_RUN = 16  # tiles, which repay a copy
 # A term in registers takes about as long as this share of its bytes does from memory.
-EFFORT = {"score": 1 / 16, "ties": 1 / 8, "exp": 1 / 2}
+EFFORT = {"score": 1 / 4, "ties": 1 / 2, "exp": 2}
 
 
 def _walked(work: Work, factor: int) -> list[Axis]:
@@ -69,15 +69,23 @@ def generate(work: Work, processor: Processor, length: int | None) -> Program:
     runs, module = ceil_div(tiles, length), ir.Module()
     code = Code(module, "tiles", 4, hides_counters=True)
     given, source = Source(code, work, processor), Source(code, _reading_copies(work), processor)
+    hasty = Source(code, source.work._replace(has_nans=False), processor)
     _, scratch, first, last = code.arguments
     used = work.row_bytes
     for at in work.packed:
-        source.bases[at] = scratch + SCRATCH_HEADER_BYTES + used
+        source.bases[at] = hasty.bases[at] = scratch + SCRATCH_HEADER_BYTES + used
         used += extent(_walked(work, at)) * np.dtype(work.total).itemsize
     weights = row_major_strides([axis.size for axis in work.rows])
 
     def offset(axis: int, tile: Int) -> Int:
         return (tile * work.tile[axis]).at_most(work.rows[axis].size - work.tile[axis]) * weights[axis]
+
+    def store_tiles(source: Source, panel: Int, start: Int) -> None:
+        with code.loop(start, (start + length).at_most(tiles)) as tile:
+            number = panel + offset(len(counts), tile)
+            with source.new_row(scratch + SCRATCH_HEADER_BYTES) as row:
+                source.add(row, number)
+                source.write(row, source.work.rows, number)
 
     with code.loop(first, last) as task:
         panel, start = code.integer(0), task % runs * length
@@ -85,11 +93,14 @@ def generate(work: Work, processor: Processor, length: int | None) -> Program:
             panel += offset(axis, task // (runs * below) % counts[axis])
         for at in work.packed:
             _pack(given, source, at, panel)
-        with code.loop(start, (start + length).at_most(tiles)) as tile:
-            number = panel + offset(len(counts), tile)
-            with source.new_row(scratch + SCRATCH_HEADER_BYTES) as row:
-                source.add(row, number)
-                source.write(row, source.work.rows, number)
+        if not work.surveyed:
+            store_tiles(source, panel, start)
+        else:
+            with code.builder.if_else(code.load(given.keys, I32).compared("==", 0)) as (without, with_nans):
+                with without:
+                    store_tiles(hasty, panel, start)
+                with with_nans:
+                    store_tiles(source, panel, start)
     code.finish()
     threads = threads_for(int(panels * tiles * bytes_a_row(work) * EFFORT[work.formula]))
     stage = Stage("tiles", panels * runs, threads, used)

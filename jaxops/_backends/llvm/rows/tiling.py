@@ -11,6 +11,7 @@ from jaxops._ops.sparse.spec import Sparse
 
 FEWEST_LANES = 4
 FEWEST_REUSES = 4  # of a packed copy
+FEWEST_SURVEYED = 1 << 21  # terms
 MOST_PACKED_BYTES = 4 << 20
 LONGEST_FLOAT32_SUM = 1 << 14
 
@@ -51,6 +52,9 @@ def dense_work(
     last = work.depth[-1]
     if (is_scattered or width < FEWEST_LANES) and last.size >= FEWEST_LANES and 1 in last.strides:
         return work._replace(rows=along(kept), columns=[])  # vectors run along the sum
+    has_two_floats = (
+        (work.combine, work.scores) == ("add", 2) and "float" in work.total and work.formula != "exp"
+    )
     outer = along(tuple(x for x in kept if x not in (lane, tall)))
     (across,), (down,) = along((lane,)), along((tall,)) if tall else [Axis(1, [0] * len(strides))]
     return work._replace(
@@ -58,4 +62,5 @@ def dense_work(
         tile=[*[1] * len(outer), width, height],
         columns=[down._replace(size=height), across._replace(size=width)],
         packed=packed,
+        surveyed=has_two_floats and bool(packed) and volume(spec.window, sizes) >= FEWEST_SURVEYED,
     )

@@ -71,6 +71,9 @@ class Work(NamedTuple):
     # If given, rows are tiles, which lie so far apart along each of `rows`.
     tile: Sequence[int] = ()
     packed: Sequence[int] = ()  # the factors that are copied once for the tiles along the last of `rows`
+    # An int32 follows the factors, and is 0 if no score is NaN. Looking for one doubles a tile's time.
+    surveyed: bool = False
+    has_nans: bool = True
 
     @property
     def arrays(self) -> list[Array]:
