@@ -175,6 +175,14 @@ def test_slices_under_vmap_a_second_derivative_and_an_epilogue(rng):
     )
 
 
+def test_the_slices_of_a_16_bit_gradient_are_summed_in_32_bits():
+    def total(b, a):
+        return jaxops.einsum("ij,jk,ik->", a, b, a, optimize=[(0, 1), (0, 1)], memory_limit=8)
+
+    a, b = jnp.ones((1024, 2), "bfloat16"), jnp.ones((2, 2), "bfloat16")
+    assert_close(jax.jit(jax.grad(total))(b, a), np.full((2, 2), 1024))
+
+
 def test_a_large_network_is_planned_from_few_prices(monkeypatch, rng):
     priced = []
     monkeypatch.setattr(search, "price", lambda *step: priced.append(step) or costs.price(*step))

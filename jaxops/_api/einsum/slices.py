@@ -1,5 +1,6 @@
 """Carry out a contraction one slice of some labels at a time."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._api.einsum.sparse_step import Selector
-from jaxops._core.arrays import Labelled
+from jaxops._core.arrays import Labelled, accumulator_dtype, cast
 from jaxops._core.labels import Label, Term
 
 # Takes the values and the sizes.
@@ -29,13 +30,36 @@ def _slice(value: Labelled | Selector, label: Label, start: Any, length: int) ->
     return Selector(hot, indices, order)
 
 
+@jax.custom_jvp
+def _with_tangent_of(array: jax.Array, wide: jax.Array) -> jax.Array:
+    return array
+
+
+@_with_tangent_of.defjvp
+def _with_tangent_of_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return _with_tangent_of(*primals), cast(tangents[1], primals[0].dtype)
+
+
+def _slicer(value: Labelled | Selector, label: Label) -> Callable[[Any, int], Labelled | Selector]:
+    """From a start and a length to the value that a slice sees."""
+    if isinstance(value, Selector) or label in value.term:
+        return functools.partial(_slice, value, label)
+    if (dtype := accumulator_dtype(value.array.dtype)) == value.array.dtype:
+        return lambda *_: value
+    # Every slice adds to its gradient, which 16 bits could not hold. Nothing reads the wide copy itself.
+    narrow, wide = lax.stop_gradient(value.array), cast(value.array, dtype)
+    return lambda *_: Labelled(_with_tangent_of(narrow, wide), value.term)
+
+
 def _over(label: Label, length: int, output: Term, contract: Contract) -> Contract:
     def in_slices(values: list[Any], sizes: dict[Label, Any]) -> jax.Array:
+        slicers = [_slicer(value, label) for value in values]
+
         def part(start: Any, length: int) -> jax.Array:
             # Made again for the gradient, which would otherwise keep the intermediates of every slice.
             @jax.checkpoint
             def sliced(start: Any) -> jax.Array:
-                return contract([_slice(x, label, start, length) for x in values], sizes | {label: length})
+                return contract([slicer(start, length) for slicer in slicers], sizes | {label: length})
 
             return sliced(start)
 
