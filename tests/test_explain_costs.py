@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxops
 from tests.backends import abstract
@@ -69,6 +70,13 @@ def test_a_scan_repeats_its_steps():
 def test_keyword_arguments():
     explained = jaxops.explain(jaxops.matmul, B, b=abstract((20, 4)), transpose_a=True, device="H100")
     assert figures(explained)[0][2] == 4 * 30 * 4
+
+
+def test_numpy_counts_flags_and_dtypes_are_static():
+    ids = np.arange(30)
+    assert jaxops.explain(jaxops.segment_sum, abstract((30,)), ids, num_segments=ids.max() + 1).operations
+    keywords = {"transpose_a": np.True_, "preferred_element_type": np.float16}
+    assert figures(jaxops.explain(jaxops.matmul, B, B, **keywords))[0][2] == 2 * 30 * 30
 
 
 def test_symbolic_shapes_have_no_peak():

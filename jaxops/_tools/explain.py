@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.interpreters import partial_eval
 
 from jaxops._core import devices, masks
@@ -117,13 +118,18 @@ def _equations(scope: Scope, platform: str) -> Iterator[tuple[Any, Scope, Surrou
             yield from _equations(Scope(inner, equation, scope), platform)
 
 
+def _is_array(leaf: Any) -> bool:
+    """A SciPy array, `np.float32` and a count such as `ids.max() + 1` have a shape and a dtype too."""
+    is_static = hasattr(leaf, "tocoo") or isinstance(leaf, type | np.integer | np.bool_)
+    return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not is_static
+
+
 def with_static_arguments(
     fn: Callable[..., Any], args: Sequence[Any]
 ) -> tuple[Callable[..., Any], list[Any]]:
     """`fn` as a function of the arrays in `args` alone, and those arrays."""
     leaves, tree = jax.tree.flatten(tuple(args))
-    # SciPy's sparse arrays have a shape and a dtype, but cannot be traced.
-    is_array = [hasattr(x, "shape") and hasattr(x, "dtype") and not hasattr(x, "tocoo") for x in leaves]
+    is_array = list(map(_is_array, leaves))
 
     def with_arrays(*arrays: Any) -> Any:
         given = iter(arrays)
