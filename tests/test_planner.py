@@ -132,6 +132,22 @@ def test_lists_are_joined_on_their_coordinates(backend, rng, output):
     assert_close(backend.run(product, a, b), expected if output else terms.sum())
 
 
+@pytest.mark.parametrize("entries", [64, 4096], ids=["compared in pairs", "joined"])
+def test_two_lists_on_one_axis_of_a_mesh(rng, entries):
+    (i, j), values = rng.integers(0, 9, (2, entries), "int32"), normal(rng, entries)
+    dense = np.zeros((9, 9))
+    np.add.at(dense, (i, j), values)
+
+    def trace(values, i, j):
+        matrix = jaxops.coo(values, (i, j), (10**4, 10**4))
+        return jaxops.einsum("ij,ji->", matrix, matrix)
+
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), devices=jax.devices("cpu"))):
+        both, split = jax.jit(jax.value_and_grad(trace)), jax.device_put((values, i, j), jax.P("d"))
+        assert largest_traced(both, *split) < 1 << 20
+        assert_close(both(*split), (np.trace(dense @ dense), 2 * dense[j, i]), 1e-4)
+
+
 @pytest.mark.sample(4)
 @pytest.mark.values
 @pytest.mark.parametrize("seed", range(40))

@@ -48,9 +48,20 @@ def _with_copies(values: list[Any], sizes: dict[Label, Any]) -> Iterator[Rewrite
         yield unchanged(copied)
 
 
+def _whole(indices: jax.Array) -> jax.Array:
+    """Flat, and all on each device: a few words an entry, where no join would cost a dense array."""
+    everywhere = jax.typeof(indices).sharding.update(spec=jax.P())
+    return (jax.reshard(indices, everywhere) if is_sharded([indices]) else indices).ravel()
+
+
+def _laid_out_like(indices: jax.Array, flat: jax.Array) -> jax.Array:
+    array = flat.reshape(indices.shape)
+    return jax.reshard(array, jax.typeof(indices).sharding) if is_sharded([indices]) else array
+
+
 def _numbered(families: Sequence[Sequence[Selector]]) -> list[jax.Array]:
     """For each entry of each family, a number that it shares with those that have the same coordinates."""
-    columns = [jnp.concatenate([x.indices.ravel() for x in same]) for same in zip(*families)]
+    columns = [jnp.concatenate([_whole(x.indices) for x in same]) for same in zip(*families)]
     checks = ((column >= 0) & (column < x.hot.classes) for column, x in zip(columns, families[0]))
     is_live, positions = functools.reduce(jnp.logical_and, checks), lax.iota(jnp.int32, len(columns[0]))
     *ordered, origin = lax.sort([*columns, positions], num_keys=len(columns))
@@ -58,7 +69,7 @@ def _numbered(families: Sequence[Sequence[Selector]]) -> list[jax.Array]:
     ranks = lax.cummax(jnp.where(differs, positions, 0))
     numbers = jnp.where(is_live, jnp.zeros_like(ranks).at[origin].set(ranks, unique_indices=True), PADDING)
     ends = list(itertools.accumulate(family[0].indices.size for family in families))
-    return [part.reshape(x[0].indices.shape) for part, x in zip(jnp.split(numbers, ends[:-1]), families)]
+    return [_laid_out_like(x[0].indices, part) for part, x in zip(jnp.split(numbers, ends[:-1]), families)]
 
 
 def _joined(
@@ -89,7 +100,7 @@ def _joined(
 def _with_joins(values: list[Any], output: Term, sizes: dict[Label, Any]) -> Iterator[Rewrite]:
     families: dict[Term, dict[Label, Selector]] = {}
     for value in values:
-        if isinstance(value, Selector) and not is_sharded([value.indices]):
+        if isinstance(value, Selector):
             families.setdefault(value.hot.entries, {}).setdefault(value.hot.label, value)
     entries = {label for term in families for label in term}
     pairs = itertools.combinations(families.values(), 2)

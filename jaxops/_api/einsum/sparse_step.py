@@ -18,7 +18,7 @@ from jaxops._core.masks import masked
 from jaxops._core.options import Options
 from jaxops._core.precision import Precision
 from jaxops._core.primitive import bind
-from jaxops._core.sharding import infer_sharding, is_sharded, restricted_sharding
+from jaxops._core.sharding import in_agreement, infer_sharding, is_sharded, restricted_sharding
 from jaxops._ops.index.primitive import Places
 from jaxops._ops.sparse.primitive import sparse_p
 from jaxops._ops.sparse.spec import Sparse
@@ -52,6 +52,12 @@ def hots_of(values: Sequence[Labelled | Selector]) -> dict[int, Hot]:
     return {at: value.hot for at, value in enumerate(values) if isinstance(value, Selector)}
 
 
+def _agreeing(arrays: Sequence[Any], term: Term) -> list[Any]:
+    """Laid out along `term`, they can then meet even if two lists of entries share an axis of the mesh."""
+    spanned = (tuple(x if size != 1 else "" for x, size in zip(term, array.shape)) for array in arrays)
+    return in_agreement(list(map(Labelled, arrays, spanned)))
+
+
 @dataclasses.dataclass(frozen=True)
 class Stepper:
     sizes: dict[Label, Any]
@@ -70,7 +76,7 @@ class Stepper:
             entries, array = selector.hot.entries, selector.indices
             if loops.behind(entries) == entries:
                 return align(array, entries, term)
-            at = [position(label, term) for label in entries]
+            at = _agreeing([position(label, term) for label in entries], term)
             if array.size == 0:
                 return jnp.full(jnp.broadcast_shapes(*(each.shape for each in at)), -1, array.dtype)
             inferred = infer_sharding("einsum", [term] * len(at), term, list(map(jax.typeof, at)))
@@ -84,7 +90,8 @@ class Stepper:
             if loops.givers.get(hot.label) == number:
                 arrays.append(chosen(selector, loops.behind(hot.entries)))
             else:
-                own, wanted = chosen(selector, term := loops.behind(hot.term)), position(hot.label, term)
+                term = loops.behind(hot.term)
+                own, wanted = _agreeing([chosen(selector, term), position(hot.label, term)], term)
                 agrees = (own.astype(wanted.dtype) == wanted) & (own >= 0) & (own <= hot.classes - 1)
                 arrays.append(agrees.astype(jnp.int32) - 1)
         return arrays
