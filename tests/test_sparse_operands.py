@@ -317,3 +317,12 @@ def test_no_other_library_is_loaded_unasked():
 def test_in_one_step_what_is_absent_is_not_multiplied():
     identity, x = scipy.sparse.eye_array(2, format="csr"), np.float32([[np.nan] * 8, [1] * 8])
     assert_close(einsum("ij,jf->if", identity, x, optimize=[(0, 1)]), x)
+
+
+@pytest.mark.backends("triton")
+def test_a_sorted_bcoo_may_count_rows_from_the_end(backend):
+    indices = np.int32([[-1, 0], [0, 1], [1, 0], [2, 1]])
+    matrix = BCOO((np.float32([1, 2, 3, 4]), indices), shape=(3, 2), indices_sorted=True)
+    x = np.float32([[1] * 8, [10] * 8])
+    product = backend.run(lambda matrix, x: einsum("ij,jf->if", matrix, x, optimize=[(0, 1)]), matrix, x)
+    assert_close(product, np.repeat([[20], [3], [41]], 8, 1))
