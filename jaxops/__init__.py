@@ -16,6 +16,7 @@ from jaxops._api.segments.api import (
     segment_prod,
     segment_softmax,
     segment_sum,
+    segment_var,
 )
 from jaxops._core.backend import load_eager_backends as _load_eager_backends
 from jaxops._core.options import options
@@ -57,6 +58,7 @@ __all__ = [
     "segment_prod",
     "segment_softmax",
     "segment_sum",
+    "segment_var",
     "setitem",
     "tensordot",
 ]

@@ -119,7 +119,10 @@ def choose(
     if any(jax.export.is_symbolic_dim(size) for size in problem.sizes.values()):
         obstacle = obstacle or "kernels need fixed shapes, and these are symbolic"
     if options.backend == "auto":
-        device = obstacle or device_for(backends_for(operation).values(), target, options.interpret)
+        backends = backends_for(operation).values()
+        if target.gpu and not any(backend.runs_on is Gpu for backend in backends):
+            return Choice(FALLBACK, "it has no GPU kernel")
+        device = obstacle or device_for(backends, target, options.interpret)
         if isinstance(device, str):
             return Choice(FALLBACK, device)
         return _choose_automatically(operation, problem, options, target, device)

@@ -17,18 +17,9 @@ from jaxops._core.labels import Term, distinct, fresh_label
 from jaxops._core.primitive import bind
 from jaxops._core.reductions import EXP
 from jaxops._core.sharding import restricted_sharding
+from jaxops._ops.index.exponentials import as_reference, logsumexp_of
 from jaxops._ops.sparse.primitive import sparse_p
 from jaxops._ops.sparse.scored import Extreme
-
-
-def logsumexp_of(highest: jax.Array, total: jax.Array) -> jax.Array:
-    """`total` is the sum of exp(term - highest). Where every term is -inf the gradient is 0."""
-    return EXP.finish(highest, jnp.where(highest == -jnp.inf, 1, total))
-
-
-def as_reference(highest: jax.Array) -> jax.Array:
-    """What gives no weight to a term of -inf."""
-    return jnp.where(highest == -jnp.inf, jnp.inf, highest)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._api.einsum.scored_steps import as_reference, logsumexp_of
 from jaxops._api.einsum.sparse_step import Selector
 from jaxops._core.arrays import Labelled, accumulator_dtype, cast
 from jaxops._core.labels import Label, Term
 from jaxops._core.reductions import ADD, EXP, Reduction
-from jaxops._ops.index.exponentials import shifted_exp
+from jaxops._ops.index.exponentials import as_reference, logsumexp_of, shifted_exp
 
 # Takes the values and the sizes.
 Contract = Callable[[list[Any], dict[Label, Any]], jax.Array]

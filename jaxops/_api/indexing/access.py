@@ -24,7 +24,7 @@ from jaxops._core.arrays import (
 )
 from jaxops._core.labels import Term
 from jaxops._core.options import Options, check_flag, current_options
-from jaxops._core.reductions import ADD, MAX, MEAN, MIN, MUL, UPDATE, Reduction
+from jaxops._core.reductions import ADD, EXP, MAX, MEAN, MIN, MUL, UPDATE, Reduction
 from jaxops._core.sharding import (
     as_named_sharding,
     in_agreement,
@@ -37,6 +37,7 @@ from jaxops._ops.index.primitive import Places
 from jaxops._ops.index.spec import Addressing, OrderedAddressing, Slice
 
 REDUCTIONS = {reduction.name: reduction for reduction in (UPDATE, ADD, MUL, MEAN, MIN, MAX)}
+REDUCTIONS |= {"sum": ADD, "logsumexp": EXP}
 
 
 class Settings(TypedDict, total=False):
@@ -233,7 +234,9 @@ def write(
             f"{caller}: reduction must be one of {', '.join(map(repr, REDUCTIONS))}, not {name!r}"
         )
     if reduction.compares and jnp.iscomplexobj(x):
-        raise TypeError(f'{caller}: complex numbers have no order, so no "{reduction}"')
+        raise TypeError(f'{caller}: complex numbers have no order, so no "{name}"')
+    if reduction is EXP and not jnp.issubdtype(dtype := jax.dtypes.result_type(x), jnp.floating):
+        raise TypeError(f'{caller}: "logsumexp" needs an x of floats, not {dtype}')
     request, indices = check_selection(selection, x, **settings)
     updates = as_operand(updates, f"{caller}: updates")
     include_self = check_flag("include_self", include_self)

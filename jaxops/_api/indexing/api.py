@@ -45,8 +45,8 @@ def scatter(
     """`x` with `updates` combined into its slices at `indices` along `axis`, as `torch.index_add`.
 
     `updates` broadcast to the shape that `gather` returns. Where indices repeat, `reduction` decides:
-    "update" (the last wins), "add", "mul", "mean", "min" or "max". Every write takes the keywords of
-    `gather` except `fill_value`, and:
+    "update" (the last wins), "add" or "sum", "mul", "mean", "min", "max" or "logsumexp". Every write takes
+    the keywords of `gather` except `fill_value`, and:
         include_self=True: whether the old value takes part where an update lands.
 
     `indices` may be a `one_hot` over that axis. It brings its order, and its padding writes nothing.

@@ -1,5 +1,6 @@
 """Reduce updates into an array. What is narrowed to its dtype is the result, never the updates."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -7,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._core.arrays import Labelled, accumulator_dtype, cast
-from jaxops._core.reductions import ADD, MAX, MEAN, MIN, MUL, UPDATE, Reduction
+from jaxops._core.arrays import Labelled, accumulator_dtype, align, cast
+from jaxops._core.reductions import ADD, EXP, MAX, MEAN, MIN, MUL, UPDATE, Reduction
 from jaxops._core.sharding import cotangent_sharding, infer_sharding, is_sharded, only_splits
+from jaxops._ops.index.exponentials import as_reference, logsumexp_of, shifted_exp
 from jaxops._ops.index.primitive import Places
+from jaxops._ops.index.spec import PAIR
 
 _OF_BOOLS = {ADD: MAX, MUL: MIN, MEAN: MIN}  # as in NumPy, a sum is "or" and a product "and"
 
@@ -73,6 +76,30 @@ def _mean_into(places: Places, x: Any, updates: Labelled, include_self: bool) ->
     return jnp.where(landed > 0, _integer_mean(places, x, updates, count, include_self), x)
 
 
+def maximum_and_sum(
+    places: Places, shape: tuple[Any, ...], updates: Labelled, placed: Any = None
+) -> jax.Array:
+    """Each place's maximum m, stacked on its sum of exp(update - m), from one pass over the updates."""
+    wide = accumulator_dtype(updates.array.dtype)
+    start = jnp.stack([jnp.full(shape, value, wide, out_sharding=placed) for value in (-jnp.inf, 0)])
+    paired = dataclasses.replace(places, addressing=places.addressing.mapped(PAIR, 0, [None]))
+    return paired.write(start, *updates, EXP, placed and jax.typeof(start).sharding, blank=True)
+
+
+def _logsumexp_into(places: Places, x: Any, updates: Labelled, include_self: bool) -> jax.Array:
+    read, sizes = places.addressing.read, places.addressing.sizes(x, places.indices)
+    rows = Labelled(jnp.broadcast_to(align(*updates, read), [sizes[label] for label in read]), read)
+    highest, total = jnp.unstack(maximum_and_sum(places, x.shape, rows, cotangent_sharding(jax.typeof(x))))
+    highest = jax.lax.stop_gradient(highest)
+    is_touched = places.counts(jax.typeof(x)) > 0
+    if include_self:
+        old = jnp.where(is_touched, cast(x, highest.dtype), 0)
+        peak = jnp.maximum(highest, jax.lax.stop_gradient(old))
+        shift = as_reference(peak)
+        highest, total = peak, total * shifted_exp(highest, shift) + shifted_exp(old, shift)
+    return jnp.where(is_touched, cast(logsumexp_of(highest, total), x.dtype), x)
+
+
 def reduce_into(
     places: Places, x: Any, updates: Labelled, reduction: Reduction, placed: Any, **flags: bool
 ) -> jax.Array:
@@ -92,6 +119,8 @@ def reduce_into(
         places, updates = places.agreeing(updates, sharding)
     if reduction is MEAN:
         result = _mean_into(places, x, updates, flags["include_self"])
+    elif reduction is EXP:
+        result = _logsumexp_into(places, x, updates, flags["include_self"])
     elif reduction.compares and given != x.dtype:
         result = _integer_extreme(places, x, updates, reduction, flags["include_self"])
     else:
@@ -111,9 +140,8 @@ def updates_for(caller: str, updates: Any, dtype: np.dtype, reduction: Reduction
         return (
             cast(updates, dtype) if reduction in (ADD, MUL) or np.can_cast(updates.dtype, dtype) else updates
         )
-    if (
-        reduction.compares and dtype.itemsize > 1
-    ):  # rounding keeps the order; 8-bit floats may overflow to NaN
+    # Rounding keeps the order, but 8-bit floats may overflow to NaN.
+    if reduction in (MIN, MAX) and dtype.itemsize > 1:
         return cast(updates, dtype)
     given_dtype = dtype if jax.typeof(updates).weak_type else updates.dtype
     with jax.numpy_dtype_promotion("standard"):

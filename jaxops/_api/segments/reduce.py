@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,43 +12,33 @@ import numpy as np
 
 from jaxops._api.indexing import selections
 from jaxops._api.indexing.access import Request, check_selection
+from jaxops._api.indexing.fill import fill_array
 from jaxops._api.indexing.one_hots import indices_of
-from jaxops._api.indexing.updates import reduce_into
+from jaxops._api.indexing.updates import maximum_and_sum, reduce_into
 from jaxops._api.indices import as_indices
 from jaxops._api.operands.one_hot import OneHot
 from jaxops._core.arrays import Labelled, accumulator_dtype, as_operand, cast, ceil_div
 from jaxops._core.labels import fresh_label
 from jaxops._core.options import Options
 from jaxops._core.primitive import bind
-from jaxops._core.reductions import ADD, EXP, MEAN, MUL, Reduction
+from jaxops._core.reductions import ADD, EXP, MEAN, MIN, MUL, Reduction
 from jaxops._core.versions import INLINE
+from jaxops._ops.index.exponentials import logsumexp_of
+from jaxops._ops.index.keys import is_inside
 from jaxops._ops.index.primitive import Places
 from jaxops._ops.index.softmax import Softmax, softmax_p
-from jaxops._ops.index.spec import PAIR, Addressing
+from jaxops._ops.index.spec import Addressing
 
 # Each entry reads back the state of its segment.
 SOFTMAX = dataclasses.replace(EXP, name="softmax")
-
-
-def _maximum_and_sum(places: Places, shape: tuple[Any, ...], data: Labelled) -> jax.Array:
-    """Each segment's maximum m, stacked on its sum of exp(data - m), from one pass over the data."""
-    start = jnp.stack(
-        [jnp.full(shape, value, accumulator_dtype(data.array.dtype)) for value in (-jnp.inf, 0)]
-    )
-    paired = dataclasses.replace(places, addressing=places.addressing.mapped(PAIR, 0, [None]))
-    return paired.write(start, *data, EXP, blank=True)
-
-
-def _logsumexp(places: Places, shape: tuple[Any, ...], data: Labelled) -> jax.Array:
-    highest, total = jnp.unstack(_maximum_and_sum(places, shape, data))
-    return EXP.finish(jax.lax.stop_gradient(highest), jnp.where(highest == -jnp.inf, 1, total))
+VARIANCE = dataclasses.replace(MEAN, name="variance")
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def _softmax(
     addressing: Addressing, options: Options, shape: tuple[Any, ...], data: jax.Array, indices: Sequence[Any]
 ) -> jax.Array:
-    state = _maximum_and_sum(Places(addressing, indices, options), shape, Labelled(data, addressing.read))
+    state = maximum_and_sum(Places(addressing, indices, options), shape, Labelled(data, addressing.read))
     return bind(softmax_p, (state, data, *indices), Softmax(addressing, addressing.read), options)
 
 
@@ -88,36 +79,74 @@ def _in_buckets(
     return cast(total, dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=INLINE)
+def _combined(
+    places: Places, shape: Any, data: Any, reduction: Reduction, bucket_size: int | None, placed: Any = None
+) -> jax.Array:
+    rows = Labelled(data, places.addressing.read)
+    if bucket_size and reduction.rounds and jnp.issubdtype(data.dtype, jnp.inexact):
+        return _in_buckets(places, shape, rows, reduction, bucket_size)
+    flags = {"include_self": False} if reduction is MEAN else {"blank": True}
+    return reduce_into(
+        places, jnp.full(shape, reduction.identity(data.dtype)), rows, reduction, placed, **flags
+    )
+
+
+def _variance(places: Places, shape: Any, data: Any, bucket_size: int | None, ddof: float) -> jax.Array:
+    """Of each row's distance from a rounded mean, less the square of that mean's error."""
+    if jnp.issubdtype(data.dtype, jnp.integer):  # floats might not hold them, but may hold their differences
+        data = cast(data - places.read(_combined(places, shape, data, MIN, None)), f"uint{8 * data.itemsize}")
+    data = cast(data, accumulator_dtype(_result_dtype(EXP, data.dtype)))
+    mean = _combined(places, shape, jax.lax.stop_gradient(data), MEAN, bucket_size)
+    inside = is_inside(places.addressing, shape, places.indices, places.addressing.read)
+    centred = jnp.where(inside, data - places.read(mean), 0)
+    error, squares = (
+        _combined(places, shape, x, ADD, bucket_size) for x in (centred, centred * centred.conj())
+    )
+    count = places.counts(jax.typeof(mean)).astype(data.real.dtype)
+    spread = (squares - error * error.conj() / jnp.maximum(count, 1)).real
+    return jnp.where(spread < 0, 0, spread) / jnp.where(count > ddof, count - ddof, 1)
+
+
+def _result_dtype(reduction: Reduction, dtype: np.dtype) -> np.dtype:
+    if reduction.gives_position:
+        return np.dtype("int32")
+    if reduction in (EXP, SOFTMAX, VARIANCE) and not jnp.issubdtype(dtype, jnp.inexact):
+        return jax.dtypes.canonicalize_dtype(float)
+    return jnp.finfo(dtype).dtype if reduction is VARIANCE else dtype
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4), inline=INLINE)
 def _reduce(
     request: Request,
     reduction: Reduction,
     segments: Any,
     bucket_size: int | None,
+    ddof: float,
     data: Any,
     indices: Sequence[Any],
+    fill: Any,
 ) -> jax.Array:
     data = jnp.asarray(data)
-    if reduction in (EXP, SOFTMAX) and not jnp.issubdtype(data.dtype, jnp.floating):
-        data = cast(data, jax.dtypes.canonicalize_dtype(float))
-    shape = (segments, *data.shape[1:])
+    dtype, shape = _result_dtype(reduction, data.dtype), (segments, *data.shape[1:])
     places, _ = request.places(jax.ShapeDtypeStruct(shape, data.dtype), indices)
     term = places.addressing.read
-    if reduction in (EXP, SOFTMAX):  # each row meets what its id reads
+    if reduction in (EXP, SOFTMAX, VARIANCE):  # each row meets what its id reads
         places, (data, _) = places.agreeing(Labelled(data, term), alike=True)
     if reduction is EXP:
-        result = cast(_logsumexp(places, shape, Labelled(data, term)), data.dtype)
+        highest, total = jnp.unstack(maximum_and_sum(places, shape, Labelled(cast(data, dtype), term)))
+        result = cast(logsumexp_of(jax.lax.stop_gradient(highest), total), dtype)
     elif reduction is SOFTMAX:
-        result = _softmax(places.addressing, places.options, shape, data, places.indices)
+        result = _softmax(places.addressing, places.options, shape, cast(data, dtype), places.indices)
+    elif reduction is VARIANCE:
+        result = cast(_variance(places, shape, data, bucket_size, ddof), dtype)
     elif reduction.gives_position:
         values = cast(data, jnp.uint8) if data.dtype == jnp.bool_ else jax.lax.stop_gradient(data)
-        result = places.write(jnp.full(shape, data.shape[0], jnp.int32), values, term, reduction, blank=True)
-    elif bucket_size and reduction.rounds and jnp.issubdtype(data.dtype, jnp.inexact):
-        result = _in_buckets(places, shape, Labelled(data, term), reduction, bucket_size)
+        result = places.write(jnp.full(shape, data.shape[0], dtype), values, term, reduction, blank=True)
     else:
-        start = jnp.full(shape, reduction.identity(data.dtype))
-        flags = {"include_self": False} if reduction is MEAN else {"blank": True}
-        return reduce_into(places, start, Labelled(data, term), reduction, request.out_sharding, **flags)
+        result = _combined(places, shape, data, reduction, bucket_size, request.out_sharding)
+    if fill is not None or ddof > 0:
+        fill = jnp.zeros((), dtype) if fill is None else fill
+        result = jnp.where(places.counts(jax.typeof(result)) > max(ddof, 0), result, fill)
     return jax.reshard(result, request.out_sharding) if request.out_sharding else result
 
 
@@ -139,12 +168,14 @@ def reduce_segments(
     caller: str,
     reduction: Reduction,
     data: Any,
-    ids: Any,
+    segment_ids: Any,
     num_segments: Any,
     bucket_size: Any,
+    fill_value: Any = None,
+    ddof: Any = 0,
     **settings: Any,
 ) -> jax.Array:
-    order = None
+    ids, order = segment_ids, None
     if isinstance(ids, OneHot):
         if num_segments is not None and _segment_count(caller, ids, num_segments) != ids.num_classes:
             raise ValueError(
@@ -165,9 +196,13 @@ def reduce_segments(
         if (bucket_size := selections.static_integer(bucket_size, f"{caller}: bucket_size")) < 1:
             raise ValueError(f"{caller}: bucket_size must be 1 or more, not {bucket_size}")
         bucket_size = min(bucket_size, 2**31 - 1)
+    if isinstance(ddof, bool) or not isinstance(ddof, numbers.Real):
+        raise TypeError(f"{caller}: ddof must be a number, static under jit, not {ddof!r}")
+    if fill_value is not None:
+        fill_value = fill_array(caller, fill_value, _result_dtype(reduction, jax.dtypes.result_type(data)))
     segments = _segment_count(caller, ids, num_segments)
     result = jax.ShapeDtypeStruct((segments, *data.shape[1:]), data.dtype)
     selection = selections.slices(caller, result.shape, ids, 0)
     selection = selection._replace(order=None if bucket_size else order)  # buckets cut across the order
     request, indices = check_selection(selection, result, **settings | {"wrap_negative_indices": False})
-    return _reduce(request, reduction, segments, bucket_size, data, indices)
+    return _reduce(request, reduction, segments, bucket_size, float(ddof), data, indices, fill_value)

@@ -3,6 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from jaxops._core.reductions import EXP
+
 
 def finite_below(highest: jax.Array) -> jax.Array:
     """The shift of the exponentials."""
@@ -12,3 +14,13 @@ def finite_below(highest: jax.Array) -> jax.Array:
 def shifted_exp(values: jax.Array, shift: jax.Array) -> jax.Array:
     """exp(values - shift), in which each value of +inf weighs 1 against a shift of +inf."""
     return jnp.exp(jnp.where((values == jnp.inf) & (shift == jnp.inf), 0, values - shift))
+
+
+def logsumexp_of(highest: jax.Array, total: jax.Array) -> jax.Array:
+    """`total` is the sum of exp(term - highest). Where every term is -inf the gradient is 0."""
+    return EXP.finish(highest, jnp.where(highest == -jnp.inf, 1, total))
+
+
+def as_reference(highest: jax.Array) -> jax.Array:
+    """What gives no weight to a term of -inf."""
+    return jnp.where(highest == -jnp.inf, jnp.inf, highest)
