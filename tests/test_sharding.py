@@ -243,6 +243,11 @@ def of_segments(name):
 
 REDUCED, UNREDUCED, CROSSED = P(reduced={"d"}), P(unreduced={"d"}), [(ROWS, P(None, "d")), (IDS % 2, D)]
 
+
+def reducing(text, hots, **algebra):
+    return lambda *x, **k: jaxops.einsum(text, *map(hot, x[:hots]), *x[hots:], **algebra, **k)
+
+
 # A call, its operands, and its out_sharding.
 AWKWARD = {
     "diagonal": (equation("iji->ji")[0], [(W.transpose(1, 0, 2), DM)], None),
@@ -255,6 +260,8 @@ AWKWARD = {
     ),
     **{name: (scattered(name), [(X, _M), (IDS, D), CROSSED[0]], D) for name in ("update", "mul")},
     **{name: (of_segments(name), CROSSED, P()) for name in ("max", "softmax")},
+    "variance": (of_segments("var"), [(ROWS, DM), (IDS % 2, D)], None),
+    "logsumexp": (scattered("logsumexp"), [(X, _M), (IDS, D), (ROWS, DM)], None),
     "reduced weights": (equation("ik,jk->ij")[0], [(ROWS, D), (X, REDUCED)], None),
     "reduced table": (jaxops.gather, [(X, REDUCED), (IDS, D)], None),
     "unreduced sum": (of_segments("sum"), [(ROWS, D), (IDS % 2, D)], UNREDUCED),
@@ -264,7 +271,26 @@ AWKWARD = {
 @pytest.mark.sample(6)
 @pytest.mark.parametrize("name", AWKWARD)
 def test_awkward_shardings_give_what_one_device_does(name):
-    call, operands, out_sharding = AWKWARD[name]
+    assert_as_on_one_device(*AWKWARD[name])
+
+
+@pytest.mark.sample(5)
+@pytest.mark.parametrize("reduction", ["max", "min", "logsumexp", "mean", "add"])
+@pytest.mark.parametrize("out_sharding", [None, M])
+@pytest.mark.parametrize(
+    ("text", "hots", "operands"),
+    [
+        ("ik,jk->ij", 0, [(ROWS, DM), (X, _M)]),
+        ("ed,es,sf->df", 2, [(IDS, D), (OTHER_IDS, D), (X, _M)]),
+        ("ed,es,ef,sf,gfk->dk", 2, [(IDS, D), (OTHER_IDS, D), (ROWS, DM), (X, P()), (W, _M)]),
+    ],
+)
+def test_shards_are_joined_by_the_reduction(text, hots, operands, out_sharding, reduction):
+    call = reducing(text, hots, combine="add", reduction=reduction, fill_value=2)
+    assert_as_on_one_device(call, operands, out_sharding)
+
+
+def assert_as_on_one_device(call, operands, out_sharding):
     arrays = [array for array, _ in operands]
     expected = jax.device_get(with_gradients(call, arrays)(*arrays))
 
