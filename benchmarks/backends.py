@@ -1,12 +1,15 @@
 """Run a case on a named backend, and ask which backends accept it."""
 
 import dataclasses
+import re
 from typing import Any
 
 import jaxops
 from benchmarks.case import Case, Implementation
+from benchmarks.libraries import on_gpu
 
-NAMED_BACKENDS = ("triton", "pallas", "xla")
+NAMED_BACKENDS = ("triton", "pallas", "llvm", "xla")
+_REASON = re.compile(r'.*?\]: (.*)\. backend="auto" always works\.')
 
 
 def on_backend(case: Case, backend: str, **options: bool) -> Implementation:
@@ -18,17 +21,21 @@ def on_backend(case: Case, backend: str, **options: bool) -> Implementation:
 
 
 def backend_fields(case: Case, device: str | None = None, interpret: bool = False) -> dict[str, Any]:
-    """A row's `backend`, which "auto" chooses, and the named ones `accepted` and `declined`."""
+    """A row's `backend`, which "auto" chooses, and the device's others, `accepted` and `declined`."""
     types = case.prepared_types(case.jaxops)
     chosen = {step.backend for step in jaxops.explain(case.jaxops.run, *types, device=device).operations}
     declined = {}
-    for backend in NAMED_BACKENDS:
+    is_for_gpu = bool(device) or interpret or on_gpu()
+    possible = [
+        backend for backend in NAMED_BACKENDS if backend == "xla" or (backend != "llvm") == is_for_gpu
+    ]
+    for backend in possible:
         try:
             jaxops.explain(on_backend(case, backend, interpret=interpret).run, *types, device=device)
         except ValueError as refusal:
-            declined[backend] = str(refusal)
+            declined[backend] = _REASON.sub(r"\1", str(refusal))
     return {
         "backend": "+".join(sorted(chosen)) or "xla",
-        "accepted": [backend for backend in NAMED_BACKENDS if backend not in declined],
+        "accepted": [backend for backend in possible if backend not in declined],
         "declined": declined,
     }

@@ -1,57 +1,123 @@
-"""Write docs/performance.md from the results files."""
+"""Write docs/performance.md and its plot from the results files."""
 
 import argparse
+import json
 import pathlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+import statistics
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+from benchmarks import overview
+from benchmarks.cpu import report as einsums
 from benchmarks.results import RESULTS, ROOT, read_results
 from benchmarks.roofline import BANDWIDTH
-from benchmarks.tables import summary
+from benchmarks.tables import LOSS, MISSING, table, traffic
 
-_INTRODUCTION = """# Performance
+_INTRODUCTION = f"""# Performance
 
-`python -m benchmarks.report` generates this page from `benchmarks/results/`.
-[Benchmarks](benchmarks.md) gives the method and the meaning of each column.
-A speed-up is over `jax`, the fastest spelling in plain JAX."""
+`python -m benchmarks.report` writes this page from [the results files](../benchmarks/results), which hold
+every case. [Benchmarks](benchmarks.md) has the commands and the details of the method.
+
+- A figure is how many times as fast jaxops is under `"auto"`: the geometric mean and, in brackets, the worst
+  case. "Plain JAX" is the fastest of the spellings that were tried for each case.
+- The libraries take turns on the same inputs, at full size, and each result is checked.
+- "Ceiling" is the share of the measured copy bandwidth or arithmetic rate that jaxops reaches, counting each
+  input and result once. "Compiling" is its time to trace and compile, over that of plain JAX.
+- A loss is a case at under {LOSS} of another's speed, and all are listed. The hosts are shared, so one case's
+  time can vary twofold between runs."""
+_NO_GPU = "**No time on a GPU has been measured.** Its kernels have been interpreted and compiled, never run."
 
 
-def _ceiling(name: str, rate: float) -> str:
-    if name == BANDWIDTH:
-        return f"copy {rate / 1e9:,.1f} GB/s"
-    return f"{name.partition('_')[0]} matmul {rate / 1e9:,.0f} GFLOP/s"
+class Section(NamedTuple):
+    parts: list[str]
+    timed: Sequence[overview.Comparison] = ()
+    is_on_gpu: bool = False
 
 
-def _section(results: dict[str, Any]) -> Iterator[str]:
-    device, rows = results["device"], results["rows"]
-    if results["mode"] == "compiled":
-        yield f"## Compiled for the {device}, not run"
-        yield (
-            f"These figures come from `python -m benchmarks --compile-only {device}`. They are read from the "
-            "compiler's output and the interpreter's addresses. None is a time or was measured on a GPU."
-        )
-    else:
-        ceilings = ", ".join(_ceiling(name, rate) for name, rate in results["ceilings"].items())
-        yield f"## Measured on {'the CPU' if device == 'cpu' else device}"
-        yield (
-            f"These times come from `python -m benchmarks` on {results.get('processor', device)}. "
-            f"Ceilings measured there: {ceilings}."
-        )
-    commits = ", ".join(dict.fromkeys(row["commit"] for row in rows))
+def _source(results: dict[str, Any]) -> str:
+    commits = dict.fromkeys(row.get("commit", results["commit"]) for row in results["rows"])
     versions = ", ".join(f"{package} {version}" for package, version in results["versions"].items())
-    yield f"Commit: {commits}. Versions: {versions}."
-    yield summary(rows)
+    return f"Commit {', '.join(commits)}, with {versions}."
 
 
-def page(all_results: Sequence[dict[str, Any]]) -> str:
-    """Times on accelerators come first, then compiled figures, then the CPU."""
-    ordered = sorted(
-        all_results, key=lambda results: (results["device"] == "cpu", results["mode"] == "compiled")
+def _timed(title: str, method: str, found: Sequence[overview.Comparison], is_on_gpu: bool = False) -> Section:
+    losses = "\n".join(overview.losses(found))
+    parts = [
+        f"## {title}",
+        method,
+        overview.timed_table(found),
+        f"Losses:\n\n{losses}" if losses else "No losses.",
+    ]
+    return Section(parts, found, is_on_gpu)
+
+
+def measured_section(results: dict[str, Any]) -> Section:
+    ceilings = ", ".join(
+        f"copy {rate / 1e9:,.1f} GB/s"
+        if name == BANDWIDTH
+        else f"{name.partition('_')[0]} {rate / 1e9:,.0f} GFLOP/s"
+        for name, rate in results["ceilings"].items()
     )
+    failed = [f"`{row['case']}` ({name})" for row in results["rows"] for name in row["failed"]]
+    method = f"`python -m benchmarks`. {_source(results)}\nCeilings: {ceilings}."
+    method += f" Failed, and so not timed: {', '.join(failed)}." * bool(failed)
+    title = f"Measured on {results.get('processor', results['device'])}"
+    return _timed(title, method, overview.comparisons(results["rows"]), results["device"] != "cpu")
+
+
+def einsum_section(results: dict[str, Any]) -> Section:
+    machine, ceilings = results["machine"], results["ceilings"]
+    method = (
+        f"`python -m benchmarks.cpu --seed {results['seed']}`. {_source(results)}\n"
+        f"Ceilings: copy {ceilings['bandwidth'] / 1e9:,.1f} GB/s, "
+        f"float32 {ceilings['peak'] / 1e9:,.0f} GFLOP/s."
+    )
+    title = f"Dense einsum on {machine['cores']} cores of {machine['cpu']}, with {machine['vectors'].upper()}"
+    return _timed(title, method, einsums.comparisons(results))
+
+
+def compiled_section(results: dict[str, Any]) -> Section:
+    device, rows = results["device"], results["rows"]
+
+    def line(suite: str) -> list[object]:
+        own = [row for row in rows if row["suite"] == suite]
+        means = (traffic(own, name) for name in ("jaxops", "jax"))
+        lost = [
+            f"`{row['case']}` {theirs / ours:.2f}"
+            for row in own
+            for ours, theirs in zip(traffic([row], "jaxops"), traffic([row], "jax"))
+            if theirs < LOSS * ours
+        ]
+        kernels = sum("triton" in (row["backend"] or "") for row in own)
+        shown = (f"{statistics.geometric_mean(ratios):.2f}" if ratios else MISSING for ratios in means)
+        return [suite, len(own), kernels, *shown, ", ".join(lost) or MISSING]
+
+    method = (
+        f"`python -m benchmarks --compile-only {device}`. {_source(results)}\n"
+        "These are not times, but the bytes that the programs move, over the least that they could."
+    )
+    header = ["Suite", "Cases", "On Triton", "jaxops", "Plain JAX", "Losses"]
+    lines = list(map(line, dict.fromkeys(row["suite"] for row in rows)))
+    return Section([f"## Compiled for the {device}, not run", method, table(header, lines)])
+
+
+def sections(folder: pathlib.Path) -> list[Section]:
+    """Those of `python -m benchmarks.cpu` lie in a folder "cpu"."""
+    dense = [
+        einsum_section(json.loads(path.read_text("utf-8"))) for path in sorted(folder.glob("cpu/*.json"))
+    ]
+    others = [
+        (compiled_section if results["mode"] == "compiled" else measured_section)(results)
+        for results in map(read_results, sorted(folder.glob("*.json")))
+    ]
+    return sorted([*dense, *others], key=lambda section: (not section.is_on_gpu, not section.timed))
+
+
+def page(found: Sequence[Section], plot: str) -> str:
     parts = [_INTRODUCTION]
-    if all(results["device"] == "cpu" or results["mode"] == "compiled" for results in ordered):
-        parts.append("**No time on a GPU has been measured.** The GPU figures here are only compiled.")
-    return "\n\n".join([*parts, *(part for results in ordered for part in _section(results))]) + "\n"
+    parts += [] if any(section.is_on_gpu for section in found) else [_NO_GPU]
+    parts += [f"![The speed of each case over plain JAX's]({plot})"] * any(section.timed for section in found)
+    return "\n\n".join([*parts, *(part for section in found for part in section.parts)]) + "\n"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -59,12 +125,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--results", type=pathlib.Path, default=RESULTS, metavar="DIR")
     parser.add_argument("--out", type=pathlib.Path, default=ROOT / "docs" / "performance.md", metavar="FILE")
     arguments = parser.parse_args(argv)
-    if not (paths := sorted(arguments.results.glob("*.json"))):
-        parser.error(f"no results in {arguments.results}; run python -m benchmarks first")
     try:
-        arguments.out.write_text(page([read_results(path) for path in paths]), encoding="utf-8")
+        if not (found := sections(arguments.results)):
+            parser.error(f"no results in {arguments.results}; run python -m benchmarks first")
+        plot = arguments.out.with_suffix(".png")
+        arguments.out.write_text(page(found, plot.name), encoding="utf-8")
     except (OSError, ValueError) as error:
         parser.error(str(error))
+    timed = [x._replace(suite=x.suite + " (GPU)" * each.is_on_gpu) for each in found for x in each.timed]
+    if timed:
+        overview.plot(timed, plot)
     print(f"Wrote {arguments.out}")
 
 

@@ -16,6 +16,7 @@ import jax
 
 from benchmarks.backends import NAMED_BACKENDS
 from benchmarks.case import Case
+from jaxops._backends.llvm.toolchain import processor
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
@@ -25,6 +26,8 @@ _PACKAGES = (
     "jax-triton",
     "triton",
     "numpy",
+    "llvmlite",
+    "scipy",
     "torch",
     "cupy",
     "cupy-cuda12x",
@@ -61,7 +64,7 @@ def _git(*arguments: str) -> str:
 
 
 @functools.cache
-def _commit() -> str:
+def commit() -> str:
     try:
         is_dirty = bool(_git("status", "--porcelain", "--", "jaxops"))
         return _git("rev-parse", "--short=12", "HEAD").strip() + "-dirty" * is_dirty
@@ -91,12 +94,37 @@ def read_results(path: pathlib.Path) -> dict[str, Any]:
         raise ValueError(f"{path} is not a results file ({error}); move it away") from None
     if not isinstance(results, dict) or not {"device", "mode", "rows"} <= results.keys():
         raise ValueError(f"{path} is not a results file; move it away")
+    refusals = results.pop("refusals", [])
+    for row in results["rows"]:
+        row.setdefault("commit", results.get("commit"))
+        row["declined"] = {name: refusals[why] if refusals else why for name, why in row["declined"].items()}
     return results
 
 
-def write_atomically(path: pathlib.Path, content: Any) -> None:
+def _compact(results: dict[str, Any]) -> dict[str, Any]:
+    """Each refusal is written once, and a row names its commit only if that is not the file's."""
+    refusals = list(dict.fromkeys(why for row in results["rows"] for why in row["declined"].values()))
+    rows = [
+        {name: value for name, value in row.items() if (name, value) != ("commit", results["commit"])}
+        | {"declined": {name: refusals.index(why) for name, why in row["declined"].items()}}
+        for row in results["rows"]
+    ]
+    return {name: value for name, value in results.items() if name != "rows"} | {
+        "refusals": refusals,
+        "rows": rows,
+    }
+
+
+def write_atomically(path: pathlib.Path, content: dict[str, Any]) -> None:
+    """As JSON, with a line for each field, and for each item of a list."""
+
+    def lines(value: Any) -> str:
+        is_long = isinstance(value, list) and value
+        return "[\n  " + ",\n  ".join(map(json.dumps, value)) + "\n ]" if is_long else json.dumps(value)
+
+    fields = ",\n".join(f" {json.dumps(name)}: {lines(value)}" for name, value in content.items())
     partial = path.with_name(f".{path.name}.{os.getpid()}")
-    partial.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+    partial.write_text(f"{{\n{fields}\n}}\n", encoding="utf-8")
     partial.replace(path)
 
 
@@ -108,7 +136,7 @@ class ResultsFile:
         self.header = {"device": device, "mode": "compiled" if compiled_for else "measured"}
         if device == "cpu":
             cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-            self.header["processor"] = f"{_processor()}, {cores} cores"
+            self.header["processor"] = f"{_processor()} ({processor().model}), {cores} cores"
         stem = re.sub(r"[^a-z0-9]+", "-", device.lower()) + "-compiled" * bool(compiled_for)
         self.path = out if out.suffix == ".json" else out / f"{stem}.json"
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -126,9 +154,9 @@ class ResultsFile:
 
     def add(self, row: Row, scale: float, ceilings: dict[str, float]) -> Row:
         """Replaces the row of the same case and scale, so that a rehearsal never costs a full-size figure."""
-        stored, row = self._stored(), row | {"scale": scale, "commit": _commit()}
+        stored, row = self._stored(), row | {"scale": scale, "commit": commit()}
         rows = {(old["suite"], old["case"], old["scale"]): old for old in (*stored["rows"], row)}
         rates = stored.get("ceilings", {}) | {name: significant(rate) for name, rate in ceilings.items()}
-        run = {"commit": _commit(), "versions": _versions(), "ceilings": rates}
-        write_atomically(self.path, self.header | run | {"rows": list(rows.values())})
+        run = {"commit": commit(), "versions": _versions(), "ceilings": rates}
+        write_atomically(self.path, _compact(self.header | run | {"rows": list(rows.values())}))
         return row

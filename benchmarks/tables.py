@@ -111,7 +111,7 @@ _FIGURES: dict[str, Callable[[dict[str, Any]], Any]] = {
 _COMPARED = ("jaxops", "jax")
 
 
-def _traffic(rows: Sequence[Row], name: str) -> list[float]:
+def traffic(rows: Sequence[Row], name: str) -> list[float]:
     """Work that only returns its input moves nothing, and has no place in a geometric mean."""
     ratios = (row["compiled"][name]["bytes_over_minimum"] for row in rows if name in row["compiled"])
     return [ratio for ratio in ratios if ratio]
@@ -139,14 +139,14 @@ def _compiled(rows: Sequence[Row]) -> Iterator[str]:
     yield table(
         ["cases", "count", *_COMPARED],
         [
-            [title, len(group), *(_mean(_traffic(group, name), group) for name in _COMPARED)]
+            [title, len(group), *(_mean(traffic(group, name), group) for name in _COMPARED)]
             for title, group in _by_bound(rows).items()
         ],
     )
     losses = [
         row["case"]
         for row in rows
-        for ours, theirs in zip(_traffic([row], "jaxops"), _traffic([row], "jax"))
+        for ours, theirs in zip(traffic([row], "jaxops"), traffic([row], "jax"))
         if theirs < LOSS * ours
     ]
     yield f"Losses, where plain JAX moves under {LOSS} of the bytes: {', '.join(losses) or 'none'}."
@@ -154,7 +154,8 @@ def _compiled(rows: Sequence[Row]) -> Iterator[str]:
 
 def _suite(rows: Sequence[Row]) -> Iterator[str]:
     yield from _compiled(rows) if "compiled" in rows[0] else _measured(rows)
-    counts = (f"{name} {sum(name in row['accepted'] for row in rows)}" for name in NAMED_BACKENDS)
+    asked = (name for name in NAMED_BACKENDS if any(name in (*x["accepted"], *x["declined"]) for x in rows))
+    counts = (f"{name} {sum(name in row['accepted'] for row in rows)}" for name in asked)
     yield f"Cases that each backend accepts, of {len(rows)}: {', '.join(counts)}."
     if failures := [[row["case"], name, why[:200]] for row in rows for name, why in row["failed"].items()]:
         yield table(["case", "failed", "why"], failures)

@@ -9,7 +9,7 @@ import pytest
 
 import jaxops
 from benchmarks import __main__ as command
-from benchmarks import report, roofline
+from benchmarks import overview, report, roofline
 from benchmarks.accuracy import Checker, WrongResult
 from benchmarks.case import Case, Implementation, Input, Setting, with_gradient
 from benchmarks.case_file import read_cases
@@ -17,7 +17,7 @@ from benchmarks.compiled import compiled_row, moved_bytes
 from benchmarks.cross_compile import CrossCompiled
 from benchmarks.einsum_case import einsum_case
 from benchmarks.measure import Measurement
-from benchmarks.results import ResultsFile, has_fault, new_row
+from benchmarks.results import RESULTS, ROOT, ResultsFile, has_fault, new_row, read_results
 from benchmarks.sectors import launch_sector_use, sector_use
 from benchmarks.tables import summary
 from benchmarks.workloads import built_in_cases
@@ -167,7 +167,8 @@ def test_the_command_writes_results_that_the_report_reads(tmp_path, capsys):
     report.main(["--results", str(tmp_path), "--out", str(tmp_path / "page.md")])
     page = (tmp_path / "page.md").read_text()
     assert "## Measured on" in page
-    assert len(cells(page, "product_grad")) >= 1
+    assert cells(page, "mine")[0][0] == "1"
+    assert (tmp_path / "page.png").exists()
 
 
 def test_a_wrong_result_is_reported_and_not_timed():
@@ -225,6 +226,26 @@ def test_results_merge_by_case_and_scale(tmp_path):
         ResultsFile(path, compiled_for="H100")
 
 
+def test_a_results_file_has_a_line_for_each_row_and_each_refusal_once(tmp_path):
+    for name in "ab":
+        ResultsFile(tmp_path).add(timed_row(name, jaxops=1) | {"declined": {"llvm": "too wide"}}, 1, {})
+    (path,) = tmp_path.iterdir()
+    assert path.read_text().count("too wide") == path.read_text().count('"commit"') == 1
+    assert [json.loads(line.rstrip(","))["case"] for line in path.read_text().splitlines()[-4:-2]] == [
+        "a",
+        "b",
+    ]
+    assert [row["declined"] for row in read_results(path)["rows"]] == [{"llvm": "too wide"}] * 2
+
+
+def test_the_page_is_that_of_the_results_and_each_file_is_of_one_commit():
+    assert (
+        report.page(report.sections(RESULTS), "performance.png") == (ROOT / "docs/performance.md").read_text()
+    )
+    for path in RESULTS.rglob("*.json"):
+        assert path.read_text().count('"commit"') == 1 and "dirty" not in path.read_text()
+
+
 def test_a_file_that_is_not_results_is_left_alone(tmp_path):
     (tmp_path / "notes.json").write_text("[1]")
     with pytest.raises(ValueError, match="not a results file"):
@@ -236,6 +257,16 @@ def test_the_summary_has_geometric_means_and_losses():
     assert cells(text, "bandwidth-bound") == [["2", "2.00", "3.00 (of 1)", "25%"]]
     assert len(cells(text, "wins")) == 1
     assert cells(text, "loses")[1][:3] == ["jax", "0.50", "2%"]
+
+
+def test_the_overview_has_geometric_means_and_every_loss():
+    found = overview.comparisons(
+        [timed_row("wins", jaxops=1, jax=8, torch=3), timed_row("loses", jaxops=4, jax=2)]
+    )
+    assert cells(overview.timed_table(found), "suite") == [
+        ["2", "2.00 (0.50)", "torch 3.00 (3.00)", "25%", "-"]
+    ]
+    assert list(overview.losses(found)) == ["- suite, to jax: `loses` 0.50."]
 
 
 def test_moved_bytes_count_each_launch_but_no_repeated_operand_or_workspace():
@@ -265,7 +296,7 @@ def test_compile_only_sees_the_transpose_that_the_kernel_saves(tmp_path):
 
     results = ResultsFile(tmp_path, compiled_for="H100")
     results.add(row, 1, {})
-    page = report.page([json.loads((tmp_path / "h100-compiled.json").read_text())])
+    page = report.page([report.compiled_section(read_results(tmp_path / "h100-compiled.json"))], "plot.png")
     assert "No time on a GPU has been measured" in page
     assert "Compiled for the H100, not run" in page
 

@@ -9,10 +9,11 @@ from typing import Any
 
 import jax
 
+from benchmarks import overview
 from benchmarks.cpu import ceilings, report, workloads
 from benchmarks.cpu.contenders import PEERS, installed_peers
 from benchmarks.cpu.measure import measure
-from benchmarks.results import significant
+from benchmarks.results import commit, significant, write_atomically
 from benchmarks.selection import positive_count
 from jaxops._backends.llvm.toolchain import processor
 
@@ -49,9 +50,10 @@ def _new_results(given: argparse.Namespace) -> dict[str, Any]:
     return {
         "machine": {"cpu": processor().model, "vectors": processor().vectors.name, "cores": ceilings.cores()},
         "versions": {package: importlib.metadata.version(package) for package in packages},
+        "commit": commit(),
         "seed": given.seed,
         "ceilings": {"bandwidth": 0, "peak": 0},
-        "suites": {},
+        "rows": [],
     }
 
 
@@ -67,16 +69,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
         results["ceilings"][name] = max(results["ceilings"][name], significant(rate))
     for suite, cases in suites.items():
         for case in cases:
-            if given.filter in case.name and case.name not in results["suites"].get(suite, ()):
+            is_done = any((row["suite"], row["name"]) == (suite, case.name) for row in results["rows"])
+            if given.filter in case.name and not is_done:
                 with jax.enable_x64(case.dtype == "float64"), jax.default_device(jax.devices("cpu")[0]):
                     row = measure(case, given.peers, given.rounds, given.backend)
-                results["suites"].setdefault(suite, {})[case.name] = row
+                results["rows"].append({"suite": suite} | row)
                 print(*report.case_line(row, results["ceilings"]), sep="  ", flush=True)
-                # Replaced whole, so that an interrupted run leaves a file that the next one can take up.
-                (unfinished := given.out.with_suffix(".part")).write_text(json.dumps(results) + "\n")
-                unfinished.replace(given.out)
-    given.out.with_suffix(".md").write_text(f"# Einsum on the CPU\n\n{report.every_case(results)}\n")
-    print(report.summary(results))
+                write_atomically(given.out, results)  # an interrupted run can be taken up
+    print(overview.timed_table(report.comparisons(results)))
 
 
 if __name__ == "__main__":

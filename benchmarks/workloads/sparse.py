@@ -1,4 +1,4 @@
-"""Sparse arrays as operands: CSR times dense at many widths, and MTTKRP."""
+"""Sparse arrays as operands: CSR times dense at many widths, MTTKRP, and equations that need a good plan."""
 
 import functools
 import operator
@@ -93,8 +93,29 @@ def mttkrp_case(name: str, scale: float) -> Case:
     )
 
 
+def lookup_case(scale: float) -> Case:
+    axes = [pattern_ids("uniform", (scaled(100_000, scale),), 8, seed) for seed in range(6)]
+
+    def ours(x: Any, *ids: Any) -> Any:
+        return jaxops.einsum("ea,eb,ec,ed,ef,eg,abcdfg->e", *(jaxops.one_hot(each, 8) for each in ids), x)
+
+    inputs, plain = (Input((8,) * 6), *(axis.input for axis in axes)), Implementation(lambda x, *ids: x[ids])
+    description = f"{inputs[1].shape[0]:,} elements, each chosen by six one-hots"
+    return Case("plans", "lookup", inputs, Implementation(ours), {"jax": plain}, description=description)
+
+
+def join_case(scale: float) -> Case:
+    classes = scaled(1_000_000, scale)
+    inputs = tuple(pattern_ids("uniform", (scaled(100_000, scale),), classes, seed).input for seed in (0, 1))
+    ours = Implementation(lambda *ids: jaxops.einsum("ac,bc->a", *(jaxops.one_hot(x, classes) for x in ids)))
+    plain = Implementation(lambda a, b: jnp.zeros(classes).at[b].add(1)[a])
+    description = f"the matches of {inputs[0].shape[0]:,} ids among as many others, of {classes:,} classes"
+    return Case("plans", "join", inputs, ours, {"jax": plain}, description=description)
+
+
 def cases(setting: Setting) -> Iterator[Case]:
     for graph in graphs(setting):
         yield from (csr_case(graph, width) for width in (WIDTHS if graph.name == "pubmed" else (1, 16, 128)))
     yield from (mttkrp_case(name, setting.scale) for name in TENSORS)
     yield with_gradient(mttkrp_case("sorted", setting.scale), (4, 5))
+    yield from (lookup_case(setting.scale), join_case(setting.scale))
