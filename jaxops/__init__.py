@@ -24,7 +24,7 @@ from jaxops._tools.autotune.api import autotune
 from jaxops._tools.checkpoint import dots_saveable
 from jaxops._tools.explain import ExplainedOperation, Explanation, explain
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _load_eager_backends()
 

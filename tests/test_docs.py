@@ -14,7 +14,7 @@ import jaxops
 from tests.backends import has_gpu
 
 ROOT = pathlib.Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 SOURCES = [path for path in sorted(ROOT.glob("jaxops/**/*.py")) if ">>>" in path.read_text("utf-8")]
 
 
@@ -52,8 +52,10 @@ def test_docstrings(source):
 @pytest.mark.parametrize("page", PAGES, ids=relative)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, section in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        assert (path := page.parent / target if target else page).exists()
+        titles = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE) if section else [""]
+        assert section in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
 def test_the_reference_names_everything_public():
