@@ -170,3 +170,16 @@ assert not [name for name in sys.modules if "pallas" in name and name.startswith
 print(jaxops.einsum(",", 2, 3))
 """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "6\n"
+
+
+@pytest.mark.parametrize("device", ["cpu", "T4", "A100", "H100"])
+def test_every_backend_can_be_asked_about_single_elements(device):
+    def program(x, ids):
+        hot = jaxops.one_hot(ids, 1)
+        products = jaxops.einsum(",->", x.sum(), x.sum()) + jaxops.einsum("ij,jk->ik", x, x)
+        return jaxops.scatter(
+            products, ids, jaxops.einsum("es,ed,sf->df", hot, hot, jaxops.gather(x, ids))
+        ).sum()
+
+    explanation = jaxops.explain(jax.grad(program), abstract((1, 1)), abstract((1,), "int32"), device=device)
+    assert {operation.backend for operation in explanation.operations} == {"xla"}

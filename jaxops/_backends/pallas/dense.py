@@ -47,7 +47,7 @@ def _declines(problem: Problem[Contraction], gpu: Gpu) -> str | None:
     layout = layout_of(problem)
     if max(layout.nbytes) >= MOST_BYTES:
         return f"the kernel takes arrays of under {MOST_BYTES >> 30} GiB"
-    if max(axis.size for axis in layout.axes) > LONGEST_AXIS:
+    if any(axis.size > LONGEST_AXIS for axis in layout.axes):
         return f"the copy engine's coordinates reach {LONGEST_AXIS:,}, and an axis is longer"
     return frame if isinstance(frame := frame_of(layout), str) else None
 
