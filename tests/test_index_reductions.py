@@ -51,6 +51,13 @@ def test_variance_and_its_gradient(backend, rng, ddof, offset):
     assert_close(backend.run(with_gradient, data), (expected, gradient))
 
 
+def test_fills_and_variances_under_strict_promotion():
+    with jax.numpy_dtype_promotion("strict"):
+        highest = jaxops.segment_max(np.int32([1, 2]), [0, 0], 2, fill_value=7)
+        variance = jaxops.segment_var(np.complex64([1j, -1j, 5]), [0, 0, 1], 2, ddof=1)
+    assert_close((highest, variance), (np.array([2, 7]), np.array([2, 0])))
+
+
 def test_variance_of_other_dtypes():
     variance = functools.partial(jaxops.segment_var, segment_ids=[0, 0, 1, 1])
     assert_close(variance(np.int32([2**30 + 1, 2**30 + 3, -(2**31), 2**31 - 1]))[0], 1)
@@ -80,6 +87,14 @@ def test_scatter_by_logsumexp(backend, rng, include_self, shape):
 
     by_updates = by_rows if len(shape) == 2 else by_rows.sum(0)
     assert_close(backend.run(with_gradients, x, updates), (expected, by_x, by_updates))
+
+
+def test_an_infinite_old_value_shares_the_gradient_of_a_logsumexp():
+    def total(x, updates):
+        return jaxops.scatter(x, [0, 1], updates, reduction="logsumexp").sum()
+
+    gradients = jax.jit(jax.grad(total, (0, 1)))(np.float32([np.inf, np.inf]), np.float32([1, np.inf]))
+    assert_close(gradients, (np.array([1, 0.5]), np.array([0, 0.5])))
 
 
 def test_the_new_names_serve_every_write():

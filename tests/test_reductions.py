@@ -179,6 +179,16 @@ def test_a_large_logsumexp_is_right_at_any_spread(backend, rng, data):
     assert_close(gradients, [weights.sum(2), weights.sum(0)])
 
 
+def test_each_row_of_a_large_logsumexps_jacobian_sums_to_one_far_from_zero(rng):
+    a, b, cotangents = operands_of(rng, "ik,kj,nij->", {"i": 50, "k": 60, "j": 45, "n": 2})
+
+    def row_sums(a):
+        _, pull_back = jax.vjp(lambda a: tropical("ik,kj->ij", a, b, reduction="logsumexp"), a)
+        return jax.vmap(pull_back)(cotangents)[0].sum(2)
+
+    assert_close(Backend("xla").run(row_sums, a - np.float32(1e6)), widened(cotangents).sum(2))
+
+
 def test_logsumexp_at_the_extremes():
     def function(a, b):
         return tropical("i,i->", a, b, reduction="logsumexp")
@@ -240,6 +250,18 @@ def test_errors(keywords, error, message):
         einsum("i,i->", jnp.ones(2, int), jnp.ones(2, int), **keywords)
 
 
+@pytest.mark.parametrize("algebra", [("mul", "max"), ("add", "mean")], ids="-".join)
+def test_a_path_that_is_of_no_use_is_still_checked(algebra):
+    with pytest.raises(ValueError, match=r"the path step \(0, 7\) does not fit"):
+        einsum("i,i,i->", *np.ones((3, 2)), combine=algebra[0], reduction=algebra[1], optimize=[(0, 7)])
+
+
+def test_a_complex_mean_under_strict_promotion():
+    with jax.numpy_dtype_promotion("strict"):
+        mean = einsum("blv,v->b", one_hot([[0, 1], [-1, -1]], 2), np.complex64([1j, 3]), reduction="mean")
+    assert_close(mean, np.array([1.5 + 0.5j, 0]))
+
+
 def steps_of(equation, sizes, **keywords):
     shapes = [abstract([sizes[x] for x in term]) for term in equation.split("->")[0].split(",")]
     return jaxops.explain(functools.partial(einsum, equation, **keywords), *shapes).operations
@@ -260,6 +282,19 @@ def test_a_plan_in_slices(rng, name, reduction):
     function = functools.partial(example.ours, combine="add", reduction=reduction, memory_limit=8)
     assert reduction == "mean" or "scan" in str(jax.make_jaxpr(function)(example.indices, example.data))
     check(Backend("xla"), example, "add", reduction, memory_limit=8)
+
+
+def test_slices_of_a_label_that_a_one_hot_repeats(rng):
+    ids, x = rng.integers(0, 3, (3, 3, 6)), normal(rng, (3, 3, 6))
+    found = einsum("bbe,bbeb->b", x, one_hot(ids, 3), memory_limit=64)
+    assert_close(found, np.array([widened(x)[b, b][ids[b, b] == b].sum() for b in range(3)]))
+
+
+def test_an_infinite_term_takes_the_gradient_of_a_logsumexp_in_slices():
+    def total(x):
+        return tropical("ik,jk,il,jl->", x, *np.zeros((3, 2, 2), "f"), reduction="logsumexp", memory_limit=4)
+
+    assert_close(jax.jit(jax.grad(total))(np.float32([[0, np.inf], [0, 0]])), np.array([[0, 1], [0, 0]]))
 
 
 @pytest.mark.backends("xla", "llvm")

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxops._api.einsum.algebra import PLAIN, Algebra
 from jaxops._api.einsum.contract import Contractor
+from jaxops._api.einsum.plan import checked_path
 from jaxops._api.einsum.sparse_step import Selector
 from jaxops._api.einsum.unary import keep_only
 from jaxops._core.arrays import Labelled, align, cast
@@ -84,7 +85,7 @@ class Reducer:
             operator.add, arrays[: len(parts)] or [jnp.zeros((1,) * len(self.output), wide)]
         )
         if counts:
-            total = MEAN.finish(total, jnp.maximum(arrays[-1].real, 1))
+            total = MEAN.finish(total, jnp.where(arrays[-1] == 0, 1, arrays[-1]))
         return jnp.broadcast_to(total, [self.sizes[label] for label in self.output])
 
     def _scored(self, values: list[Any], optimize: Hashable) -> jax.Array:
@@ -95,6 +96,8 @@ class Reducer:
 
     def reduced(self, values: list[Any], optimize: Hashable) -> tuple[jax.Array, Callable[[], Any]]:
         """The result, and a function that says which of its elements have a term."""
+        if isinstance(optimize, tuple) and optimize:  # even where the algebra leaves no use for it
+            checked_path(optimize, len(values))
         reduction, shape = self.contractor.algebra.reduction, [self.sizes[label] for label in self.output]
         reduced = tuple(x for x in distinct(*(value.term for value in values)) if x not in self.output)
         if any(isinstance(self.sizes[label], int) and not self.sizes[label] for label in reduced):

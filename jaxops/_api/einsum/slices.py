@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._api.einsum.sparse_step import Selector
+from jaxops._api.indexing.updates import weight_against
 from jaxops._core.arrays import Labelled, accumulator_dtype, cast
 from jaxops._core.labels import Label, Term
 from jaxops._core.reductions import ADD, EXP, Reduction
-from jaxops._ops.index.exponentials import as_reference, logsumexp_of, shifted_exp
+from jaxops._ops.index.exponentials import as_reference, logsumexp_of
 
 # Takes the values and the sizes.
 Contract = Callable[[list[Any], dict[Label, Any]], jax.Array]
@@ -20,7 +21,9 @@ Contract = Callable[[list[Any], dict[Label, Any]], jax.Array]
 
 def _slice(value: Labelled | Selector, label: Label, start: Any, length: int) -> Labelled | Selector:
     def cut(array: Any, term: Term) -> Any:
-        return lax.dynamic_slice_in_dim(array, start, length, term.index(label)) if label in term else array
+        for axis in (axis for axis, own in enumerate(term) if own == label):  # a one-hot may repeat it
+            array = lax.dynamic_slice_in_dim(array, start, length, axis)
+        return array
 
     if isinstance(value, Labelled):
         return Labelled(cut(*value), value.term)
@@ -108,7 +111,7 @@ def _reducing(contract: Contract, lengths: Mapping[Label, int], reduction: Reduc
         if not jnp.issubdtype(best.dtype, jnp.inexact):
             return best
         if reduction is EXP:
-            total = over_all(lambda *part: shifted_exp(contract(*part), as_reference(best)))
+            total = over_all(lambda *part: weight_against(contract(*part), as_reference(best)))
             return logsumexp_of(best, total(values, sizes))
 
         def ties(*part: Any) -> jax.Array:

@@ -86,6 +86,15 @@ def maximum_and_sum(
     return paired.write(start, *updates, EXP, placed and jax.typeof(start).sharding, blank=True)
 
 
+@jax.custom_jvp
+def weight_against(values: jax.Array, shift: jax.Array) -> jax.Array:
+    """exp(values - shift) for a constant shift. A value of +inf keeps its share of the gradient."""
+    return shifted_exp(values, shift)
+
+
+weight_against.defjvps(lambda tangent, weight, *_: weight * tangent, None)
+
+
 def _logsumexp_into(places: Places, x: Any, updates: Labelled, include_self: bool) -> jax.Array:
     read, sizes = places.addressing.read, places.addressing.sizes(x, places.indices)
     rows = Labelled(jnp.broadcast_to(align(*updates, read), [sizes[label] for label in read]), read)
@@ -96,7 +105,7 @@ def _logsumexp_into(places: Places, x: Any, updates: Labelled, include_self: boo
         old = jnp.where(is_touched, cast(x, highest.dtype), 0)
         peak = jnp.maximum(highest, jax.lax.stop_gradient(old))
         shift = as_reference(peak)
-        highest, total = peak, total * shifted_exp(highest, shift) + shifted_exp(old, shift)
+        highest, total = peak, total * shifted_exp(highest, shift) + weight_against(old, shift)
     return jnp.where(is_touched, cast(logsumexp_of(highest, total), x.dtype), x)
 
 

@@ -103,7 +103,7 @@ def _variance(places: Places, shape: Any, data: Any, bucket_size: int | None, dd
         _combined(places, shape, x, ADD, bucket_size) for x in (centred, centred * centred.conj())
     )
     count = places.counts(jax.typeof(mean)).astype(data.real.dtype)
-    spread = (squares - error * error.conj() / jnp.maximum(count, 1)).real
+    spread = squares.real - (error * error.conj()).real / jnp.maximum(count, 1)
     return jnp.where(spread < 0, 0, spread) / jnp.where(count > ddof, count - ddof, 1)
 
 
@@ -146,7 +146,8 @@ def _reduce(
         result = _combined(places, shape, data, reduction, bucket_size, request.out_sharding)
     if fill is not None or ddof > 0:
         fill = jnp.zeros((), dtype) if fill is None else fill
-        result = jnp.where(places.counts(jax.typeof(result)) > max(ddof, 0), result, fill)
+        counts = cast(places.counts(jax.typeof(result)), jnp.float32)
+        result = jnp.where(counts > max(ddof, 0), result, fill)
     return jax.reshard(result, request.out_sharding) if request.out_sharding else result
 
 

@@ -27,6 +27,9 @@ from jaxops._ops.sparse.spec import Sparse
 # The three arrays of exponentials must be this much smaller than that of the terms.
 LEAST_SAVING = 8
 FEWEST_TERMS = 1 << 16
+# A matmul does not round each score, as other kernels do. A gradient may divide the weights of one by the sum
+# of the other, so they must agree: this holds scores to 65,536 in float32, and the two to half a percent.
+MOST_DOUBT = 1 / 32
 
 
 def _owner(terms: Sequence[Term], term: Term) -> int | None:
@@ -58,7 +61,7 @@ def _exponentials(terms: Sequence[Term], a: Any, b: Any, reference: Any) -> tupl
     gap, info = peaks[0] + peaks[1] - reference, jnp.finfo(reference.dtype)
     # The gap itself is rounded. It is -inf where every score is.
     doubt = 4 * info.eps * (abs(peaks[0]) + abs(peaks[1]))
-    is_small = (gap == -jnp.inf) | (gap + doubt <= -negligible_gap(reference.dtype))
+    is_small = (gap == -jnp.inf) | ((gap + doubt <= -negligible_gap(reference.dtype)) & (doubt <= MOST_DOUBT))
     return [*arrays, jnp.exp(gap)], is_small.all()
 
 
