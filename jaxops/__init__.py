@@ -1,8 +1,11 @@
 """einsum, gather and scatter as JAX primitives that lower to GPU and CPU kernels."""
 
-from jaxops._api.einsum.api import einsum, matmul, tensordot
+from jaxops._api import autoray_backend as _autoray_backend  # noqa: F401  (registers itself)
+from jaxops._api.einsum.api import einsum, matmul
+from jaxops._api.einsum.by_axes import dot_general, tensordot, transpose
 from jaxops._api.indexing.api import gather, gather_elements, gather_nd, scatter, scatter_elements, scatter_nd
-from jaxops._api.indexing.numpy_style import at, getitem, setitem
+from jaxops._api.indexing.at import at
+from jaxops._api.indexing.numpy_style import getitem, setitem
 from jaxops._api.operands.coo import COO
 from jaxops._api.operands.one_hot import OneHot, one_hot
 from jaxops._api.operands.sparse import coo
@@ -19,6 +22,7 @@ from jaxops._api.segments.api import (
 )
 from jaxops._core.backend import load_eager_backends as _load_eager_backends
 from jaxops._core.options import options
+from jaxops._ops import taylor as _taylor  # noqa: F401  (registers the rules for jet)
 from jaxops._tools.autotune.api import autotune
 from jaxops._tools.checkpoint import dots_saveable
 from jaxops._tools.explain import ExplainedOperation, Explanation, explain
@@ -35,6 +39,7 @@ __all__ = [
     "at",
     "autotune",
     "coo",
+    "dot_general",
     "dots_saveable",
     "einsum",
     "explain",
@@ -59,4 +64,5 @@ __all__ = [
     "segment_sum",
     "setitem",
     "tensordot",
+    "transpose",
 ]

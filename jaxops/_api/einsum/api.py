@@ -1,15 +1,13 @@
-"""`einsum`, `matmul` and `tensordot`: check the arguments, then evaluate under jit."""
+"""`einsum` and `matmul`: check the arguments, then evaluate under jit."""
 
 import dataclasses
 import functools
 import numbers
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-import opt_einsum
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._api.einsum.algebra import PLAIN, Algebra, algebra_of
@@ -19,6 +17,7 @@ from jaxops._api.einsum.plan import freeze_optimize
 from jaxops._api.indexing.fill import fill_array
 from jaxops._api.operands.sparse import as_einsum_operand
 from jaxops._core.arrays import as_operand
+from jaxops._core.eager import shortcut
 from jaxops._core.options import check_flag, current_options
 from jaxops._core.precision import resolve_precision
 from jaxops._core.sharding import as_named_sharding
@@ -57,7 +56,12 @@ def _byte_count(limit: Any, equation: Equation) -> Any:
     return float(limit)
 
 
-def _call(
+def _path_of_tree(optimize: Any) -> Any:
+    """A contraction tree of cotengra stands for its path. Its optimizers are callable, and stay so."""
+    return optimize.get_path() if hasattr(optimize, "get_path") and not callable(optimize) else optimize
+
+
+def call(
     equation: Equation,
     operands: Sequence[Any],
     precision: Any,
@@ -77,7 +81,7 @@ def _call(
     alpha, beta = _scalar(alpha, "alpha", equation), _scalar(beta, "beta", equation)
     request = Request(
         equation,
-        freeze_optimize(optimize),
+        freeze_optimize(_path_of_tree(optimize)),
         resolve_precision(precision),
         None if dtype is None else jax.dtypes.canonicalize_dtype(dtype),
         as_named_sharding(out_sharding, arrays),
@@ -120,8 +124,8 @@ def einsum(
             `a, [0, 1], b, [1, 2], [0, 2]`. A label repeated in the output is zero off its diagonal.
         operands: arrays, scalars, `one_hot`s, or sparse arrays: a `coo`, a BCOO, a BCSR or any of SciPy's.
             Axes of size 1 broadcast.
-        optimize: the order of three or more operands: an opt_einsum name, a bool, a path or an optimizer.
-            With a `one_hot` or a sparse array, only a path overrides the planner.
+        optimize: the order of three or more operands: an opt_einsum name, a bool, a path, an optimizer, or a
+            cotengra tree. With a `one_hot` or a sparse array, only a path or a tree overrides the planner.
         precision: as in JAX. 16-bit floats accumulate in float32.
         preferred_element_type: the contraction's dtype; by default the operands' promoted one.
         out_sharding: the result's sharding on an explicit mesh.
@@ -149,7 +153,7 @@ def einsum(
     else:
         equation, arrays = parse_interleaved((subscripts, *operands))
     dtype = preferred_element_type
-    return _call(
+    return call(
         equation,
         arrays,
         precision,
@@ -184,6 +188,11 @@ def matmul(
     >>> jaxops.matmul(jnp.ones((5, 3, 2)), jnp.ones((3, 4)), transpose_a=True).shape
     (5, 2, 4)
     """
+    flags = {"transpose_a": transpose_a, "transpose_b": transpose_b}
+    if jitted := shortcut(
+        matmul, (a, b), precision=precision, preferred_element_type=preferred_element_type, **flags
+    ):
+        return jitted(a, b)
     a, b = as_einsum_operand(a, "matmul: a"), as_einsum_operand(b, "matmul: b")
     terms, free, inner = [], "", []
     for name, operand, flag, labels in (("a", a, transpose_a, "mk"), ("b", b, transpose_b, "kn")):
@@ -203,57 +212,4 @@ def matmul(
             f"matmul: the summed axis is {inner[0]} in a but {inner[1]} in b, of shapes {shapes}"
         )
     equation = dataclasses.replace(_parse_text(f"{','.join(terms)}->...{free}"), caller="matmul")
-    return _call(equation, (a, b), precision, preferred_element_type)
-
-
-def _summed_axes(axes: Any, shapes: Sequence[tuple[Any, ...]]) -> list[list[int]]:
-    """Those of each operand, counted from 0."""
-    try:
-        if isinstance(axes, Sequence) or np.ndim(axes):
-            left, right = ([operator.index(axis) for axis in np.ravel(side)] for side in axes)
-            fits = True
-        else:
-            fits = 0 <= (count := operator.index(axes)) <= min(map(len, shapes))
-            left, right = list(range(-count * fits, 0)), list(range(count * fits))
-    except (TypeError, ValueError):
-        raise TypeError(
-            f"tensordot: axes must be a count, or a pair of axes or of sequences of them, not {axes!r}"
-        ) from None
-    fault = f"tensordot: axes={axes!r} does not fit the shapes {shapes[0]} and {shapes[1]}"
-    if not fits:
-        raise ValueError(fault)
-    sides = []
-    for name, side, shape in zip("ab", (left, right), shapes):
-        sides.append([axis % len(shape) for axis in side if -len(shape) <= axis < len(shape)])
-        if len(set(sides[-1])) < len(side):
-            raise ValueError(f"{fault}: an axis of {name} is out of range, or is named twice")
-    sizes = [[shape[axis] for axis in side] for side, shape in zip(sides, shapes)]
-    if sizes[0] != sizes[1]:  # einsum would broadcast a 1
-        raise ValueError(f"{fault}: the summed axes are {sizes[0]} in a but {sizes[1]} in b")
-    return sides
-
-
-def tensordot(
-    a: Any,
-    b: Any,
-    axes: int | Sequence[int] | Sequence[Sequence[int]] = 2,
-    *,
-    precision: jax.lax.PrecisionLike = None,
-    preferred_element_type: DTypeLike | None = None,
-    out_sharding: Any = None,
-) -> jax.Array:
-    """`jnp.tensordot`: sum over the last `axes` axes of `a` and the first of `b`, or over a pair of lists.
-
-    The result has the other axes of `a`, then those of `b`. Either may be sparse, as in `einsum`.
-
-    >>> jaxops.tensordot(jnp.ones((5, 3, 2)), jnp.ones((3, 4)), ([1], [0])).shape
-    (5, 2, 4)
-    """
-    a, b = as_einsum_operand(a, "tensordot: a"), as_einsum_operand(b, "tensordot: b")
-    left, right = _summed_axes(axes, (a.shape, b.shape))
-    shared, rank = dict(zip(right, left)), len(a.shape)
-    terms = list(range(rank)), [shared.get(axis, rank + axis) for axis in range(len(b.shape))]
-    free = [label for term in terms for label in term if label not in left]
-    lhs, rhs, output = ("".join(map(opt_einsum.get_symbol, term)) for term in (*terms, free))
-    equation = Equation(f"{lhs},{rhs}->{output}", (tuple(lhs), tuple(rhs)), tuple(output), "tensordot")
-    return _call(equation, (a, b), precision, preferred_element_type, out_sharding=out_sharding)
+    return call(equation, (a, b), precision, preferred_element_type)

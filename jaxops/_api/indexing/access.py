@@ -14,6 +14,7 @@ import jaxops._ops.index.derivatives  # noqa: F401  (registers the scatter's JVP
 from jaxops._api.indexing.bounds import apply_mode, check_mode, raise_if_outside
 from jaxops._api.indexing.fill import checked_fill
 from jaxops._api.indexing.updates import python_integer_for, reduce_into, updates_for
+from jaxops._api.indexing.windows import Block
 from jaxops._api.indices import narrowed
 from jaxops._core.arrays import (
     Labelled,
@@ -21,6 +22,7 @@ from jaxops._core.arrays import (
     as_operand,
     broadcasts_to,
     drop_broadcast_axes,
+    with_weak_type,
 )
 from jaxops._core.labels import Term
 from jaxops._core.options import Options, check_flag, current_options
@@ -56,7 +58,7 @@ class WriteSettings(Settings, total=False):
     include_self: bool
 
 
-def _check_keywords(caller: str, settings: dict[str, Any], known: Any) -> None:
+def check_keywords(caller: str, settings: dict[str, Any], known: Any) -> None:
     if unknown := settings.keys() - known.__optional_keys__:
         names = ", ".join(sorted(known.__optional_keys__))
         raise TypeError(f"{caller} has no keyword {min(unknown)!r}; it takes {names}")
@@ -73,6 +75,7 @@ class Selection(NamedTuple):
     indices: Sequence[Any]
     shown: Term
     order: Any = None  # that of a prepared one-hot, whose indices are the only ones
+    block: Block | None = None  # the part of x that is addressed, if not all
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,7 +137,7 @@ def check_selection(
     # Clamping can make distinct indices equal, and can break the order of tuples.
     is_sorted = check_flag("indices_are_sorted", indices_are_sorted) and (mode != "clip" or len(indices) == 1)
     is_unique = check_flag("unique_indices", unique_indices) and mode != "clip"
-    is_unique |= not addressing.entries
+    is_unique |= addressing.is_unique or not addressing.entries
     addressing = dataclasses.replace(
         addressing, in_bounds=mode != "fill", is_sorted=is_sorted, is_unique=is_unique
     )
@@ -176,9 +179,14 @@ def _read_block(caller: str, places: Places, x: jax.Array, fill: bytes | None, p
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=INLINE)
 def _read(
-    request: Request, fill: bytes | None, x: Any, indices: Sequence[Any], traced_fill: Any
+    request: Request,
+    fill: bytes | None,
+    x: Any,
+    indices: Sequence[Any],
+    traced_fill: Any,
+    block: Block | None,
 ) -> jax.Array:
-    x = jnp.asarray(x)
+    x = block.cut_from(jnp.asarray(x)) if block else jnp.asarray(x)
     places, _ = request.places(x, indices)
     term = places.addressing.read
     placed = restricted_sharding(request.out_sharding, request.shown, term)
@@ -192,23 +200,33 @@ def _read(
         labels = tuple(label if size != 1 else "" for label, size in zip(term, inside.shape))
         _, inside = in_agreement([Labelled(values, term), Labelled(inside, labels)])
         values = jnp.where(inside, values, traced_fill)
+    if block and block.fits is not None:
+        outside = traced_fill if fill is None else np.frombuffer(fill, x.dtype)[0]
+        values = with_weak_type(block.where_it_fits(values, outside), jax.typeof(x).weak_type)
     values = align(values, term, request.shown)
     return jax.reshard(values, request.out_sharding) if request.out_sharding else values
 
 
 def read(selection: Selection, x: Any, fill_value: Any = None, **settings: Any) -> jax.Array:
-    _check_keywords(selection.caller, settings, ReadSettings)
+    check_keywords(selection.caller, settings, ReadSettings)
     x = as_operand(x, "x")
     request, indices = check_selection(selection, x, **settings)
     fill, traced_fill = checked_fill(selection.caller, fill_value, jax.dtypes.result_type(x))
-    return _read(request, fill, x, indices, traced_fill)
+    return _read(request, fill, x, indices, traced_fill, selection.block)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=INLINE)
 def _write(
-    request: Request, reduction: Reduction, include_self: bool, x: Any, indices: Sequence[Any], updates: Any
+    request: Request,
+    reduction: Reduction,
+    include_self: bool,
+    x: Any,
+    indices: Sequence[Any],
+    updates: Any,
+    block: Block | None,
 ) -> jax.Array:
-    x, updates, shown = jnp.asarray(x), jnp.asarray(updates), request.shown
+    whole, updates, shown = jnp.asarray(x), jnp.asarray(updates), request.shown
+    x = block.cut_from(whole) if block else whole
     places, sizes = request.places(x, indices)
     shape = tuple(sizes.get(label, 1) for label in shown)
     if updates.ndim > len(shown) and set(updates.shape[: updates.ndim - len(shown)]) == {1}:
@@ -216,18 +234,19 @@ def _write(
     if not broadcasts_to(updates.shape, shape):
         raise ValueError(
             f"{request.caller}: updates of shape {updates.shape} do not broadcast to {shape}, "
-            f"the shape that these indices select from x of shape {x.shape}"
+            f"the shape that these indices select from x of shape {whole.shape}"
         )
     updates = updates_for(request.caller, updates, x.dtype, reduction)
     labelled = drop_broadcast_axes(Labelled(updates, shown[len(shown) - updates.ndim :]), sizes)
-    return reduce_into(places, x, labelled, reduction, request.out_sharding, include_self=include_self)
+    result = reduce_into(places, x, labelled, reduction, request.out_sharding, include_self=include_self)
+    return block.put_into(whole, result) if block else result
 
 
 def write(
     selection: Selection, x: Any, updates: Any, name: str, include_self: bool = True, **settings: Any
 ) -> jax.Array:
     caller, x = selection.caller, as_operand(x, "x")
-    _check_keywords(caller, settings, WriteSettings)
+    check_keywords(caller, settings, WriteSettings)
     if not (reduction := isinstance(name, str) and REDUCTIONS.get(name)):
         raise ValueError(
             f"{caller}: reduction must be one of {', '.join(map(repr, REDUCTIONS))}, not {name!r}"
@@ -239,4 +258,4 @@ def write(
     include_self = check_flag("include_self", include_self)
     if type(updates) is int:
         updates = python_integer_for(caller, updates, jax.dtypes.result_type(x), reduction, include_self)
-    return _write(request, reduction, include_self, x, indices, updates)
+    return _write(request, reduction, include_self, x, indices, updates, selection.block)

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 from jaxops._api.indexing import selections
 from jaxops._api.indexing.access import ReadSettings, WriteSettings, read, write
 from jaxops._api.operands.one_hot import OneHot
+from jaxops._core.eager import shortcut
 
 
 def gather(x: ArrayLike, indices: Any, axis: int = 0, **settings: Unpack[ReadSettings]) -> jax.Array:
@@ -28,6 +29,8 @@ def gather(x: ArrayLike, indices: Any, axis: int = 0, **settings: Unpack[ReadSet
     >>> print(jaxops.gather(jnp.array([10, 20, 30]), [2, -3, 7], fill_value=0))
     [30 10  0]
     """
+    if jitted := shortcut(gather, (x, indices), axis, **settings):
+        return jitted(x, indices)
     if isinstance(indices, OneHot) and settings.get("fill_value") is None:
         settings["fill_value"] = 0
     selection, settings = selections.along_axis("gather", x, indices, axis, settings)
@@ -56,6 +59,8 @@ def scatter(
     >>> print(jaxops.scatter(jnp.array([10.0, 0.0]), [0, 0], jnp.array([1.0, 4.0]), reduction="mean"))
     [5. 0.]
     """
+    if jitted := shortcut(scatter, (x, indices, updates), axis, reduction, **settings):
+        return jitted(x, indices, updates)
     selection, settings = selections.along_axis("scatter", x, indices, axis, settings, updates)
     return write(selection, x, updates, reduction, **settings)
 
@@ -70,6 +75,8 @@ def gather_elements(x: ArrayLike, indices: Any, axis: int = 0, **settings: Unpac
     [[2]
      [3]]
     """
+    if jitted := shortcut(gather_elements, (x, indices), axis, **settings):
+        return jitted(x, indices)
     return read(selections.elements("gather_elements", x, indices, axis), x, **settings)
 
 
@@ -87,6 +94,8 @@ def scatter_elements(
     [[0 0 7]
      [0 0 0]]
     """
+    if jitted := shortcut(scatter_elements, (x, indices, updates), axis, reduction, **settings):
+        return jitted(x, indices, updates)
     return write(selections.elements("scatter_elements", x, indices, axis), x, updates, reduction, **settings)
 
 
@@ -98,6 +107,8 @@ def gather_nd(x: ArrayLike, indices: Any, batch_dims: int = 0, **settings: Unpac
     >>> print(jaxops.gather_nd(jnp.array([[1, 2], [3, 4]]), [[1, 0], [0, 1]]))
     [3 2]
     """
+    if jitted := shortcut(gather_nd, (x, indices), batch_dims, **settings):
+        return jitted(x, indices)
     return read(selections.coordinates("gather_nd", x, indices, batch_dims), x, **settings)
 
 
@@ -113,4 +124,6 @@ def scatter_nd(
     >>> print(jaxops.scatter_nd(jnp.zeros((1, 2), int), [[0, 1], [0, 1]], 3, "add"))
     [[0 6]]
     """
+    if jitted := shortcut(scatter_nd, (x, indices, updates), reduction, **settings):
+        return jitted(x, indices, updates)
     return write(selections.coordinates("scatter_nd", x, indices, 0), x, updates, reduction, **settings)

@@ -3,8 +3,8 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
+from jaxops._api.indices import clipped
 from jaxops._ops.check import Bounds, check_p, is_partly_manual
 
 MODES = ("fill", "drop", "clip", "raise", "promise_in_bounds")
@@ -41,4 +41,4 @@ def apply_mode(indices: jax.Array, size: Any, mode: str, wrap: bool) -> jax.Arra
     if wrap:
         # In this very form, a kernel can recognise it and do it on the fly.
         indices = jax.lax.select(indices < 0, indices + size, indices)
-    return jnp.clip(indices, 0, size - 1) if mode == "clip" else indices
+    return clipped(indices, 0, size - 1) if mode == "clip" else indices

@@ -1,0 +1,49 @@
+"""Make an eager call as quick as one of jax.numpy's, by checking its arguments only once."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxops._core.versions import INLINE
+
+# Equal values of these mean the same. That is not so of floats, where 0.0 == -0.0.
+_STATIC = (type(None), int, str, tuple, type, np.dtype, jax.lax.Precision)
+
+
+@functools.cache
+def _is_concrete_type(kind: type) -> bool:
+    return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)
+
+
+@functools.lru_cache(1024, typed=True)
+def _jitted(function: Callable[..., jax.Array], /, *static: Any, **keywords: Any) -> Callable[..., jax.Array]:
+    def call(*arrays: jax.Array) -> jax.Array:
+        return function(*arrays, *static, **keywords)
+
+    call.__name__ = call.__qualname__ = function.__name__
+    return jax.jit(call, inline=INLINE)
+
+
+def shortcut(
+    function: Callable[..., jax.Array], arrays: Sequence[Any], /, *static: Any, **keywords: Any
+) -> Callable[..., jax.Array] | None:
+    """`function` under jit, as a function of `arrays`, if those are concrete and the rest can key a cache.
+
+    A public function starts by asking for its own. Under that jit its arrays are traced, so it gets None.
+    """
+    for array in arrays:
+        if not _is_concrete_type(type(array)):
+            return None
+    for value in (*static, *keywords.values()):
+        if not isinstance(value, _STATIC):
+            return None
+    # Known indices are checked at once, with an IndexError.
+    if keywords.get("mode") == "raise" or jax.config.jax_disable_jit:
+        return None
+    try:
+        return _jitted(function, *static, **keywords)
+    except TypeError:  # a list within a tuple
+        return None

@@ -1,0 +1,130 @@
+"""Rules for `jax.experimental.jet`, which carries the coefficients of a Taylor series through a function.
+
+One rule, built from JVPs, is right for every primitive that has those. Its cost is exponential in the order,
+so linear and multilinear operations take a shorter way.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import jet
+
+from jaxops._core.arrays import accumulator_dtype, align, cast
+from jaxops._core.reductions import ADD, MAX, MIN
+from jaxops._core.versions import Primitive
+from jaxops._ops.check import check_p
+from jaxops._ops.dense.epilogue import apply_epilogue
+from jaxops._ops.dense.primitive import einsum_p
+from jaxops._ops.dense.unary import unary_p
+from jaxops._ops.index.primitive import Places, gather_p, scatter_p
+from jaxops._ops.index.softmax import softmax_p
+from jaxops._ops.pointers import row_ids_p
+from jaxops._ops.sparse.primitive import sparse_p
+from jaxops._ops.sparse.scored import Extreme, Scored
+
+Function = Callable[..., jax.Array]
+Series = Sequence[Any]  # x(t) = series[0] + series[1] t + series[2] t^2 + ...
+
+
+def _by_derivatives(function: Function, *operands: Series) -> Series:
+    """y[k] = (d/dt)^k f(x(t)) / k! at t = 0."""
+
+    def at(t: jax.Array) -> list[jax.Array]:
+        def horner(total: Any, term: Any) -> jax.Array:
+            return total * cast(t, total.dtype) + term
+
+        return [function(*(functools.reduce(horner, x[::-1]) for x in operands))]
+
+    def one_more(derivatives: Callable[..., Any], t: jax.Array) -> list[jax.Array]:
+        values, tangents = jax.jvp(derivatives, [t], [jnp.ones_like(t)])
+        return [*values, tangents[-1]]
+
+    derivatives: Callable[..., Any] = at
+    for _ in operands[0][1:]:
+        derivatives = functools.partial(one_more, derivatives)
+    return [y / float(math.factorial(k)) for k, y in enumerate(derivatives(jnp.zeros(())))]
+
+
+def _piecewise_linear(function: Function, *operands: Series) -> Series:
+    """y[k] = f'(x[0]) x[k]."""
+    values, *orders = zip(*operands)
+    value, derivative = jax.linearize(function, *values)
+    return [value, *(derivative(*terms) for terms in orders)]
+
+
+def _multilinear(function: Function, *operands: Series) -> Series:
+    """y[k] = the sum of f(a[i], b[j], ...) over i + j + ... = k."""
+    parts: list[list[jax.Array]] = [[] for _ in operands[0]]
+    for orders in itertools.product(range(len(parts)), repeat=len(operands)):
+        if sum(orders) < len(parts):
+            parts[sum(orders)].append(function(*(x[order] for x, order in zip(operands, orders))))
+    return [functools.reduce(operator.add, each) for each in parts]
+
+
+def _method(primitive: Primitive, spec: Any) -> Callable[..., Series]:
+    if isinstance(spec, Scored):
+        return _piecewise_linear if isinstance(spec, Extreme) and spec.combine is ADD else _by_derivatives
+    if primitive in (einsum_p, sparse_p):
+        return _multilinear
+    is_linear = primitive is scatter_p and (spec.reduction.is_linear or spec.reduction in (MIN, MAX))
+    return _piecewise_linear if is_linear or primitive in (gather_p, unary_p) else _by_derivatives
+
+
+def _rule(primitive: Primitive, primals: Sequence[Any], series: Sequence[Any], **params: Any) -> Any:
+    moving = [at for at, x in enumerate(primals) if jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)]
+
+    def function(*values: Any) -> jax.Array:
+        return primitive.bind(*(dict(enumerate(primals)) | dict(zip(moving, values))).values(), **params)
+
+    result = primitive.abstract_eval(*map(jax.typeof, primals), **params)[0]
+    if not moving or not jnp.issubdtype(result.dtype, jnp.inexact):
+        return primitive.bind(*primals, **params), jet.zero_series
+    # jet divides by factorials in float32, which may have promoted a term.
+    operands = [
+        [x := jnp.asarray(primals[at]), *(cast(jnp.asarray(term), x.dtype) for term in series[at])]
+        for at in moving
+    ]
+    value, *terms = _method(primitive, params["spec"])(function, *operands)
+    return value, terms
+
+
+def _einsum_rule(primals: Sequence[Any], series: Sequence[Any], *, spec: Any, **params: Any) -> Any:
+    if not spec.has_epilogue:
+        return _rule(einsum_p, primals, series, spec=spec, **params)
+    product = dataclasses.replace(spec, dtype=accumulator_dtype(spec.dtype), scaled=False, addend=None)
+
+    def unfused(lhs: Any, rhs: Any, *rest: Any) -> jax.Array:
+        total = einsum_p.bind(lhs, rhs, spec=product, **params)
+        return apply_epilogue(spec, total, *spec.unpack([lhs, rhs, *rest])[2:])
+
+    return jet.jet2(unfused, primals, series)
+
+
+# With the shift held fixed, y(t) = y(0) * exp(v(t) - v(0)) / (s(t) / s(0)).
+def _softmax_rule(primals: Sequence[Any], series: Sequence[Any], *, spec: Any, **params: Any) -> Any:
+    state, values, *indices = primals
+    y, places = (
+        softmax_p.bind(*primals, spec=spec, **params),
+        Places(spec.addressing, indices, params["options"]),
+    )
+
+    def moved(state: jax.Array, change: jax.Array) -> jax.Array:
+        total = jnp.where(y == 0, 1, places.read(state[1]))
+        change = jnp.where(y == 0, 0, align(cast(change, state.dtype), spec.values, spec.output))
+        growth = jnp.exp(change) * jax.lax.stop_gradient(total) / total
+        return cast(cast(y, state.dtype) * growth, y.dtype)
+
+    return y, jet.jet2(moved, [state, jnp.zeros_like(values)], series[:2])[1]
+
+
+for _primitive in (check_p, gather_p, row_ids_p, scatter_p, sparse_p, unary_p):
+    jet.jet_rules[_primitive] = functools.partial(_rule, _primitive)
+jet.jet_rules[einsum_p] = _einsum_rule
+jet.jet_rules[softmax_p] = _softmax_rule
