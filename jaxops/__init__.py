@@ -19,6 +19,7 @@ from jaxops._api.segments.api import (
     segment_prod,
     segment_softmax,
     segment_sum,
+    segment_var,
 )
 from jaxops._core.backend import load_eager_backends as _load_eager_backends
 from jaxops._core.options import options
@@ -27,7 +28,7 @@ from jaxops._tools.autotune.api import autotune
 from jaxops._tools.checkpoint import dots_saveable
 from jaxops._tools.explain import ExplainedOperation, Explanation, explain
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _load_eager_backends()
 
@@ -62,6 +63,7 @@ __all__ = [
     "segment_prod",
     "segment_softmax",
     "segment_sum",
+    "segment_var",
     "setitem",
     "tensordot",
     "transpose",

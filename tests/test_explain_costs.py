@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxops
 from tests.backends import abstract
@@ -71,6 +72,19 @@ def test_keyword_arguments():
     assert figures(explained)[0][2] == 4 * 30 * 4
 
 
+def test_numpy_counts_flags_and_dtypes_are_static():
+    ids = np.arange(30)
+    assert jaxops.explain(jaxops.segment_sum, abstract((30,)), ids, num_segments=ids.max() + 1).operations
+    keywords = {"transpose_a": np.True_, "preferred_element_type": np.float16}
+    assert figures(jaxops.explain(jaxops.matmul, B, B, **keywords))[0][2] == 2 * 30 * 30
+
+
 def test_symbolic_shapes_have_no_peak():
     explained = jaxops.explain(jaxops.matmul, abstract(jax.export.symbolic_shape("n, 20")), B)
     assert explained.peak_bytes is None and "1200*n flop" in str(explained)
+
+
+def test_no_reason_on_a_gpu_speaks_of_the_cpu():
+    data, ids = abstract((64, 8)), abstract((64,), "int32")
+    text = str(jaxops.explain(lambda x, ids: jaxops.segment_softmax(x, ids, 4), data, ids, device="H100"))
+    assert "it has no GPU kernel" in text and "CPU" not in text

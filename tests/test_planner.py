@@ -132,6 +132,22 @@ def test_lists_are_joined_on_their_coordinates(backend, rng, output):
     assert_close(backend.run(product, a, b), expected if output else terms.sum())
 
 
+@pytest.mark.parametrize("entries", [64, 4096], ids=["compared in pairs", "joined"])
+def test_two_lists_on_one_axis_of_a_mesh(rng, entries):
+    (i, j), values = rng.integers(0, 9, (2, entries), "int32"), normal(rng, entries)
+    dense = np.zeros((9, 9))
+    np.add.at(dense, (i, j), values)
+
+    def trace(values, i, j):
+        matrix = jaxops.coo(values, (i, j), (10**4, 10**4))
+        return jaxops.einsum("ij,ji->", matrix, matrix)
+
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), devices=jax.devices("cpu"))):
+        both, split = jax.jit(jax.value_and_grad(trace)), jax.device_put((values, i, j), jax.P("d"))
+        assert largest_traced(both, *split) < 1 << 20
+        assert_close(both(*split), (np.trace(dense @ dense), 2 * dense[j, i]), 1e-4)
+
+
 @pytest.mark.sample(4)
 @pytest.mark.values
 @pytest.mark.parametrize("seed", range(40))
@@ -173,6 +189,14 @@ def test_slices_under_vmap_a_second_derivative_and_an_epilogue(rng):
     assert_close(
         jax.jit(jax.vmap(functools.partial(curvature, limited)))(a), jax.jit(jax.vmap(plain))(a), 1e-4
     )
+
+
+def test_the_slices_of_a_16_bit_gradient_are_summed_in_32_bits():
+    def total(b, a):
+        return jaxops.einsum("ij,jk,ik->", a, b, a, optimize=[(0, 1), (0, 1)], memory_limit=8)
+
+    a, b = jnp.ones((1024, 2), "bfloat16"), jnp.ones((2, 2), "bfloat16")
+    assert_close(jax.jit(jax.grad(total))(b, a), np.full((2, 2), 1024))
 
 
 def test_a_large_network_is_planned_from_few_prices(monkeypatch, rng):

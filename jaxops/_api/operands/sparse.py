@@ -46,7 +46,9 @@ def _from_bcoo(matrix: Any) -> COO:
     sizes = matrix.shape[matrix.n_batch :][: matrix.n_sparse]
     coordinates = [_wrapped(matrix.indices[..., axis], size) for axis, size in enumerate(sizes)]
     sorted_axis = 0 if matrix.indices_sorted else None
-    return _assembled(matrix.data, coordinates, matrix.shape, sorted_axis, matrix.n_batch)
+    assembled = _assembled(matrix.data, coordinates, matrix.shape, sorted_axis, matrix.n_batch)
+    # Wrapping can undo the order. That of a one-hot which is rebuilt from its leaves is checked.
+    return jax.tree.map(lambda leaf: leaf, assembled)
 
 
 def _from_bcsr(matrix: Any) -> COO:
