@@ -9,6 +9,8 @@ import numpy as np
 
 from jaxops._core.versions import INLINE
 
+Function = Callable[..., jax.Array]
+
 # Equal values of these mean the same. That is not so of floats, where 0.0 == -0.0.
 _STATIC = (type(None), int, str, tuple, type, np.dtype, jax.lax.Precision)
 
@@ -19,7 +21,12 @@ def _is_concrete_type(kind: type) -> bool:
 
 
 @functools.lru_cache(1024, typed=True)
-def _jitted(function: Callable[..., jax.Array], /, *static: Any, **keywords: Any) -> Callable[..., jax.Array]:
+def _jitted(function: Function, /, *static: Any, **keywords: Any) -> Function | None:
+    if not all(isinstance(value, _STATIC) for value in (*static, *keywords.values())):
+        return None
+    if keywords.get("mode") == "raise":  # known indices are checked at once, with an IndexError
+        return None
+
     def call(*arrays: jax.Array) -> jax.Array:
         return function(*arrays, *static, **keywords)
 
@@ -27,9 +34,7 @@ def _jitted(function: Callable[..., jax.Array], /, *static: Any, **keywords: Any
     return jax.jit(call, inline=INLINE)
 
 
-def shortcut(
-    function: Callable[..., jax.Array], arrays: Sequence[Any], /, *static: Any, **keywords: Any
-) -> Callable[..., jax.Array] | None:
+def shortcut(function: Function, arrays: Sequence[Any], /, *static: Any, **keywords: Any) -> Function | None:
     """`function` under jit, as a function of `arrays`, if those are concrete and the rest can key a cache.
 
     A public function starts by asking for its own. Under that jit its arrays are traced, so it gets None.
@@ -37,13 +42,7 @@ def shortcut(
     for array in arrays:
         if not _is_concrete_type(type(array)):
             return None
-    for value in (*static, *keywords.values()):
-        if not isinstance(value, _STATIC):
-            return None
-    # Known indices are checked at once, with an IndexError.
-    if keywords.get("mode") == "raise" or jax.config.jax_disable_jit:
-        return None
     try:
-        return _jitted(function, *static, **keywords)
-    except TypeError:  # a list within a tuple
+        return None if jax.config.jax_disable_jit else _jitted(function, *static, **keywords)
+    except TypeError:  # an array or a list has no hash
         return None

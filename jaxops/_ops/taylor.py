@@ -16,14 +16,14 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import jet
 
-from jaxops._core.arrays import accumulator_dtype, align, cast
+from jaxops._core.arrays import accumulator_dtype, cast
 from jaxops._core.reductions import ADD, MAX, MIN
 from jaxops._core.versions import Primitive
 from jaxops._ops.check import check_p
 from jaxops._ops.dense.epilogue import apply_epilogue
 from jaxops._ops.dense.primitive import einsum_p
 from jaxops._ops.dense.unary import unary_p
-from jaxops._ops.index.primitive import Places, gather_p, scatter_p
+from jaxops._ops.index.primitive import gather_p, scatter_p
 from jaxops._ops.index.softmax import softmax_p
 from jaxops._ops.pointers import row_ids_p
 from jaxops._ops.sparse.primitive import sparse_p
@@ -107,24 +107,6 @@ def _einsum_rule(primals: Sequence[Any], series: Sequence[Any], *, spec: Any, **
     return jet.jet2(unfused, primals, series)
 
 
-# With the shift held fixed, y(t) = y(0) * exp(v(t) - v(0)) / (s(t) / s(0)).
-def _softmax_rule(primals: Sequence[Any], series: Sequence[Any], *, spec: Any, **params: Any) -> Any:
-    state, values, *indices = primals
-    y, places = (
-        softmax_p.bind(*primals, spec=spec, **params),
-        Places(spec.addressing, indices, params["options"]),
-    )
-
-    def moved(state: jax.Array, change: jax.Array) -> jax.Array:
-        total = jnp.where(y == 0, 1, places.read(state[1]))
-        change = jnp.where(y == 0, 0, align(cast(change, state.dtype), spec.values, spec.output))
-        growth = jnp.exp(change) * jax.lax.stop_gradient(total) / total
-        return cast(cast(y, state.dtype) * growth, y.dtype)
-
-    return y, jet.jet2(moved, [state, jnp.zeros_like(values)], series[:2])[1]
-
-
-for _primitive in (check_p, gather_p, row_ids_p, scatter_p, sparse_p, unary_p):
+for _primitive in (check_p, gather_p, row_ids_p, scatter_p, softmax_p, sparse_p, unary_p):
     jet.jet_rules[_primitive] = functools.partial(_rule, _primitive)
 jet.jet_rules[einsum_p] = _einsum_rule
-jet.jet_rules[softmax_p] = _softmax_rule

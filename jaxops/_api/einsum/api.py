@@ -188,9 +188,13 @@ def matmul(
     >>> jaxops.matmul(jnp.ones((5, 3, 2)), jnp.ones((3, 4)), transpose_a=True).shape
     (5, 2, 4)
     """
-    flags = {"transpose_a": transpose_a, "transpose_b": transpose_b}
     if jitted := shortcut(
-        matmul, (a, b), precision=precision, preferred_element_type=preferred_element_type, **flags
+        matmul,
+        (a, b),
+        transpose_a=transpose_a,
+        transpose_b=transpose_b,
+        precision=precision,
+        preferred_element_type=preferred_element_type,
     ):
         return jitted(a, b)
     a, b = as_einsum_operand(a, "matmul: a"), as_einsum_operand(b, "matmul: b")
