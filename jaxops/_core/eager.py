@@ -1,0 +1,48 @@
+"""Make an eager call as quick as one of jax.numpy's, by checking its arguments only once."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxops._core.versions import INLINE
+
+Function = Callable[..., jax.Array]
+
+# Equal values of these mean the same. That is not so of floats, where 0.0 == -0.0.
+_STATIC = (type(None), int, str, tuple, type, np.dtype, jax.lax.Precision)
+
+
+@functools.cache
+def _is_concrete_type(kind: type) -> bool:
+    return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)
+
+
+@functools.lru_cache(1024, typed=True)
+def _jitted(function: Function, /, *static: Any, **keywords: Any) -> Function | None:
+    if not all(isinstance(value, _STATIC) for value in (*static, *keywords.values())):
+        return None
+    if keywords.get("mode") == "raise":  # known indices are checked at once, with an IndexError
+        return None
+
+    def call(*arrays: jax.Array) -> jax.Array:
+        return function(*arrays, *static, **keywords)
+
+    call.__name__ = call.__qualname__ = function.__name__
+    return jax.jit(call, inline=INLINE)
+
+
+def shortcut(function: Function, arrays: Sequence[Any], /, *static: Any, **keywords: Any) -> Function | None:
+    """`function` under jit, as a function of `arrays`, if those are concrete and the rest can key a cache.
+
+    A public function starts by asking for its own. Under that jit its arrays are traced, so it gets None.
+    """
+    for array in arrays:
+        if not _is_concrete_type(type(array)):
+            return None
+    try:
+        return None if jax.config.jax_disable_jit else _jitted(function, *static, **keywords)
+    except TypeError:  # an array or a list has no hash
+        return None
