@@ -41,6 +41,7 @@ class Launch:
     warps: int = 4
     stages: int = 1
     in_place: bool = False
+    fuses: bool = True  # a multiplication and an addition may be rounded as one
 
 
 Launcher = Callable[[Launch, Sequence[Any]], Sequence[jax.Array]]
@@ -91,9 +92,10 @@ def launch_on_gpu(gpu: Gpu, launch: Launch, inputs: Sequence[Any]) -> Sequence[j
             for name, value in launch.constants.items()
             if hasattr(value, "_make")
         }
+        common["enable_fp_fusion"] = launch.fuses
         aliases = {len(inputs) - 1: 0} if launch.in_place else {}
         return jax_triton.triton_call(*inputs, out_shape=outputs, input_output_aliases=aliases, **common)
-    common["backend_options"] = {"enable_fp_fusion": True}
+    common["backend_options"] = {"enable_fp_fusion": launch.fuses}
     if not launch.in_place:
         return jax_triton.triton_call(*inputs, out_type=outputs, **common)
     buffer = jax.new_ref(inputs[-1])

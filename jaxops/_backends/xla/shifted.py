@@ -28,6 +28,8 @@ from jaxops._ops.sparse.spec import Sparse
 # The three arrays of exponentials must be this much smaller than that of the terms.
 LEAST_SAVING = 8
 FEWEST_TERMS = 1 << 16
+# A GPU waits for the host to take the branch. So many exponentials take an H100 longer than that: 70 us.
+FEWEST_GPU_TERMS = 1 << 28
 
 
 def _owner(terms: Sequence[Term], term: Term) -> int | None:
@@ -41,10 +43,11 @@ def _is_matmul(problem: Problem[Sparse]) -> bool:
     if spec.indices or not all(isinstance(size, int) for size in sizes.values()):
         return False
     terms, count = spec.factors[:3], volume(spec.window, sizes)
+    fewest = FEWEST_TERMS if problem.platform == "cpu" else FEWEST_GPU_TERMS
     return (
         all(sum(label in term for term in terms) > 1 for label in spec.window)
         and all(_owner(terms, term) is not None for term in spec.tensors[3:])
-        and count >= max(FEWEST_TERMS, LEAST_SAVING * sum(volume(term, sizes) for term in terms))
+        and count >= max(fewest, LEAST_SAVING * sum(volume(term, sizes) for term in terms))
     )
 
 

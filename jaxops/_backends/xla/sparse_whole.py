@@ -18,7 +18,7 @@ from jaxops._core.labels import Label, Term, distinct, volume
 from jaxops._core.operation import Problem
 from jaxops._core.reductions import ADD, MAX, MIN, Reduction
 from jaxops._ops.index.spec import Gather, Scatter
-from jaxops._ops.sparse.scored import Scored
+from jaxops._ops.sparse.scored import Scored, Weighted
 from jaxops._ops.sparse.spec import Sparse
 
 CHUNK_ELEMENTS = 1 << 23  # what an accelerator takes at once, to be worth a launch
@@ -62,6 +62,8 @@ def temporary_elements(problem: Problem[Sparse], sizes: dict[Label, int]) -> int
         return max(volume(spec.reach(term), sizes) for term in spec.tensors)
     if problem.platform != "cuda":
         return max(gathered_elements(spec, sizes), written) if _is_written_out(problem, sizes) else terms
+    if isinstance(spec, Weighted):  # a gradient's sums share their weights, which XLA would store for them
+        return terms
     # On a GPU XLA fuses gathers and products into atomics or into a sum along rows, but not into both.
     held = written if spec.scatters and (terms > written or problem.deterministic) else 0
     return max(held, gathered_elements(spec, sizes) if spec.pools else 0)

@@ -10,9 +10,11 @@ from jaxops._backends.triton.rows.backend import SMALLEST_BYTES
 from jaxops._backends.triton.rows.launches import ATOMICS, RUNS, SORTED_RUNS, STORES, total_dtype
 from jaxops._backends.triton.sparse import tiling
 from jaxops._backends.triton.sparse.grouped_launches import GroupedLayout, run_grouped
-from jaxops._backends.triton.sparse.launches import as_scatter, run_products
+from jaxops._backends.triton.sparse.launches import as_scatter, run_products, term_dtype
+from jaxops._backends.triton.sparse.outer import outer_axes
 from jaxops._backends.triton.turing import ONLY_DETERMINISTIC, is_turing, turing_refusal
 from jaxops._backends.xla.long_sums import sparse_bucket_length
+from jaxops._backends.xla.shifted import through_matmul
 from jaxops._backends.xla.sparse_whole import CHUNK_ELEMENTS, gathered_elements
 from jaxops._core.backend import Kernel, Verdict, tilings_unless
 from jaxops._core.devices import Gpu
@@ -21,8 +23,11 @@ from jaxops._core.operation import Problem
 from jaxops._core.precision import Arithmetic
 from jaxops._ops.index.keys import MOST_ENTRIES
 from jaxops._ops.sparse.grouping import grouping_of
-from jaxops._ops.sparse.layout import ProductLayout
+from jaxops._ops.sparse.layout import Axes, ProductLayout
 from jaxops._ops.sparse.spec import Sparse
+
+# Under this many terms, XLA's fused reduction takes little longer than a kernel's launch and transposes.
+FEWEST_OUTER_TERMS = 1 << 25
 
 
 def _grouped_layout(problem: Problem[Sparse]) -> GroupedLayout | None:
@@ -50,7 +55,8 @@ def _declines(problem: Problem[Sparse], gpu: Gpu) -> str | None:
 
 
 def _must_repeat(problem: Problem[Sparse]) -> bool:
-    return problem.deterministic and jnp.issubdtype(problem.spec.dtype, jnp.floating)
+    spec = problem.spec
+    return problem.deterministic and spec.reduction.rounds and jnp.issubdtype(spec.dtype, jnp.floating)
 
 
 def _grouped_method(layout: GroupedLayout) -> str:
@@ -70,7 +76,9 @@ def _tilings(problem: Problem[Sparse], gpu: Gpu) -> list[Any]:
         assert isinstance(arithmetic, Arithmetic)
         itemsize, method = max(dtype.itemsize for dtype in grouped.factor_dtypes), _grouped_method(grouped)
         return tiling.grouped_tilings(grouped.axes, grouped.grouping, method, arithmetic, itemsize, gpu)
-    layout, words = ProductLayout(problem), total_dtype(problem.spec.dtype).itemsize // 4
+    layout, words = ProductLayout(problem), total_dtype(term_dtype(problem)).itemsize // 4
+    if outer := outer_axes(layout):
+        return tiling.outer_tilings(outer, words, gpu)
     if not layout.rows_meet:
         return tiling.store_tilings(layout, words)
     methods = [RUNS]
@@ -98,6 +106,15 @@ def _grouped_verdict(layout: GroupedLayout) -> Verdict:
     return Verdict(True, "rows that share a matrix go through tensor cores, with no copy of them")
 
 
+def _outer_verdict(axes: Axes, tiles: tiling.ProductTiles, gpu: Gpu) -> Verdict:
+    length, width, depth, batch = map(axes.size, (axes.row, axes.column, axes.depth, axes.batch))
+    if length * width * depth * batch < FEWEST_OUTER_TERMS:
+        return Verdict(False, "so few terms cost less than a kernel's launch and transposes")
+    if min(length, width, depth) < 32 or batch * tiles.cut.programs(length, width) < gpu.cores:
+        return Verdict(False, "its tiles would be too small or too few, and XLA splits a long reduction")
+    return Verdict(True, "a tile's terms share their loads, where XLA loads for each term")
+
+
 def _verdict(problem: Problem[Sparse], gpu: Gpu) -> Verdict:
     spec = problem.spec
     sizes = spec.sizes(problem.operands)
@@ -105,7 +122,10 @@ def _verdict(problem: Problem[Sparse], gpu: Gpu) -> Verdict:
         return ONLY_DETERMINISTIC
     if grouped := _grouped_layout(problem):
         return _grouped_verdict(grouped)
-    method = _tilings(problem, gpu)[0].method
+    tiles = _tilings(problem, gpu)[0]
+    if outer := outer_axes(ProductLayout(problem)):
+        return _outer_verdict(outer, tiles, gpu)
+    method = tiles.method
     if method == STORES:
         if spec.pools and gathered_elements(spec, sizes) * spec.dtype.itemsize >= SMALLEST_BYTES:
             return Verdict(True, "XLA would store the gathered rows before it sums them")
@@ -127,7 +147,7 @@ def _verdict(problem: Problem[Sparse], gpu: Gpu) -> Verdict:
 def _run(problem: Problem[Sparse], tiles: Any, launcher: Launcher, *operands: jax.Array) -> jax.Array:
     if grouped := _grouped_layout(problem):
         return run_grouped(grouped, tiles, launcher, *operands)
-    return run_products(problem, tiles, launcher, *operands)
+    return through_matmul(problem, operands, lambda: run_products(problem, tiles, launcher, *operands))
 
 
 KERNEL = Kernel(tilings_unless(_declines, _tilings), _verdict, _run)

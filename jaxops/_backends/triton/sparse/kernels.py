@@ -1,4 +1,4 @@
-"""Gather, multiply and sum in Triton. The kernels of scatter take these rows in place of stored ones."""
+"""Gather, combine and reduce in Triton. The kernels of scatter take these rows in place of stored ones."""
 
 import triton
 import triton.language as tl
@@ -6,6 +6,7 @@ import triton.language as tl
 from jaxops._backends.triton.library import offsets_of
 from jaxops._backends.triton.rows.kernels import jaxops_scatter_atomic, jaxops_scatter_sorted, position
 from jaxops._backends.triton.sparse.access import along, load_indices, row_offsets, start_of
+from jaxops._backends.triton.sparse.terms import joined, reduced, term_of
 
 
 @triton.jit
@@ -18,20 +19,27 @@ def _products(
     TOTAL: tl.constexpr,
 ) -> tl.tensor:
     chosen, live = load_indices(source[1], row, depth, P.depth, P.indices)
-    product = tl.full(row.shape, 1, TOTAL)
+    dtype: tl.constexpr = P.rule.dtype
+    factors = ()  # type: tuple
     for f in tl.static_range(len(P.factors)):
-        offsets = row_offsets(chosen, row, P.factors[f])
-        offsets, mask = along(offsets, row >= 0, column, P.width, P.factors[f].column, P.factors[f].wide)
+        # What all rows share is loaded once.
+        own = row if len(P.indices) + len(P.factors[f].row) > 0 else tl.zeros((1,), tl.int32)
+        offsets = row_offsets(chosen, own, P.factors[f])
+        offsets, mask = along(offsets, own >= 0, column, P.width, P.factors[f].column, P.factors[f].wide)
         offsets, mask = along(offsets, mask, depth, P.depth, P.factors[f].depth, P.factors[f].wide)
-        product = product * tl.load(start_of(source[0], P.factors[f]) + offsets, mask).to(TOTAL)
-    return tl.where(live & (depth < P.depth) & (column >= 0), product, 0)
+        start = start_of(source[0], P.factors[f])
+        if len(P.factors[f].batch) > 0:
+            start += offsets_of(source[2], P.factors[f].batch, P.factors[f].wide)
+        factors = factors + (tl.load(start + offsets, mask).to(dtype),)  # noqa: RUF005
+    term = term_of(factors, P.rule, dtype).to(TOTAL)
+    return tl.where(live & (depth < P.depth) & (column >= 0), term, tl.full((1,), P.rule.identity, TOTAL))
 
 
 @triton.jit
 def sums_of_products(
     source: tl.tuple, row: tl.tensor, column: tl.tensor, mask: tl.tensor, P: tl.constexpr, TOTAL: tl.constexpr
 ) -> tl.tensor:
-    """`source` holds the factors and the indices. Rows past the end repeat the first, and are never used."""
+    """`source` holds the factors, the indices and any batch. Rows past the end repeat the first, unused."""
     row = tl.expand_dims(tl.where(row < P.length, row, 0), -1)
     if P.depth == 1:
         total = _products(source, row, column, tl.zeros((), tl.int32), P, TOTAL)
@@ -39,8 +47,8 @@ def sums_of_products(
         row, depth = tl.expand_dims(row, -1), tl.arange(0, P.depth_tile)
         terms = _products(source, row, column[:, None], depth, P, TOTAL)
         for start in range(P.depth_tile, P.depth, P.depth_tile):
-            terms += _products(source, row, column[:, None], start + depth, P, TOTAL)
-        total = tl.sum(terms, -1)
+            terms = joined(terms, _products(source, row, column[:, None], start + depth, P, TOTAL), P.rule)
+        total = reduced(terms, P.rule)
     return total
 
 
@@ -53,9 +61,14 @@ def jaxops_products(
     out: tl.tensor, OUT: tl.constexpr, VALUES: tl.constexpr, TILE: tl.constexpr, TOTAL: tl.constexpr,
 ) -> None:
     chunk, column = position(TILE.width, TILE.columns)
+    batch = tl.zeros((), tl.int32)
+    if len(OUT.batch) > 0:
+        chunks: tl.constexpr = (VALUES.length + TILE.rows - 1) // TILE.rows
+        batch, chunk = chunk // chunks, chunk % chunks
+        out += offsets_of(batch, OUT.batch, OUT.wide)
     row = chunk * TILE.rows + tl.arange(0, TILE.rows)
     mask = (row < VALUES.length)[:, None] & (column < TILE.width)
-    total = sums_of_products(((f0, f1, f2, f3), (i0, i1, i2, i3)), row, column, mask, VALUES, TOTAL)
+    total = sums_of_products(((f0, f1, f2, f3), (i0, i1, i2, i3), batch), row, column, mask, VALUES, TOTAL)
     offsets = offsets_of(row, OUT.row, OUT.wide)[:, None] + offsets_of(column, OUT.column, OUT.wide)
     tl.store(out + offsets, total.to(out.dtype.element_ty), mask)
 

@@ -64,6 +64,17 @@ def store_tilings(layout: ProductLayout, words: int) -> list[ProductTiles]:
     return list(dict.fromkeys(tilings))
 
 
+def outer_tilings(axes: Axes, words: int, gpu: Gpu) -> list[ProductTiles]:
+    """The largest tile that still gives every core a program comes first."""
+    length, width, batch = map(axes.size, (axes.row, axes.column, axes.batch))
+    cuts = [
+        index_tiling.Tiles(STORES, _fitted(length, rows // words), _fitted(width, columns), warps)
+        for rows, columns, warps in ((64, 64, 4), (32, 64, 4), (32, 32, 2), (16, 32, 2))
+    ]
+    cuts.sort(key=lambda cut: -min(batch * cut.programs(length, width), gpu.cores))
+    return [ProductTiles(cut, 1) for cut in dict.fromkeys(cuts)]
+
+
 def run_tilings(
     layout: ProductLayout, places: Layout, method: str, words: int, gpu: Gpu
 ) -> list[ProductTiles]:
