@@ -142,6 +142,12 @@ def _contract(problem: Problem[Sparse], operands: Sequence[Any]) -> jax.Array:
     sizes = spec.sizes(operands)
     if any(isinstance(size, int) and size == 0 for size in sizes.values()):
         return jnp.full(problem.result.shape, spec.reduction.identity(spec.dtype))
+    if isinstance(
+        spec, Scored
+    ):  # else XLA may skip a narrow operand's rounding here, but not in its gradient
+        operands = [
+            x if x.dtype == accumulator_dtype(x.dtype) else lax.optimization_barrier(x) for x in operands
+        ]
     # A loop needs fixed sizes, and would make XLA's partitioner collect all entries on every device.
     if problem.partitioned or not all(isinstance(size, int) for size in sizes.values()):
         return cast(at_once(problem, operands, is_hot=False), spec.dtype)

@@ -17,13 +17,14 @@ def _products(
     depth: tl.tensor,
     P: tl.constexpr,
     TOTAL: tl.constexpr,
+    SHARING: tl.constexpr,
 ) -> tl.tensor:
+    """With `SHARING`, a factor that is the same in all rows is loaded once. There must be no indices."""
     chosen, live = load_indices(source[1], row, depth, P.depth, P.indices)
     dtype: tl.constexpr = P.rule.dtype
     factors = ()  # type: tuple
     for f in tl.static_range(len(P.factors)):
-        # What all rows share is loaded once.
-        own = row if len(P.indices) + len(P.factors[f].row) > 0 else tl.zeros((1,), tl.int32)
+        own = tl.zeros((1,), tl.int32) if SHARING and len(P.factors[f].row) == 0 else row
         offsets = row_offsets(chosen, own, P.factors[f])
         offsets, mask = along(offsets, own >= 0, column, P.width, P.factors[f].column, P.factors[f].wide)
         offsets, mask = along(offsets, mask, depth, P.depth, P.factors[f].depth, P.factors[f].wide)
@@ -41,13 +42,19 @@ def sums_of_products(
 ) -> tl.tensor:
     """`source` holds the factors, the indices and any batch. Rows past the end repeat the first, unused."""
     row = tl.expand_dims(tl.where(row < P.length, row, 0), -1)
-    if P.depth == 1:
-        total = _products(source, row, column, tl.zeros((), tl.int32), P, TOTAL)
+    if P.depth == 1 or (P.depth_tile == 1 and len(P.indices) == 0):
+        first = tl.zeros((), tl.int32)
+        # Loads of a whole tile make Triton give each thread a patch of it, and not one long column.
+        total = _products(source, row, column, first, P, TOTAL, False)
+        for step in range(1, P.depth):
+            total = joined(total, _products(source, row, column, first + step, P, TOTAL, True), P.rule)
     else:
         row, depth = tl.expand_dims(row, -1), tl.arange(0, P.depth_tile)
-        terms = _products(source, row, column[:, None], depth, P, TOTAL)
+        terms = _products(source, row, column[:, None], depth, P, TOTAL, False)
         for start in range(P.depth_tile, P.depth, P.depth_tile):
-            terms = joined(terms, _products(source, row, column[:, None], start + depth, P, TOTAL), P.rule)
+            terms = joined(
+                terms, _products(source, row, column[:, None], start + depth, P, TOTAL, False), P.rule
+            )
         total = reduced(terms, P.rule)
     return total
 

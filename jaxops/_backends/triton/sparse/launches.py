@@ -107,7 +107,9 @@ def run_products(
     data, chosen = packed(factors, accesses), packed(indices, axes.indices)
     blank = loadable(jnp.full(problem.result.shape, spec.reduction.identity(spec.dtype)))
     arrays, total = (*data.buffers, *chosen.buffers), total_dtype(blank.dtype)
-    products = Products(data.accesses, chosen.accesses, length, width, depth, tiles.depth, _rule(problem, total))
+    products = Products(
+        data.accesses, chosen.accesses, length, width, depth, tiles.depth, _rule(problem, total)
+    )
     if isinstance(spec, Weighted):
         launcher = functools.partial(_unfused, launcher)
     if tiles.method == STORES:

@@ -12,7 +12,7 @@ SHORTEST_SIDE = 8
 
 
 def outer_axes(layout: ProductLayout) -> Axes | None:
-    """Axes along which no factor that changes from term to term has both rows and columns, if there are any."""
+    """Axes along which no factor that changes from term to term has both rows and columns, if any."""
     spec, sizes, depth = layout.problem.spec, layout.sizes, layout.axes.depth
     if spec.indices:
         return None

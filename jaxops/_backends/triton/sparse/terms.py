@@ -39,7 +39,7 @@ def joined(a: tl.tensor, b: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def reduced(terms: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
     """Along the last axis."""
-    if RULE.reduction == "add" or terms.shape[len(terms.shape) - 1] == 1:
+    if RULE.reduction == "add":
         result = tl.sum(terms, -1)
     else:
         result = tl.min(terms, -1) if RULE.reduction == "min" else tl.max(terms, -1)

@@ -67,9 +67,13 @@ def store_tilings(layout: ProductLayout, words: int) -> list[ProductTiles]:
 def outer_tilings(axes: Axes, words: int, gpu: Gpu) -> list[ProductTiles]:
     """The largest tile that still gives every core a program comes first."""
     length, width, batch = map(axes.size, (axes.row, axes.column, axes.batch))
+    shapes = [(64, 64, 4), (32, 64, 4), (32, 32, 2), (16, 32, 2)]
+    # Without vector loads, a thread holds several columns only if the tile is wider than its threads.
+    if axes.sizes[axes.column[-1]] % 4:
+        shapes = [(8, 128, 1), (8, 64, 1), (4, 128, 1)]
     cuts = [
         index_tiling.Tiles(STORES, _fitted(length, rows // words), _fitted(width, columns), warps)
-        for rows, columns, warps in ((64, 64, 4), (32, 64, 4), (32, 32, 2), (16, 32, 2))
+        for rows, columns, warps in shapes
     ]
     cuts.sort(key=lambda cut: -min(batch * cut.programs(length, width), gpu.cores))
     return [ProductTiles(cut, 1) for cut in dict.fromkeys(cuts)]
