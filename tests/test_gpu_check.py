@@ -156,6 +156,17 @@ def test_the_stages_come_in_order_and_only_a_real_run_needs_the_sanitizer(tmp_pa
     assert {stage.job(stage.cases).command[0] for stage in rehearsed} == {sys.executable}
 
 
+@pytest.mark.parametrize("flags", [[], ["--rehearse"]])
+def test_the_first_benchmarks_are_one_of_each_suite(flags):
+    run = parsed(*flags)
+    cases = command._chosen_cases(run)
+    (stage,) = (stage for stage in stages(run, cases) if stage.name == "benchmarks")
+    suites = {case.suite for case in cases}
+    assert suites >= {"sparse", "equivariant", "training"}
+    assert {name.partition("/")[0] for name in stage.cases[: len(suites)]} == suites
+    assert flags or sorted(stage.cases) == sorted(map(str, cases))
+
+
 def test_every_kernel_has_a_case_past_two_to_the_31(pallas):
     covered = set()
     for kernel in KERNEL_CASES.values():

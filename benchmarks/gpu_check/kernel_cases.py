@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from benchmarks.case import Case, Implementation, with_gradient
 from benchmarks.einsum_case import einsum_case
+from benchmarks.gpu_check import einsum_cases
 from benchmarks.index_patterns import Ids, pattern_ids
 from benchmarks.workloads.indexing import gather_case, scatter_case, segment_case
 from benchmarks.workloads.one_hot import embedding_bag_case, experts_case, sparse_dense_case
@@ -55,14 +56,17 @@ def _experts(elements: int) -> Case:
     return _in_one_step(experts_case("few", pattern_ids("zipf", (elements // 72 + 1, 2), 3), 72, 24))
 
 
-def _experts_gradient(argument: int, elements: int) -> Case:
-    """The gradient alone: for the gates, argument 0, a score for each row; for argument 3, matrices."""
+def _gradient(build: Callable[[int], Case], argument: int) -> Callable[[int], Case]:
+    """The gradient alone, for one argument."""
 
     def alone(way: Implementation) -> Implementation:
         return dataclasses.replace(way, run=lambda *arguments: way.run(*arguments)[1])
 
-    case = with_gradient(_experts(elements), [argument])
-    return dataclasses.replace(case, jaxops=alone(case.jaxops), baselines={"jax": alone(case.oracle)})
+    def of_size(elements: int) -> Case:
+        case = with_gradient(build(elements), [argument])
+        return dataclasses.replace(case, jaxops=alone(case.jaxops), baselines={"jax": alone(case.oracle)})
+
+    return of_size
 
 
 def _in_one_step(case: Case) -> Case:
@@ -72,6 +76,8 @@ def _in_one_step(case: Case) -> Case:
 
 
 _add, _max = (functools.partial(scatter_case, reduction) for reduction in ("add", "max"))
+_dense = functools.partial(functools.partial, einsum_cases.dense_product)
+_pooling = functools.partial(functools.partial, einsum_cases.pooling)
 
 # Extents that no tile divides, so that the masks are at work.
 KERNEL_CASES = {
@@ -98,8 +104,20 @@ KERNEL_CASES = {
     "products_through_a_sort": KernelCase("triton", _rows(_edges, "zipf")),
     "grouped_rows_atomic": KernelCase("triton", _experts, deterministic=False),
     "grouped_rows_sorted": KernelCase("triton", _experts),
-    "grouped_rows_scores": KernelCase("triton", functools.partial(_experts_gradient, 0)),
-    "grouped_matrices": KernelCase("triton", functools.partial(_experts_gradient, 3)),
+    "grouped_rows_scores": KernelCase("triton", _gradient(_experts, 0)),
+    "grouped_matrices": KernelCase("triton", _gradient(_experts, 3)),
+    "packed_stores": KernelCase("triton", einsum_cases.many_stored),
+    "packed_atomic": KernelCase("triton", einsum_cases.many_scattered, deterministic=False),
+    "packed_sorted": KernelCase("triton", einsum_cases.many_scattered),
+    "packed_grouped": KernelCase("triton", einsum_cases.many_grouped),
+    "scored_tiles": KernelCase("triton", _dense("add", "max", 24)),
+    "scored_tiles_ties": KernelCase("triton", _gradient(_dense("add", "min", 21), 0)),
+    "scored_tiles_exponentials": KernelCase("triton", _gradient(_dense("mul", "logsumexp", 24), 0)),
+    "scored_bags": KernelCase("triton", einsum_cases.highest_of_bags),
+    "scored_atomic": KernelCase("triton", _pooling("max", "zipf")),
+    "scored_sorted": KernelCase("triton", _pooling("max", "sorted_zipf")),
+    "scored_atomic_ties": KernelCase("triton", _gradient(_pooling("max", "zipf"), 2), deterministic=False),
+    "scored_sorted_exponentials": KernelCase("triton", _gradient(_pooling("logsumexp", "sorted_zipf"), 2)),
     "hopper_contract": KernelCase(
         "pallas", _einsum("abc,bd->adc", "a", {"b": 80, "c": 80, "d": 80}, "bfloat16")
     ),

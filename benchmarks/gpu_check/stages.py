@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import itertools
 import json
 import math
 import os
@@ -114,11 +115,15 @@ def _kernel_stages(run: argparse.Namespace) -> list[Stage]:
     ]
 
 
-def _rehearsed(cases: Sequence[Case]) -> list[Case]:
+def _in_turns(cases: Sequence[Case], rehearse: bool) -> list[Case]:
+    """A case of each suite in turn, so that a stage which runs out of time has some of them all."""
     suites: dict[str, list[Case]] = {}
-    for case in (case for case in cases if total_bytes(case.types) <= REHEARSED_BYTES):
+    for case in (case for case in cases if not rehearse or total_bytes(case.types) <= REHEARSED_BYTES):
         suites.setdefault(case.suite, []).append(case)
-    return [case for each in suites.values() for case in each[:: math.ceil(len(each) / REHEARSED_BENCHMARKS)]]
+    kept = (
+        each[:: math.ceil(len(each) / REHEARSED_BENCHMARKS) if rehearse else 1] for each in suites.values()
+    )
+    return [case for turn in itertools.zip_longest(*kept) for case in turn if case]
 
 
 def _benchmarks(run: argparse.Namespace, cases: Sequence[Case]) -> Stage:
@@ -136,7 +141,7 @@ def _benchmarks(run: argparse.Namespace, cases: Sequence[Case]) -> Stage:
         # All the others wait for it.
         return dataclasses.replace(job("autotune_baselines", names), seconds=run.stage_seconds / 2)
 
-    names = list(map(str, _rehearsed(cases) if run.rehearse else cases))
+    names = list(map(str, _in_turns(cases, run.rehearse)))
     return Stage("benchmarks", names, functools.partial(job, "check_benchmarks"), autotuning)
 
 

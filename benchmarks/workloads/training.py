@@ -149,9 +149,10 @@ def cases(setting: Setting) -> Iterator[Case]:
     for graph in graphs(setting):
         if graph.name in GRAPH_FILES:
             yield from _graph_cases(graph)
-    shapes = (WIDTH, EXPERTS), (EXPERTS, WIDTH, INNER), (EXPERTS, INNER, WIDTH)
+    width, inner = (max(round(side * setting.scale**0.5), 16) for side in (WIDTH, INNER))
+    shapes = (width, EXPERTS), (EXPERTS, width, inner), (EXPERTS, inner, width)
     weights, tokens = (
         [_weight(shape, shape[-2]) for shape in shapes],
-        Input((scaled(4096, setting.scale), WIDTH)),
+        Input((scaled(4096, setting.scale), width)),
     )
-    yield _case("experts", _mixture, (_experts, _experts_in_a_buffer), weights, WIDTH, tokens)
+    yield _case("experts", _mixture, (_experts, _experts_in_a_buffer), weights, width, tokens)

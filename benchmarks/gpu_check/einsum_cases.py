@@ -1,0 +1,116 @@
+"""Cases for the kernels that compare terms, and for steps with more arrays than a kernel has pointers.
+
+Each function takes a count last, and returns a case whose largest array has at least that many elements.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jaxops
+from benchmarks.case import Case, Implementation, Input
+from benchmarks.index_patterns import Ids, pattern_ids
+
+WIDTH = 100
+MATRICES_AT_ONCE = 1024  # since the oracle's gradient holds all their terms
+
+
+def _case(equation: str, operands: list[Any], oracle: Callable[..., Any], **keywords: str) -> Case:
+    """In a single step. An operand is `Ids` or a shape."""
+
+    def lazy(array: Any, ids: Any) -> Any:
+        is_hot = isinstance(ids, Ids)
+        return jaxops.one_hot(array, ids.targets, indices_are_sorted=ids.is_sorted) if is_hot else array
+
+    def ours(*arrays: Any) -> Any:
+        path = [tuple(range(len(arrays)))]
+        return jaxops.einsum(equation, *map(lazy, arrays, operands), optimize=path, **keywords)
+
+    def plain(*arrays: Any) -> Any:
+        return oracle(*arrays).astype(arrays[-1].dtype)
+
+    inputs = tuple(x.input if isinstance(x, Ids) else Input(x, "bfloat16") for x in operands)
+    description = " ".join([equation, *keywords.values()])
+    baselines = {"jax": Implementation(plain)}
+    return Case("kernels", equation, inputs, Implementation(ours), baselines, description=description)
+
+
+def dense_product(combine: str, reduction: str, width: int, elements: int) -> Case:
+    join = {"add": operator.add, "mul": operator.mul}[combine]
+    reduce = {"max": jnp.max, "min": jnp.min, "logsumexp": jax.nn.logsumexp}[reduction]
+
+    @jax.checkpoint
+    def of_pair(pair: Any) -> Any:
+        return reduce(join(pair[0][:, :, None], pair[1]), 1)
+
+    def oracle(a: Any, b: Any) -> Any:
+        return jax.lax.map(of_pair, (a, b), batch_size=min(MATRICES_AT_ONCE, len(a)))
+
+    count = elements // (40 * 72) + 1
+    shapes = [(count, 40, 72), (count, 72, width)]
+    return _case("bik,bkj->bij", shapes, oracle, combine=combine, reduction=reduction)
+
+
+def pooling(reduction: str, pattern: str, elements: int) -> Case:
+    nodes = elements // WIDTH + 1
+    edges = nodes // 4 + 1
+    targets, sources = (
+        pattern_ids(pattern, (edges,), edges // 4 + 1),
+        pattern_ids("uniform", (edges,), nodes, 1),
+    )
+
+    def oracle(d: Any, s: Any, x: Any) -> Any:
+        highest = jax.ops.segment_max(x[s], d, targets.targets)
+        if reduction == "max":
+            return highest
+        shift = jax.lax.stop_gradient(highest)
+        return shift + jnp.log(jax.ops.segment_sum(jnp.exp(x[s] - shift[d]), d, targets.targets))
+
+    return _case("ed,es,sf->df", [targets, sources, (nodes, WIDTH)], oracle, reduction=reduction)
+
+
+def highest_of_bags(elements: int) -> Case:
+    rows = elements // WIDTH + 1
+    operands = [pattern_ids("uniform", (rows // 6 + 1, 3), rows), (rows, WIDTH)]
+    return _case("blv,vd->bd", operands, lambda ids, table: table[ids].max(1), reduction="max")
+
+
+def _small_ids(entries: int, count: int) -> list[Ids]:
+    return [pattern_ids("uniform", (entries,), 3 + seed, seed) for seed in range(count)]
+
+
+def _product_of_rows(ids: Any, tables: Any) -> Any:
+    return functools.reduce(operator.mul, map(operator.getitem, tables, ids))
+
+
+def many_stored(elements: int) -> Case:
+    ids = _small_ids(elements // WIDTH + 1, 5)
+    operands = [*ids, *((each.targets, WIDTH) for each in ids)]
+    return _case("ea,eb,ec,ed,eg,af,bf,cf,df,gf->ef", operands, lambda *xs: _product_of_rows(xs[:5], xs[5:]))
+
+
+def many_scattered(elements: int) -> Case:
+    entries = elements // WIDTH + 1
+    targets, ids = pattern_ids("zipf", (entries,), entries // 8 + 1), _small_ids(entries, 4)
+
+    def oracle(h: Any, *xs: Any) -> Any:
+        return jax.ops.segment_sum(_product_of_rows(xs[:4], xs[4:8]) * xs[8], h, targets.targets)
+
+    operands = [targets, *ids, *((each.targets, WIDTH) for each in ids), (entries, WIDTH)]
+    return _case("eh,ea,eb,ec,ed,af,bf,cf,df,ef->hf", operands, oracle)
+
+
+def many_grouped(elements: int) -> Case:
+    entries = elements // 72 + 1
+    ids = _small_ids(entries, 5)
+
+    def oracle(group: Any, *xs: Any) -> Any:
+        rows = sum((group == at)[:, None] * (xs[8] @ matrix) for at, matrix in enumerate(xs[9]))
+        return _product_of_rows(xs[:4], xs[4:8])[:, None] * rows
+
+    operands = [*ids, *((each.targets,) for each in ids[1:]), (entries, 72), (ids[0].targets, 72, 24)]
+    return _case("ea,eb,ec,ed,eg,b,c,d,g,ei,aio->eo", operands, oracle)
