@@ -72,7 +72,7 @@ def _experts_in_a_buffer(x: Any, gate: Any, chosen: Any, up: Any, down: Any) -> 
     ahead = jnp.cumsum(jax.nn.one_hot(chosen.ravel(), EXPERTS, dtype=int), 0) - 1
     slot = jnp.take_along_axis(ahead, chosen.reshape(-1, 1), 1).reshape(chosen.shape)
     capacity = min(CAPACITY_FACTOR * chosen.size // EXPERTS + 8, len(x))
-    buffer = jnp.zeros((EXPERTS, capacity, WIDTH)).at[chosen, slot].set(x[:, None], unique_indices=True)
+    buffer = jnp.zeros((EXPERTS, capacity, x.shape[1])).at[chosen, slot].set(x[:, None], unique_indices=True)
     return (gate[..., None] * (jax.nn.relu(buffer @ up) @ down)[chosen, slot]).sum(1)
 
 

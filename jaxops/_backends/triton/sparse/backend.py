@@ -47,8 +47,8 @@ def _declines(problem: Problem[Sparse], gpu: Gpu) -> str | None:
     if refusal := turing_refusal(problem, gpu, has_dot=_grouped_layout(problem) is not None):
         return refusal
     layout = ProductLayout(problem)
-    axes = layout.axes
-    if max(map(axes.size, (axes.row, axes.column, axes.depth))) > MOST_ENTRIES:
+    axes = outer_axes(layout) or layout.axes
+    if max(map(axes.size, (axes.row, axes.column, axes.depth, axes.batch))) > MOST_ENTRIES:
         return f"the kernels take up to {MOST_ENTRIES:,} entries of up to as many elements"
     is_addressable = layout.ordering.space.is_representable
     return None if is_addressable else "choosing among 2^31 or more places needs jax_enable_x64"
