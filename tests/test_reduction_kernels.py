@@ -92,7 +92,9 @@ def test_the_terms_of_a_tile_share_their_loads():
     function, types = PROBLEMS["max_plus"]
     (kernel,) = cross_compile(function, *types).kernels
     loop = re.search(r"^(\$\w+):.*bra\s+\1;", kernel.ptx, re.DOTALL | re.MULTILINE)[0]
-    assert 0 < 3 * loop.count("ld.global") <= loop.count("max.NaN")
+    # Triton 3.6 repeats a load for each column, and the assembler keeps one.
+    addresses = set(re.findall(r"ld\.global.*(\[.*\])", loop))
+    assert 0 < 3 * len(addresses) <= loop.count("max.NaN")
     assert 16 in kernel.load_widths and not kernel.shared_memory
 
 
