@@ -72,7 +72,7 @@ def _experts_in_a_buffer(x: Any, gate: Any, chosen: Any, up: Any, down: Any) -> 
     ahead = jnp.cumsum(jax.nn.one_hot(chosen.ravel(), EXPERTS, dtype=int), 0) - 1
     slot = jnp.take_along_axis(ahead, chosen.reshape(-1, 1), 1).reshape(chosen.shape)
     capacity = min(CAPACITY_FACTOR * chosen.size // EXPERTS + 8, len(x))
-    buffer = jnp.zeros((EXPERTS, capacity, WIDTH)).at[chosen, slot].set(x[:, None], unique_indices=True)
+    buffer = jnp.zeros((EXPERTS, capacity, x.shape[1])).at[chosen, slot].set(x[:, None], unique_indices=True)
     return (gate[..., None] * (jax.nn.relu(buffer @ up) @ down)[chosen, slot]).sum(1)
 
 
@@ -149,9 +149,10 @@ def cases(setting: Setting) -> Iterator[Case]:
     for graph in graphs(setting):
         if graph.name in GRAPH_FILES:
             yield from _graph_cases(graph)
-    shapes = (WIDTH, EXPERTS), (EXPERTS, WIDTH, INNER), (EXPERTS, INNER, WIDTH)
+    width, inner = (max(round(side * setting.scale**0.5), 16) for side in (WIDTH, INNER))
+    shapes = (width, EXPERTS), (EXPERTS, width, inner), (EXPERTS, inner, width)
     weights, tokens = (
         [_weight(shape, shape[-2]) for shape in shapes],
-        Input((scaled(4096, setting.scale), WIDTH)),
+        Input((scaled(4096, setting.scale), width)),
     )
-    yield _case("experts", _mixture, (_experts, _experts_in_a_buffer), weights, WIDTH, tokens)
+    yield _case("experts", _mixture, (_experts, _experts_in_a_buffer), weights, width, tokens)
