@@ -100,14 +100,8 @@ def series(function, path):
     return jet.jet(function, [path[0]], [list(path[1:])])
 
 
-# jet fails on every `jax.custom_jvp`.
-_IS_CUSTOM = pytest.mark.xfail(reason="segment_softmax is a custom_jvp")
-
-
 @pytest.mark.sample(12)
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[_IS_CUSTOM] * (name == "softmax")) for name in CALLS]
-)
+@pytest.mark.parametrize("name", CALLS)
 def test_series(rng, name):
     ours, plain = CALLS[name]
     path = normal(rng, (4, 5, 4)) / 2

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding
 
 from jaxops._api.einsum.algebra import PLAIN, Algebra
 from jaxops._api.einsum.contract import Contractor
-from jaxops._api.einsum.epilogue import Epilogue
+from jaxops._api.einsum.epilogue import Epilogue, check_addend, scale_and_add, sharded_for, working_dtype
 from jaxops._api.einsum.expand import expand
 from jaxops._api.einsum.limits import DEFAULT_BYTES
 from jaxops._api.einsum.parse import Equation, apply_shapes
@@ -24,7 +24,6 @@ from jaxops._api.operands.operand import Operand
 from jaxops._core.arrays import (
     Labelled,
     accumulator_dtype,
-    broadcasts_to,
     cast,
     drop_broadcast_axes,
     with_weak_type,
@@ -33,8 +32,6 @@ from jaxops._core.labels import Term, distinct, volume
 from jaxops._core.options import Options
 from jaxops._core.precision import Precision
 from jaxops._core.sharding import (
-    in_agreement,
-    infer_sharding,
     is_sharded,
     mesh_of,
 )
@@ -55,52 +52,6 @@ class Request:
     trusts_order: tuple[bool, ...]  # for each one-hot among the operands and their parts
     memory_limit: float | None = None
     algebra: Algebra = PLAIN
-
-
-def _truncated_sum(floats: jax.Array, integers: jax.Array) -> jax.Array:
-    """Towards zero. The integers stay out of floats, which might not hold them."""
-    dtype = integers.dtype
-    whole = cast(cast(abs(floats), f"uint{max(8 * dtype.itemsize, 32)}"), dtype)
-    total, fraction = integers + jnp.where(floats < 0, -whole, whole), floats - jnp.trunc(floats)
-    return total - cast((total > 0) & (fraction < 0), dtype) + cast((total < 0) & (fraction > 0), dtype)
-
-
-def _scale_and_add(product: Any, alpha: Any, beta: Any, addend: Any, dtype: np.dtype) -> jax.Array:
-    wide = _working_dtype(dtype, [product])
-    total = cast(product, wide)
-    if alpha is not None:
-        total = cast(alpha, wide) * total
-    if addend is None:
-        return cast(total, dtype)
-    own = dtype if jnp.issubdtype(dtype, jnp.integer) else wide
-    addend = jax.lax.broadcast_to_rank(cast(addend, own), total.ndim)
-    addend = addend if beta is None else cast(beta, own) * addend
-    return cast(total + addend, dtype) if own == wide else _truncated_sum(total, addend)
-
-
-def _sharded_for(out_sharding: NamedSharding | None, product: Any, addend: Any) -> list[Any]:
-    """Labelled by position, since the output may repeat a label."""
-    axes = tuple(map(str, range(product.ndim)))
-    own = tuple(
-        axis if size != 1 else "" for axis, size in zip(axes[len(axes) - addend.ndim :], addend.shape)
-    )
-    if out_sharding is None:  # raises if they disagree
-        infer_sharding("einsum", [axes, own], axes, [jax.typeof(product), jax.typeof(addend)])
-    return in_agreement([Labelled(product, axes), Labelled(addend, own)], out_sharding, axes)
-
-
-def _check_addend(equation: Equation, addend: Any, shape: tuple[Any, ...]) -> None:
-    if not broadcasts_to(addend.shape, shape):
-        raise equation.error(f"addend of shape {addend.shape} does not broadcast to the result's, {shape}")
-
-
-def _working_dtype(dtype: np.dtype, dense: Sequence[Any]) -> np.dtype:
-    """That of every sum and step before the result's. It holds the operands' floats, whatever `dtype` is."""
-    floats = [x.dtype for x in dense if jnp.issubdtype(x.dtype, jnp.inexact)]
-    if jnp.issubdtype(dtype, jnp.inexact):  # a weak type has given way to it
-        floats = [x.dtype for x in dense if x.dtype in floats and not jax.typeof(x).weak_type]
-    with jax.numpy_dtype_promotion("standard"):
-        return jnp.result_type(*map(accumulator_dtype, (dtype, *floats)))
 
 
 def _prepare(
@@ -182,12 +133,12 @@ def evaluate(
     dtype, factors = contraction_dtype(request, operands)
     final, weak_type = jax.dtypes.result_type(*factors, *extras, return_weak_type_flag=True)
     if addend is not None:
-        _check_addend(request.equation, addend, tuple(sizes[label] for label in output))
+        check_addend(request.equation, addend, tuple(sizes[label] for label in output))
     if not request.reads_addend:
         beta = addend = None
 
     is_plain = request.algebra == PLAIN and fill is None
-    working = _working_dtype(request.algebra.result_dtype(dtype), dense)
+    working = working_dtype(request.algebra.result_dtype(dtype), dense)
     if working == jnp.bool_ and not is_plain:  # a sum is "or" and a product "and"
         working = np.dtype("int32")
     # What alpha will scale is rounded only afterwards, though a real dtype keeps just its real part.
@@ -202,7 +153,7 @@ def evaluate(
         jnp.issubdtype(dtype, kind) and jnp.issubdtype(final, kind)
         for kind in (jnp.floating, jnp.complexfloating)
     )
-    holds_sum = _working_dtype(final, dense) == accumulator_dtype(final)
+    holds_sum = working_dtype(final, dense) == accumulator_dtype(final)
     if extras and is_plain and in_kernel and is_one_kind and holds_sum and not is_sharded([*dense, *extras]):
         labelled = (
             None
@@ -236,8 +187,8 @@ def evaluate(
     if not epilogue:
         result = cast(result, unrounded)
         if addend is not None:
-            result, addend = _sharded_for(request.out_sharding, result, addend)
-        result = _scale_and_add(result, alpha, beta, addend, final) if extras else result
+            result, addend = sharded_for(request.out_sharding, result, addend)
+        result = scale_and_add(result, alpha, beta, addend, final) if extras else result
     if request.out_sharding is not None:
         result = jax.reshard(result, request.out_sharding)
     return with_weak_type(result, weak_type)

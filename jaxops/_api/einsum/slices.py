@@ -9,11 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._api.einsum.sparse_step import Selector
-from jaxops._api.indexing.updates import weight_against
 from jaxops._core.arrays import Labelled, accumulator_dtype, cast
 from jaxops._core.labels import Label, Term
 from jaxops._core.reductions import ADD, EXP, Reduction
-from jaxops._ops.index.exponentials import as_reference, logsumexp_of
+from jaxops._ops.index.exponentials import as_reference, logsumexp_of, weight_against
 
 # Takes the values and the sizes.
 Contract = Callable[[list[Any], dict[Label, Any]], jax.Array]

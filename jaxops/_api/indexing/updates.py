@@ -11,7 +11,7 @@ import numpy as np
 from jaxops._core.arrays import Labelled, accumulator_dtype, align, cast
 from jaxops._core.reductions import ADD, EXP, MAX, MEAN, MIN, MUL, UPDATE, Reduction
 from jaxops._core.sharding import cotangent_sharding, infer_sharding, is_sharded, only_splits
-from jaxops._ops.index.exponentials import as_reference, logsumexp_of, shifted_exp
+from jaxops._ops.index.exponentials import as_reference, logsumexp_of, shifted_exp, weight_against
 from jaxops._ops.index.primitive import Places
 from jaxops._ops.index.spec import PAIR
 
@@ -84,15 +84,6 @@ def maximum_and_sum(
     start = jnp.stack([jnp.full(shape, value, wide, out_sharding=placed) for value in (-jnp.inf, 0)])
     paired = dataclasses.replace(places, addressing=places.addressing.mapped(PAIR, 0, [None]))
     return paired.write(start, *updates, EXP, placed and jax.typeof(start).sharding, blank=True)
-
-
-@jax.custom_jvp
-def weight_against(values: jax.Array, shift: jax.Array) -> jax.Array:
-    """exp(values - shift) for a constant shift. A value of +inf keeps its share of the gradient."""
-    return shifted_exp(values, shift)
-
-
-weight_against.defjvps(lambda tangent, weight, *_: weight * tangent, None)
 
 
 def _logsumexp_into(places: Places, x: Any, updates: Labelled, include_self: bool) -> jax.Array:

@@ -19,7 +19,6 @@ from jaxops._api.indices import as_indices
 from jaxops._api.operands.one_hot import OneHot
 from jaxops._core.arrays import Labelled, accumulator_dtype, as_operand, cast, ceil_div
 from jaxops._core.labels import fresh_label
-from jaxops._core.options import Options
 from jaxops._core.primitive import bind
 from jaxops._core.reductions import ADD, EXP, MEAN, MIN, MUL, Reduction
 from jaxops._core.versions import INLINE
@@ -27,34 +26,16 @@ from jaxops._ops.index.exponentials import logsumexp_of
 from jaxops._ops.index.keys import is_inside
 from jaxops._ops.index.primitive import Places
 from jaxops._ops.index.softmax import Softmax, softmax_p
-from jaxops._ops.index.spec import Addressing
 
 # Each entry reads back the state of its segment.
 SOFTMAX = dataclasses.replace(EXP, name="softmax")
 VARIANCE = dataclasses.replace(MEAN, name="variance")
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
-def _softmax(
-    addressing: Addressing, options: Options, shape: tuple[Any, ...], data: jax.Array, indices: Sequence[Any]
-) -> jax.Array:
-    state = maximum_and_sum(Places(addressing, indices, options), shape, Labelled(data, addressing.read))
-    return bind(softmax_p, (state, data, *indices), Softmax(addressing, addressing.read), options)
-
-
-# dy = y * (dx - the segment's sum of y * dx), which needs no second exponential.
-@_softmax.defjvp
-def _softmax_jvp(
-    addressing: Addressing, options: Options, shape: tuple[Any, ...], primals: Any, tangents: Any
-) -> tuple[jax.Array, jax.Array]:
-    data, indices = primals
-    y = _softmax(addressing, options, shape, cast(data, accumulator_dtype(data.dtype)), indices)
-    places = Places(addressing, indices, options)
-    # Where y is 0, not even a NaN passes, in either direction.
-    d_data = jnp.where(y == 0, 0, cast(tangents[0], y.dtype))
-    mean = places.write(jnp.zeros(shape, y.dtype), y * d_data, addressing.read, ADD, blank=True)
-    centred = d_data + places.read(-mean)  # a gradient then negates the segments, and not every entry
-    return cast(y, data.dtype), cast(jnp.where(y == 0, 0, y * centred), data.dtype)
+def _softmax(places: Places, shape: tuple[Any, ...], data: jax.Array) -> jax.Array:
+    term = places.addressing.read
+    state = maximum_and_sum(places, shape, Labelled(jax.lax.stop_gradient(data), term))
+    return bind(softmax_p, (state, data, *places.indices), Softmax(places.addressing, term), places.options)
 
 
 def _in_buckets(
@@ -136,7 +117,7 @@ def _reduce(
         highest, total = jnp.unstack(maximum_and_sum(places, shape, Labelled(cast(data, dtype), term)))
         result = cast(logsumexp_of(jax.lax.stop_gradient(highest), total), dtype)
     elif reduction is SOFTMAX:
-        result = _softmax(places.addressing, places.options, shape, cast(data, dtype), places.indices)
+        result = _softmax(places, shape, cast(data, dtype))
     elif reduction is VARIANCE:
         result = cast(_variance(places, shape, data, bucket_size, ddof), dtype)
     elif reduction.gives_position:

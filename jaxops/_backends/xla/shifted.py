@@ -30,7 +30,7 @@ FEWEST_TERMS = 1 << 16
 # A matmul does not round each score, as other kernels do. A gradient may divide the weights of one by the sum
 # of the other, so they must agree: this holds scores to 65,536 in float32, and the two to half a percent.
 MOST_DOUBT = 1 / 32
-# A GPU waits for the host to take the branch. So many exponentials take an H100 longer than that: 70 us.
+# A GPU waits for the host to take the branch. By its datasheet, so many exponentials take an H100 70 us.
 FEWEST_GPU_TERMS = 1 << 28
 
 

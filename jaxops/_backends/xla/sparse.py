@@ -142,9 +142,8 @@ def _contract(problem: Problem[Sparse], operands: Sequence[Any]) -> jax.Array:
     sizes = spec.sizes(operands)
     if any(isinstance(size, int) and size == 0 for size in sizes.values()):
         return jnp.full(problem.result.shape, spec.reduction.identity(spec.dtype))
-    if isinstance(
-        spec, Scored
-    ):  # else XLA may skip a narrow operand's rounding here, but not in its gradient
+    # XLA may skip the rounding of a narrow operand in a value, and not in its gradient.
+    if isinstance(spec, Scored):
         operands = [
             x if x.dtype == accumulator_dtype(x.dtype) else lax.optimization_barrier(x) for x in operands
         ]

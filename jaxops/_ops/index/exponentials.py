@@ -24,3 +24,12 @@ def logsumexp_of(highest: jax.Array, total: jax.Array) -> jax.Array:
 def as_reference(highest: jax.Array) -> jax.Array:
     """What gives no weight to a term of -inf."""
     return jnp.where(highest == -jnp.inf, jnp.inf, highest)
+
+
+@jax.custom_jvp
+def weight_against(values: jax.Array, shift: jax.Array) -> jax.Array:
+    """exp(values - shift) for a constant shift. A value of +inf keeps its share of the gradient."""
+    return shifted_exp(values, shift)
+
+
+weight_against.defjvps(lambda tangent, weight, *_: weight * tangent, None)
