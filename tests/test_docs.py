@@ -53,7 +53,8 @@ def test_docstrings(source):
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
     for target, section in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
-        assert (path := page.parent / target if target else page).exists()
+        path = page.parent / target if target else page
+        assert path.exists()
         titles = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE) if section else [""]
         assert section in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
