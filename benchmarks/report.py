@@ -31,6 +31,7 @@ _NO_GPU = "**No time on a GPU has been measured.** Its kernels have been interpr
 class Section(NamedTuple):
     parts: list[str]
     timed: Sequence[overview.Comparison] = ()
+    device: str = "cpu"  # as the plot names it
     is_on_gpu: bool = False
 
 
@@ -40,7 +41,9 @@ def _source(results: dict[str, Any]) -> str:
     return f"Commit {', '.join(commits)}, with {versions}."
 
 
-def _timed(title: str, method: str, found: Sequence[overview.Comparison], is_on_gpu: bool = False) -> Section:
+def _timed(
+    title: str, method: str, found: Sequence[overview.Comparison], device: str, is_on_gpu: bool
+) -> Section:
     losses = "\n".join(overview.losses(found))
     parts = [
         f"## {title}",
@@ -48,7 +51,7 @@ def _timed(title: str, method: str, found: Sequence[overview.Comparison], is_on_
         overview.timed_table(found),
         f"Losses:\n\n{losses}" if losses else "No losses.",
     ]
-    return Section(parts, found, is_on_gpu)
+    return Section(parts, found, device, is_on_gpu)
 
 
 def measured_section(results: dict[str, Any]) -> Section:
@@ -62,18 +65,20 @@ def measured_section(results: dict[str, Any]) -> Section:
     method = f"`python -m benchmarks`. {_source(results)}\nCeilings: {ceilings}."
     method += f" Failed, and so not timed: {', '.join(failed)}." * bool(failed)
     title = f"Measured on {results.get('processor', results['device'])}"
-    return _timed(title, method, overview.comparisons(results["rows"]), results["device"] != "cpu")
+    device = results["device"]
+    return _timed(title, method, overview.comparisons(results["rows"]), device, device != "cpu")
 
 
-def einsum_section(results: dict[str, Any]) -> Section:
+def einsum_section(path: pathlib.Path) -> Section:
+    results = json.loads(path.read_text("utf-8"))
     machine, ceilings = results["machine"], results["ceilings"]
     method = (
         f"`python -m benchmarks.cpu --seed {results['seed']}`. {_source(results)}\n"
         f"Ceilings: copy {ceilings['bandwidth'] / 1e9:,.1f} GB/s, "
         f"float32 {ceilings['peak'] / 1e9:,.0f} GFLOP/s."
     )
-    title = f"Dense einsum on {machine['cores']} cores of {machine['cpu']}, with {machine['vectors'].upper()}"
-    return _timed(title, method, einsums.comparisons(results))
+    title = f"Dense einsum on {machine['cores']} cores of {machine['cpu']} ({path.name})"
+    return _timed(title, method, einsums.comparisons(results), machine["cpu"], False)
 
 
 def compiled_section(results: dict[str, Any]) -> Section:
@@ -103,9 +108,7 @@ def compiled_section(results: dict[str, Any]) -> Section:
 
 def sections(folder: pathlib.Path) -> list[Section]:
     """Those of `python -m benchmarks.cpu` lie in a folder "cpu"."""
-    dense = [
-        einsum_section(json.loads(path.read_text("utf-8"))) for path in sorted(folder.glob("cpu/*.json"))
-    ]
+    dense = map(einsum_section, sorted(folder.glob("cpu/*.json")))
     others = [
         (compiled_section if results["mode"] == "compiled" else measured_section)(results)
         for results in map(read_results, sorted(folder.glob("*.json")))
@@ -132,7 +135,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         arguments.out.write_text(page(found, plot.name), encoding="utf-8")
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    timed = [x._replace(suite=x.suite + " (GPU)" * each.is_on_gpu) for each in found for x in each.timed]
+    timed = [x._replace(suite=f"{x.suite} ({each.device})") for each in found for x in each.timed]
     if timed:
         overview.plot(timed, plot)
     print(f"Wrote {arguments.out}")

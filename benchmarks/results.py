@@ -136,7 +136,7 @@ class ResultsFile:
         self.header = {"device": device, "mode": "compiled" if compiled_for else "measured"}
         if device == "cpu":
             cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-            self.header["processor"] = f"{_processor()} ({processor().model}), {cores} cores"
+            self.header["processor"] = f"{cores} cores of {processor().model} ({_processor()})"
         stem = re.sub(r"[^a-z0-9]+", "-", device.lower()) + "-compiled" * bool(compiled_for)
         self.path = out if out.suffix == ".json" else out / f"{stem}.json"
         self.path.parent.mkdir(parents=True, exist_ok=True)
