@@ -82,8 +82,9 @@ def test_a_dynamic_slice(name, mode):
         return jax.jit(both)
 
     ours, theirs = with_gradient(jaxops.at), with_gradient(lambda x: x.at)
-    for k in (0, 2, -4, 5, -20):
-        assert_close(ours(X, k), theirs(X, k))
+    wrapped = X.shape[name in ("two", "beside_an_array")] - 4  # jax 0.10 does not always wrap a start
+    for k, same in ((0, 0), (2, 2), (-4, wrapped), (5, 5), (-20, -20)):
+        assert_close(ours(X, k), theirs(X, same))
 
 
 def test_a_dynamic_slice_with_a_stride_under_vmap():

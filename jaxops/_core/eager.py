@@ -16,7 +16,7 @@ _STATIC = (type(None), int, str, tuple, type, np.dtype, jax.lax.Precision)
 
 
 @functools.cache
-def _is_concrete_type(kind: type) -> bool:
+def _is_concrete_type(kind: Any) -> bool:
     return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)
 
 
@@ -39,8 +39,9 @@ def shortcut(function: Function, arrays: Sequence[Any], /, *static: Any, **keywo
 
     A public function starts by asking for its own. Under that jit its arrays are traced, so it gets None.
     """
-    for array in arrays:
-        if not _is_concrete_type(type(array)):
+    kind: Any
+    for kind in map(type, arrays):
+        if not _is_concrete_type(kind):
             return None
     try:
         return None if jax.config.jax_disable_jit else _jitted(function, *static, **keywords)

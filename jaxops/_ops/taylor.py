@@ -88,14 +88,14 @@ def _rule(primitive: Primitive, primals: Sequence[Any], series: Sequence[Any], *
         return primitive.bind(*primals, **params), jet.zero_series
     # jet divides by factorials in float32, which may have promoted a term.
     operands = [
-        [x := jnp.asarray(primals[at]), *(cast(jnp.asarray(term), x.dtype) for term in series[at])]
+        [cast(jnp.asarray(term), jax.typeof(primals[at]).dtype) for term in (primals[at], *series[at])]
         for at in moving
     ]
     value, *terms = _method(primitive, params["spec"])(function, *operands)
     return value, terms
 
 
-def _einsum_rule(primals: Sequence[Any], series: Sequence[Any], *, spec: Any, **params: Any) -> Any:
+def _einsum_rule(primals: Sequence[Any], series: Sequence[Any], /, *, spec: Any, **params: Any) -> Any:
     if not spec.has_epilogue:
         return _rule(einsum_p, primals, series, spec=spec, **params)
     product = dataclasses.replace(spec, dtype=accumulator_dtype(spec.dtype), scaled=False, addend=None)
@@ -107,6 +107,7 @@ def _einsum_rule(primals: Sequence[Any], series: Sequence[Any], *, spec: Any, **
     return jet.jet2(unfused, primals, series)
 
 
+_RULES: dict[Primitive, Any] = jet.jet_rules
 for _primitive in (check_p, gather_p, row_ids_p, scatter_p, softmax_p, sparse_p, unary_p):
-    jet.jet_rules[_primitive] = functools.partial(_rule, _primitive)
-jet.jet_rules[einsum_p] = _einsum_rule
+    _RULES[_primitive] = functools.partial(_rule, _primitive)
+_RULES[einsum_p] = _einsum_rule

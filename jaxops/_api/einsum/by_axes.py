@@ -16,7 +16,7 @@ from jaxops._api.einsum.parse import Equation
 from jaxops._api.operands.sparse import as_einsum_operand
 from jaxops._core.arrays import ArrayType, as_operand, with_weak_type
 from jaxops._core.eager import shortcut
-from jaxops._core.precision import Precision, resolve_precision
+from jaxops._core.precision import resolve_precision
 
 Axes = tuple[int, ...]
 
@@ -99,7 +99,7 @@ def _as_axes(axes: Any) -> Axes:
 
 
 @functools.lru_cache(4096)
-def _dtype_in_lax(types: tuple[ArrayType, ...], numbers: Any, precision: Precision, preferred: Any) -> Any:
+def _dtype_in_lax(types: tuple[ArrayType, ...], numbers: Any, precision: Any, preferred: Any) -> Any:
     """Ask JAX, so that its rules and its errors hold in whichever version is installed."""
     product = functools.partial(
         jax.lax.dot_general, dimension_numbers=numbers, precision=precision, preferred_element_type=preferred
@@ -142,7 +142,8 @@ def dot_general(
         ) from None
     types = tuple(ArrayType(np.shape(x), jax.dtypes.result_type(x)) for x in operands)
     preferred = None if preferred_element_type is None else jax.dtypes.result_type(preferred_element_type)
-    dtype = _dtype_in_lax(types, (summed, batch), resolve_precision(precision), preferred)
+    resolved: Any = resolve_precision(precision)
+    dtype = _dtype_in_lax(types, (summed, batch), resolved, preferred)
     is_weak = [jax.typeof(x).weak_type for x in operands]
     # lax takes a weak type at its full width.
     operands = [with_weak_type(jnp.asarray(x), False) if weak else x for x, weak in zip(operands, is_weak)]
