@@ -61,6 +61,7 @@ KEYS = {
     "alone": lambda k: jax.ds(k, 3),
     "two": lambda k: (jax.ds(1, 2), None, jax.ds(k, 3)),
     "beside_an_array": lambda k: (IDS[1:], jax.ds(k, 3)),
+    "beside_one_index": lambda k: (IDS[:1], jax.ds(k, 3)),
     "beside_a_stride": lambda k: (jax.ds(k, 3), slice(None, None, -2)),
 }
 
@@ -82,7 +83,7 @@ def test_a_dynamic_slice(name, mode):
         return jax.jit(both)
 
     ours, theirs = with_gradient(jaxops.at), with_gradient(lambda x: x.at)
-    wrapped = X.shape[name in ("two", "beside_an_array")] - 4  # jax 0.10 does not always wrap a start
+    wrapped = X.shape[name not in ("alone", "beside_a_stride")] - 4  # jax 0.10 does not always wrap a start
     for k, same in ((0, 0), (2, 2), (-4, wrapped), (5, 5), (-20, -20)):
         assert_close(ours(X, k), theirs(X, same))
 

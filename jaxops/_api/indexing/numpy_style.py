@@ -98,6 +98,14 @@ def _may_hold(size: Any, index: int, wrap: bool) -> bool:
     return jax.export.is_symbolic_dim(size) or -size * wrap <= index < size
 
 
+def _repays_cutting(shape: tuple[Any, ...], indexed: list[Any], entries: Any) -> bool:
+    """Whether to cut a window out before indexing. Listing its positions is several times slower."""
+    if None in indexed:  # True and False add axes
+        return False
+    places = math.prod(shape[axis] for axis in indexed)
+    return isinstance(places, int) and isinstance(entries, int) and places <= 4 * entries
+
+
 def _is_eager(values: Any, settings: Any) -> bool:
     """Whether the call compiles by itself, and may be rearranged so that it does not for each slice."""
     leaves = jax.tree.leaves(values)
@@ -131,7 +139,9 @@ def _select(caller: str, x: Any, key: Any, settings: Any, updates: Any = None) -
     }
     volume = math.prod([*entry_shape, *(w.size if w else shape[axis] for axis, w in windows.items())])
     is_eager = any(windows.values()) and isinstance(volume, int) and _is_eager((x, arrays, updates), settings)
-    may_cut = not advanced and settings.get("out_sharding") is None
+    cuts_moving = _repays_cutting(shape, [items[at][0] for at in advanced], math.prod(entry_shape))
+    cuts_moving &= settings.get("out_sharding") is None
+    cuts_fixed = is_eager and not advanced
 
     labels, entries = numbered("a", len(shape)), numbered("i", len(entry_shape))
     terms = [entries[len(entries) - array.ndim :] for array in arrays]
@@ -150,7 +160,9 @@ def _select(caller: str, x: Any, key: Any, settings: Any, updates: Any = None) -
             if isinstance(item, int) and not _may_hold(shape[axis], item, wrap):
                 raise out_of_range(caller, item, axis, shape[axis])
             picks.append(advanced.index(at))
-        elif not (window := windows[axis]) or (may_cut and window.step == 1 and (is_eager or window.moves)):
+        elif not (window := windows[axis]) or (
+            window.step == 1 and (cuts_moving if window.moves else cuts_fixed)
+        ):
             cut |= {axis: window} if window else {}
             picks.append(None)
             shown.append(labels[axis])
