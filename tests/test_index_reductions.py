@@ -97,6 +97,18 @@ def test_an_infinite_old_value_shares_the_gradient_of_a_logsumexp():
     assert_close(gradients, (np.array([1, 0.5]), np.array([0, 0.5])))
 
 
+@pytest.mark.sample(2, triton=1)
+@pytest.mark.parametrize(
+    "key", [np.s_[[0, 0, 2], [1, 1, 3]], np.s_[[2, 2], 1::2], np.s_[:2, [3, 3]]], ids=str
+)
+def test_a_logsumexp_through_any_key(backend, rng, key):
+    x, expected = normal(rng, (3, 4)), np.zeros((3, 4))
+    updates = normal(rng, x[key].shape)
+    np.add.at(expected, key, np.exp(widened(updates)))
+    found = backend.run(lambda x, updates: jaxops.setitem(x, key, updates, reduction="logsumexp"), x, updates)
+    assert_close(found, np.log(expected + np.exp(widened(x))))
+
+
 def test_the_new_names_serve_every_write():
     x = jnp.zeros((2, 2))
     assert jaxops.scatter_nd(x, [[0, 1], [0, 1]], 3.0, "sum").tolist() == [[0, 6], [0, 0]]

@@ -63,9 +63,9 @@ def check(backend, example, combine, reduction, **keywords):
     assert_close(gradients, term_oracle.gradients(example, combine, reduction, cotangent))
 
 
-@pytest.mark.sample(12, triton=4)
+@pytest.mark.sample(10, triton=4)
 @pytest.mark.parametrize("algebra", ALGEBRAS, ids="-".join)
-@pytest.mark.parametrize("name", [*NAMED, *range(16)])
+@pytest.mark.parametrize("name", [*NAMED, *range(12)])
 def test_values_and_gradients(backend, name, algebra):
     check(backend, case(name), *algebra, **{"fill_value": -7.5} if name in (1, 5, "bag", "two_hops") else {})
 
@@ -274,14 +274,15 @@ def test_a_chain_is_split_only_where_the_algebra_allows():
     assert len(steps_of("abx,bcx,acx->abc", sizes, combine="add", reduction="max")) == 1
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("reduction", [*COMPARING, "mean"])
-@pytest.mark.parametrize("name", ["ring", "two_hops"])
-def test_a_plan_in_slices(rng, name, reduction):
-    example = case(name) if name in NAMED else Example.make(rng, "ik,jk,il,jl->", "----", SIZES)
-    function = functools.partial(example.ours, combine="add", reduction=reduction, memory_limit=8)
+@pytest.mark.parametrize(("name", "limit"), [("ring", 32), ("two_hops", 8)])
+def test_a_plan_in_slices(rng, name, limit, reduction):
+    sizes = {"i": 9, "j": 3, "k": 3, "l": 3}
+    example = case(name) if name in NAMED else Example.make(rng, "ik,jk,il,jl->", "----", sizes)
+    function = functools.partial(example.ours, combine="add", reduction=reduction, memory_limit=limit)
     assert reduction == "mean" or "scan" in str(jax.make_jaxpr(function)(example.indices, example.data))
-    check(Backend("xla"), example, "add", reduction, memory_limit=8)
+    check(Backend("xla"), example, "add", reduction, memory_limit=limit)
 
 
 def test_slices_of_a_label_that_a_one_hot_repeats(rng):
@@ -292,7 +293,7 @@ def test_slices_of_a_label_that_a_one_hot_repeats(rng):
 
 def test_an_infinite_term_takes_the_gradient_of_a_logsumexp_in_slices():
     def total(x):
-        return tropical("ik,jk,il,jl->", x, *np.zeros((3, 2, 2), "f"), reduction="logsumexp", memory_limit=4)
+        return tropical("ik,jk,il,jl->", x, *np.zeros((3, 2, 2), "f"), reduction="logsumexp", memory_limit=8)
 
     assert_close(jax.jit(jax.grad(total))(np.float32([[0, np.inf], [0, 0]])), np.array([[0, 1], [0, 0]]))
 

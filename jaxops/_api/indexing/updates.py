@@ -82,7 +82,8 @@ def maximum_and_sum(
     """Each place's maximum m, stacked on its sum of exp(update - m), from one pass over the updates."""
     wide = accumulator_dtype(updates.array.dtype)
     start = jnp.stack([jnp.full(shape, value, wide, out_sharding=placed) for value in (-jnp.inf, 0)])
-    paired = dataclasses.replace(places, addressing=places.addressing.mapped(PAIR, 0, [None]))
+    addressing = places.addressing.mapped(PAIR, 0, [None] * len(places.indices))
+    paired = dataclasses.replace(places, addressing=addressing)
     return paired.write(start, *updates, EXP, placed and jax.typeof(start).sharding, blank=True)
 
 

@@ -9,18 +9,17 @@ import numpy as np
 
 from jaxops._backends.llvm.rows.hoisting import hoisted, with_masked_lanes
 from jaxops._backends.llvm.rows.layout import RowLayout, row_layout
-from jaxops._backends.llvm.rows.scores import with_scores
 from jaxops._backends.llvm.rows.tiling import dense_work
 from jaxops._backends.llvm.rows.work import Array, Axis, Work, axes_along
 from jaxops._backends.llvm.toolchain import processor
 from jaxops._core.arrays import ArrayType, accumulator_dtype
 from jaxops._core.labels import Label, Term, row_major_strides, volume
 from jaxops._core.operation import Problem
-from jaxops._core.reductions import ADD, UPDATE
+from jaxops._core.reductions import ADD, EXP, UPDATE
 from jaxops._ops.index.keys import KeySpace
 from jaxops._ops.index.softmax import Softmax
 from jaxops._ops.index.spec import PAIR, Addressing, Gather, Scatter, Slice
-from jaxops._ops.sparse.scored import Scored
+from jaxops._ops.sparse.scored import Scored, Weighted
 from jaxops._ops.sparse.spec import Sparse
 
 Strides = dict[Label, int]
@@ -215,5 +214,6 @@ def sparse_work(problem: Problem[Sparse]) -> Work:
     )
     if not isinstance(spec, Scored):
         return with_masked_lanes(work)
-    work = with_scores(work, spec)
+    formula = "score" if not isinstance(spec, Weighted) else "exp" if spec.judge is EXP else "ties"
+    work = work._replace(formula=formula, combine=spec.combine.name, scores=spec.scores)
     return work if spec.indices else dense_work(work, spec, sizes, strides, processor().vectors)

@@ -11,13 +11,8 @@ from jaxops._backends.llvm.code import Value
 from jaxops._backends.llvm.rows.exponential import exp_of_gap
 from jaxops._backends.llvm.rows.lanes import Floats, Integers
 from jaxops._backends.llvm.rows.work import Work
-from jaxops._core.reductions import ADD, EXP
-from jaxops._ops.sparse.scored import Scored, Weighted, negligible_gap
-
-
-def with_scores(work: Work, spec: Scored) -> Work:
-    formula = "score" if not isinstance(spec, Weighted) else "exp" if spec.judge is EXP else "ties"
-    return work._replace(formula=formula, combine=spec.combine.name, scores=spec.scores)
+from jaxops._core.reductions import ADD
+from jaxops._ops.sparse.scored import negligible_gap
 
 
 def scored_term(lanes: Floats | Integers, work: Work, factors: Sequence[Value], width: int) -> Value:
