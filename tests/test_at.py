@@ -173,6 +173,28 @@ def test_eager_calls_follow_each_change_of_settings():
         assert_close(jaxops.gather(x, ids, mode="clip"), X[-1:])
 
 
+def test_a_refused_call_does_not_spoil_an_equal_one():
+    x = jnp.asarray(X)
+    for _ in range(2):  # the bad call comes both before and after the good one
+        with pytest.raises(TypeError, match="axes must be"):
+            jaxops.transpose(x, (-1.0, 0))
+        assert_close(jaxops.transpose(x, (-1, 0)), X.T)
+        with pytest.raises(TypeError, match="axes must be"):
+            jaxops.tensordot(x, x, ((True,), (True,)))
+        assert_close(jaxops.tensordot(x, x, ((1,), (1,))), X @ X.T)
+
+
+@pytest.mark.parametrize("key", [np.s_[1:3], jax.ds(1, 2)], ids=["slice", "ds"])
+def test_a_write_to_a_window_keeps_a_weak_type(key):
+    x = jax.lax.broadcast(2.0, (4,))
+    assert jax.typeof(jaxops.at(x)[key].set(1.0)) == jax.typeof(x.at[key].set(1.0)) == jax.typeof(x)
+
+
+def test_a_traced_slice_names_the_cure():
+    with pytest.raises(TypeError, match=r"getitem: a slice bound .*jax\.ds"):
+        jax.eval_shape(lambda k: jaxops.getitem(X, slice(k, k + 2)), 0)
+
+
 BAD_LISTS = [
     ([2**70], IndexError, f"hold {2**70}, which does not fit"),
     ([-1, 2**63], IndexError, f"hold {2**63}, which does not fit"),

@@ -20,6 +20,10 @@ def _is_concrete_type(kind: type) -> bool:
     return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)
 
 
+def _holds_only_integers(items: tuple[Any, ...]) -> bool:
+    return all(_holds_only_integers(item) if type(item) is tuple else type(item) is int for item in items)
+
+
 @functools.lru_cache(1024, typed=True)
 def _jitted(function: Function, /, *static: Any, **keywords: Any) -> Function | None:
     if not all(isinstance(value, _STATIC) for value in (*static, *keywords.values())):
@@ -41,6 +45,9 @@ def shortcut(function: Function, arrays: Sequence[Any], /, *static: Any, **keywo
     """
     for array in arrays:
         if not _is_concrete_type(type(array)):
+            return None
+    for value in static:  # the cache does not see types inside a tuple, and (1.0,) == (True,) == (1,)
+        if isinstance(value, tuple) and not _holds_only_integers(value):
             return None
     try:
         return None if jax.config.jax_disable_jit else _jitted(function, *static, **keywords)

@@ -82,6 +82,10 @@ def _slice(caller: str, item: slice, size: Any) -> Window | None:
         return None
     is_symbolic = jax.export.is_symbolic_dim
     name = f"{caller}: a slice bound"
+    if any(isinstance(x, jax.core.Tracer) for x in parts[:2]):
+        raise TypeError(
+            f"{name} must be a Python integer (static under jit); for a traced start use jax.ds(start, size)"
+        )
     start, stop = (x if x is None or is_symbolic(x) else static_integer(x, name) for x in parts[:2])
     if (step := 1 if item.step is None else static_integer(item.step, name)) == 0:
         raise ValueError(f"{caller}: a slice's step cannot be zero")

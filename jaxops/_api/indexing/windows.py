@@ -13,6 +13,7 @@ from jax import lax
 
 from jaxops._api.indexing.bounds import apply_mode, raise_if_outside
 from jaxops._api.indices import as_indices, narrowed
+from jaxops._core.arrays import with_weak_type
 
 DynamicSlice: Any = type(jax.ds(0, 1))  # JAX does not export the class
 
@@ -104,4 +105,5 @@ class Block:
 
     def put_into(self, x: jax.Array, part: jax.Array) -> jax.Array:
         part = self.where_it_fits(part, self.cut_from(x))
-        return lax.dynamic_update_slice(x, part, self._corner(), allow_negative_indices=False)
+        result = lax.dynamic_update_slice(x, part, self._corner(), allow_negative_indices=False)
+        return with_weak_type(result, jax.typeof(x).weak_type)
