@@ -30,7 +30,7 @@ X, IDS = np.ones((3, 4), "float32"), np.array([0, 1, 1])
         (lambda: jaxops.gather_nd(X, [[0]], batch_dims=1), ValueError, "must share that many axes"),
         (lambda: jaxops.scatter(X, IDS, np.ones(3)), ValueError, "shape (3,) do not broadcast to (3, 4)"),
         (lambda: jaxops.scatter(IDS, IDS, 0.5), TypeError, "updates of float32 do not fit x of int32"),
-        (lambda: jaxops.scatter(X, IDS, 1, reduction="sum"), ValueError, "one of 'update', 'add'"),
+        (lambda: jaxops.scatter(X, IDS, 1, reduction="all"), ValueError, "one of 'update', 'add'"),
         (lambda: jaxops.gather(X, IDS, mode="wrap"), ValueError, "mode must be one of 'fill', 'drop'"),
         (lambda: jaxops.gather(X, IDS, include_self=True), TypeError, "no keyword 'include_self'"),
         (lambda: jaxops.gather(IDS, IDS, fill_value=np.nan), ValueError, "does not fit the result's"),

@@ -43,8 +43,9 @@ def shortcut(function: Function, arrays: Sequence[Any], /, *static: Any, **keywo
 
     A public function starts by asking for its own. Under that jit its arrays are traced, so it gets None.
     """
-    for array in arrays:
-        if not _is_concrete_type(type(array)):
+    kind: Any
+    for kind in map(type, arrays):
+        if not _is_concrete_type(kind):
             return None
     for value in static:  # the cache does not see types inside a tuple, and (1.0,) == (True,) == (1,)
         if isinstance(value, tuple) and not _holds_only_integers(value):

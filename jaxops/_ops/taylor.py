@@ -87,10 +87,8 @@ def _rule(primitive: Primitive, primals: Sequence[Any], series: Sequence[Any], *
     if not moving or not jnp.issubdtype(result.dtype, jnp.inexact):
         return primitive.bind(*primals, **params), jet.zero_series
     # jet divides by factorials in float32, which may have promoted a term.
-    operands = [
-        [x := jnp.asarray(primals[at]), *(cast(jnp.asarray(term), x.dtype) for term in series[at])]
-        for at in moving
-    ]
+    arrays = {at: jnp.asarray(primals[at]) for at in moving}
+    operands = [[x, *(cast(jnp.asarray(term), x.dtype) for term in series[at])] for at, x in arrays.items()]
     value, *terms = _method(primitive, params["spec"])(function, *operands)
     return value, terms
 
@@ -107,6 +105,7 @@ def _einsum_rule(primals: Sequence[Any], series: Sequence[Any], *, spec: Any, **
     return jet.jet2(unfused, primals, series)
 
 
+_rules: dict[Any, Any] = jet.jet_rules
 for _primitive in (check_p, gather_p, row_ids_p, scatter_p, softmax_p, sparse_p, unary_p):
-    jet.jet_rules[_primitive] = functools.partial(_rule, _primitive)
-jet.jet_rules[einsum_p] = _einsum_rule
+    _rules[_primitive] = functools.partial(_rule, _primitive)
+_rules[einsum_p] = _einsum_rule

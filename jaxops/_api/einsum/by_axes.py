@@ -142,7 +142,8 @@ def dot_general(
         ) from None
     types = tuple(ArrayType(np.shape(x), jax.dtypes.result_type(x)) for x in operands)
     preferred = None if preferred_element_type is None else jax.dtypes.result_type(preferred_element_type)
-    dtype = _dtype_in_lax(types, (summed, batch), resolve_precision(precision), preferred)
+    resolved: Any = resolve_precision(precision)  # a dot algorithm has a hash, which its stubs lack
+    dtype = _dtype_in_lax(types, (summed, batch), resolved, preferred)
     is_weak = [jax.typeof(x).weak_type for x in operands]
     # lax takes a weak type at its full width.
     operands = [with_weak_type(jnp.asarray(x), False) if weak else x for x, weak in zip(operands, is_weak)]

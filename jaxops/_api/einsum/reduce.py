@@ -40,7 +40,8 @@ class Reducer:
         plan, values = contractor.plan(values, self.sizes, optimize, self.nbytes, self.error)
         if plan.steps:
             return Labelled(contractor.run(plan, values, self.sizes), output)
-        return Labelled(cast(align(*values[0], output), contractor.dtype), output)
+        array, term = values[0]
+        return Labelled(cast(align(array, term, output), contractor.dtype), output)
 
     def _sum(self, values: Sequence[Any], reduced: Sequence[Label], optimize: Hashable = "auto") -> Labelled:
         """That of the values' product over `reduced`, which may hold labels that they lack."""

@@ -93,7 +93,7 @@ def _tangent_only(x: jax.Array) -> jax.Array:
     return jnp.zeros_like(x)
 
 
-_tangent_only.defjvp(lambda primals, tangents: (_tangent_only(*primals), *tangents))
+_tangent_only.defjvp(lambda primals, tangents: (_tangent_only(*primals), tangents[0]))
 
 
 def _reducing(contract: Contract, lengths: Mapping[Label, int], reduction: Reduction) -> Contract:

@@ -80,7 +80,7 @@ def _slice(caller: str, item: slice, size: Any) -> Window | None:
     parts = (item.start, item.stop, item.step)
     if all(part is None for part in parts):
         return None
-    is_symbolic = jax.export.is_symbolic_dim
+    is_symbolic: Any = jax.export.is_symbolic_dim
     name = f"{caller}: a slice bound"
     if any(isinstance(x, jax.core.Tracer) for x in parts[:2]):
         raise TypeError(
