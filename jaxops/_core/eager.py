@@ -11,13 +11,16 @@ from jaxops._core.versions import INLINE
 
 Function = Callable[..., jax.Array]
 
-# Equal values of these mean the same. That is not so of floats, where 0.0 == -0.0.
-_STATIC = (type(None), int, str, tuple, type, np.dtype, jax.lax.Precision)
+_STATIC = (type(None), int, float, str, tuple, type, np.dtype, jax.lax.Precision)
 
 
 @functools.cache
 def _is_concrete_type(kind: Any) -> bool:
     return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)
+
+
+def _holds_only_integers(items: tuple[Any, ...]) -> bool:
+    return all(_holds_only_integers(item) if type(item) is tuple else type(item) is int for item in items)
 
 
 @functools.lru_cache(1024, typed=True)
@@ -43,6 +46,12 @@ def shortcut(function: Function, arrays: Sequence[Any], /, *static: Any, **keywo
     for kind in map(type, arrays):
         if not _is_concrete_type(kind):
             return None
+    for value in static:  # the cache does not see types inside a tuple, and (1.0,) == (True,) == (1,)
+        if isinstance(value, tuple) and not _holds_only_integers(value):
+            return None
+    # These cannot key a cache: one equals 0.0, and the other not even itself.
+    if isinstance(fill := keywords.get("fill_value"), float) and str(fill) in ("-0.0", "nan"):
+        return None
     try:
         return None if jax.config.jax_disable_jit else _jitted(function, *static, **keywords)
     except TypeError:  # an array or a list has no hash
