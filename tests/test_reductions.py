@@ -179,6 +179,23 @@ def test_a_large_logsumexp_is_right_at_any_spread(backend, rng, data):
     assert_close(gradients, [weights.sum(2), weights.sum(0)])
 
 
+def test_a_large_logsumexp_keeps_terms_whose_exponentials_would_underflow():
+    a = np.tile(np.float32([0, *[-44.5] * 59]), (50, 1))
+    b = np.tile(np.float32([[-86], *[[-44.5]] * 58, [0]]), (1, 45))
+    a[:, -1] = -200
+    found = Backend("xla").run(functools.partial(tropical, "ik,kj->ij", reduction="logsumexp"), a, b)
+    assert_close(found, np.full((50, 45), np.logaddexp(-86, np.log(58) - 89)))
+
+
+@pytest.mark.parametrize(("dtype", "last"), [("float32", np.inf), ("float32", np.nan), ("int32", -5)])
+def test_what_one_step_leaves_empty_is_no_term_of_the_next(dtype, last):
+    x, y = np.array([1, 2], dtype), np.array([10, 20, last], dtype)
+    ends, path = (one_hot([0, 1], 3), one_hot([1, 0], 2)), [(0, 1, 2), (0, 1)]
+    assert tropical("ed,es,s,d->", *ends, x, y, reduction="max", optimize=path) == 21
+    by_node = tropical("ed,es,s,d->d", *ends, x, y, reduction="max", optimize=path)
+    assert by_node.tolist() == [12, 21, -np.inf if dtype == "float32" else -(2**31)]
+
+
 def test_each_row_of_a_large_logsumexps_jacobian_sums_to_one_far_from_zero(rng):
     a, b, cotangents = operands_of(rng, "ik,kj,nij->", {"i": 50, "k": 60, "j": 45, "n": 2})
 
