@@ -292,6 +292,12 @@ def test_what_auto_takes(call, shape, chosen):
     assert backend_of(call, abstract(shape), abstract(shape[:1], "int32")) == chosen
 
 
+@pytest.mark.parametrize(("rows", "chosen"), [(1 << 17, "llvm"), (1 << 21, "xla")])
+def test_auto_leaves_it_to_xla_where_most_writes_lose(rows, chosen):
+    types = abstract((1 << 17, 128)), abstract((rows,), "int32"), abstract((rows, 128))
+    assert backend_of(jaxops.scatter, *types) == chosen
+
+
 @pytest.mark.parametrize("reduction", ["gather", "add"])
 def test_no_wrapped_copy_of_the_indices_is_stored(llvm, reduction):
     call = (

@@ -70,13 +70,9 @@ def gather(problem: Problem[Gather], cpu: Cpu) -> Verdict:
 def scatter(problem: Problem[Scatter], cpu: Cpu) -> Verdict:
     work, spec = _first_plan(scatter_work(problem)), problem.spec
     rows, targets, is_wide = extent(work.rows), extent(work.targets), work.width >= NARROWEST_SORTED
-    if (
-        is_tested_platform()
-        and work.copies_old
-        and is_wide
-        and _is_fresh(problem)
-        and not _across_memory(work)
-    ):
+    # Where most writes lose, XLA copies nothing: each place reads its winner.
+    is_copied = work.copies_old and not (spec.reduction is UPDATE and rows >= 2 * targets)
+    if is_tested_platform() and is_copied and is_wide and _is_fresh(problem) and not _across_memory(work):
         return Verdict(True, "it writes a large result once, on every core, where XLA first copies x")
     fewest = FEWEST_COMPUTED if work.pair else FEWEST_MOVED // min(max(work.copies, 1), 4)
     if objection := _objection(work, fewest) or _across_memory(work):
