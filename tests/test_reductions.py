@@ -180,11 +180,10 @@ def test_a_large_logsumexp_is_right_at_any_spread(backend, rng, data):
 
 
 def test_a_large_logsumexp_keeps_terms_whose_exponentials_would_underflow():
-    a = np.tile(np.float32([0, *[-44.5] * 59]), (50, 1))
-    b = np.tile(np.float32([[-86], *[[-44.5]] * 58, [0]]), (1, 45))
-    a[:, -1] = -200
+    a, b = np.full((50, 60), -89, "float32"), np.zeros((60, 45), "float32")
+    a[:, 0], b[0] = 0, -86
     found = Backend("xla").run(functools.partial(tropical, "ik,kj->ij", reduction="logsumexp"), a, b)
-    assert_close(found, np.full((50, 45), np.logaddexp(-86, np.log(58) - 89)))
+    assert_close(found, np.full((50, 45), np.logaddexp(-86, np.log(59) - 89)))
 
 
 @pytest.mark.parametrize(("dtype", "last"), [("float32", np.inf), ("float32", np.nan), ("int32", -5)])
