@@ -81,14 +81,14 @@ def timed_table(found: Sequence[Comparison]) -> str:
 
 
 def losses(found: Sequence[Comparison]) -> Iterator[str]:
-    """An item of a list for each suite that has any."""
+    """A line for each suite that has any."""
     for suite, members in _by_suite(found).items():
         parts = []
         for peer in _peers(members):
             if lost := sorted((x.speedups[peer], x.case) for x in members if x.speedups.get(peer, 1) < LOSS):
                 parts.append(f"to {peer}: " + ", ".join(f"`{case}` {ratio:.2f}" for ratio, case in lost))
         if parts:
-            yield f"- {suite}, {'; '.join(parts)}."
+            yield f"{suite}, {'; '.join(parts)}."
 
 
 def plot(found: Sequence[Comparison], path: pathlib.Path) -> None:

@@ -20,9 +20,12 @@ every case. [Benchmarks](benchmarks.md) has the commands and the details of the 
 
 - A figure is how many times as fast jaxops is under `"auto"`: the geometric mean and, in brackets, the worst
   case. "Plain JAX" is the fastest of the spellings that were tried for each case.
-- The libraries take turns on the same inputs, at full size, and each result is checked.
+- The libraries take turns on the same inputs, at full size, and each result is checked. The one-hot suite
+  leaves out the slowest spellings in plain JAX, with `--skip dense by_hand ragged_dot`.
+- `unsafe_matmul` is a logsumexp by one matmul of exponentials, which is wrong for widely spread scores.
 - "Ceiling" is the share of the measured copy bandwidth or arithmetic rate that jaxops reaches, counting each
-  input and result once. "Compiling" is its time to trace and compile, over that of plain JAX.
+  input and result once. Whole programs count no arithmetic, and the rate for bfloat16 is XLA's own.
+  "Compiling" is the time to trace and compile, over that of plain JAX.
 - A loss is a case at under {LOSS} of another's speed, and all are listed. The hosts are shared, so one case's
   time can vary twofold between runs."""
 _NO_GPU = "**No time on a GPU has been measured.** Its kernels have been interpreted and compiled, never run."
@@ -41,30 +44,29 @@ def _source(results: dict[str, Any]) -> str:
     return f"Commit {', '.join(commits)}, with {versions}."
 
 
+def _losses(found: Sequence[overview.Comparison]) -> str:
+    return "\n".join(f"- Losses in {line}" for line in overview.losses(found)) or "No losses."
+
+
 def _timed(
     title: str, method: str, found: Sequence[overview.Comparison], device: str, is_on_gpu: bool
 ) -> Section:
-    losses = "\n".join(overview.losses(found))
-    parts = [
-        f"## {title}",
-        method,
-        overview.timed_table(found),
-        f"Losses:\n\n{losses}" if losses else "No losses.",
-    ]
-    return Section(parts, found, device, is_on_gpu)
+    return Section(
+        [f"## {title}", method, overview.timed_table(found), _losses(found)], found, device, is_on_gpu
+    )
 
 
-def measured_section(results: dict[str, Any]) -> Section:
+def measured_section(results: dict[str, Any], name: str) -> Section:
     ceilings = ", ".join(
         f"copy {rate / 1e9:,.1f} GB/s"
         if name == BANDWIDTH
         else f"{name.partition('_')[0]} {rate / 1e9:,.0f} GFLOP/s"
         for name, rate in results["ceilings"].items()
     )
-    failed = [f"`{row['case']}` ({name})" for row in results["rows"] for name in row["failed"]]
+    failed = [f"`{row['case']}` ({way})" for row in results["rows"] for way in row["failed"]]
     method = f"`python -m benchmarks`. {_source(results)}\nCeilings: {ceilings}."
     method += f" Failed, and so not timed: {', '.join(failed)}." * bool(failed)
-    title = f"Measured on {results.get('processor', results['device'])}"
+    title = f"Measured on {results.get('processor', results['device'])}, in {name}"
     device = results["device"]
     return _timed(title, method, overview.comparisons(results["rows"]), device, device != "cpu")
 
@@ -77,7 +79,7 @@ def einsum_section(path: pathlib.Path) -> Section:
         f"Ceilings: copy {ceilings['bandwidth'] / 1e9:,.1f} GB/s, "
         f"float32 {ceilings['peak'] / 1e9:,.0f} GFLOP/s."
     )
-    title = f"Dense einsum on {machine['cores']} cores of {machine['cpu']} ({path.name})"
+    title = f"Dense einsum on {machine['cores']} cores of {machine['cpu']}, in {path.name}"
     return _timed(title, method, einsums.comparisons(results), machine["cpu"], False)
 
 
@@ -87,31 +89,31 @@ def compiled_section(results: dict[str, Any]) -> Section:
     def line(suite: str) -> list[object]:
         own = [row for row in rows if row["suite"] == suite]
         means = (traffic(own, name) for name in ("jaxops", "jax"))
-        lost = [
-            f"`{row['case']}` {theirs / ours:.2f}"
-            for row in own
-            for ours, theirs in zip(traffic([row], "jaxops"), traffic([row], "jax"))
-            if theirs < LOSS * ours
-        ]
         kernels = sum("triton" in (row["backend"] or "") for row in own)
         shown = (f"{statistics.geometric_mean(ratios):.2f}" if ratios else MISSING for ratios in means)
-        return [suite, len(own), kernels, *shown, ", ".join(lost) or MISSING]
+        return [suite, len(own), kernels, *shown]
 
     method = (
         f"`python -m benchmarks --compile-only {device}`. {_source(results)}\n"
         "These are not times, but the bytes that the programs move, over the least that they could."
     )
-    header = ["Suite", "Cases", "On Triton", "jaxops", "Plain JAX", "Losses"]
+    header = ["Suite", "Cases", "On Triton", "jaxops", "Plain JAX"]
     lines = list(map(line, dict.fromkeys(row["suite"] for row in rows)))
-    return Section([f"## Compiled for the {device}, not run", method, table(header, lines)])
+    shares = [
+        overview.Comparison(row["suite"], row["case"], {"jax": theirs / ours}, 0, None)
+        for row in rows
+        for ours, theirs in zip(traffic([row], "jaxops"), traffic([row], "jax"))
+    ]
+    return Section([f"## Compiled for the {device}, not run", method, table(header, lines), _losses(shares)])
 
 
 def sections(folder: pathlib.Path) -> list[Section]:
     """Those of `python -m benchmarks.cpu` lie in a folder "cpu"."""
     dense = map(einsum_section, sorted(folder.glob("cpu/*.json")))
+    files = {path.name: read_results(path) for path in sorted(folder.glob("*.json"))}
     others = [
-        (compiled_section if results["mode"] == "compiled" else measured_section)(results)
-        for results in map(read_results, sorted(folder.glob("*.json")))
+        compiled_section(results) if results["mode"] == "compiled" else measured_section(results, name)
+        for name, results in files.items()
     ]
     return sorted([*dense, *others], key=lambda section: (not section.is_on_gpu, not section.timed))
 

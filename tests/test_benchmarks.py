@@ -266,7 +266,7 @@ def test_the_overview_has_geometric_means_and_every_loss():
     assert cells(overview.timed_table(found), "suite") == [
         ["2", "2.00 (0.50)", "torch 3.00 (3.00)", "25%", "-"]
     ]
-    assert list(overview.losses(found)) == ["- suite, to jax: `loses` 0.50."]
+    assert list(overview.losses(found)) == ["suite, to jax: `loses` 0.50."]
 
 
 def test_moved_bytes_count_each_launch_but_no_repeated_operand_or_workspace():

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 
+import jax
 import pytest
 
 import jaxops
@@ -197,3 +198,11 @@ def test_without_a_gpu_the_check_says_how_to_rehearse():
         pytest.skip("there is a GPU")
     with pytest.raises(SystemExit, match="--rehearse"):
         checks.check_machine(rehearse=False)
+
+
+def test_no_kernels_oracle_rounds_to_16_bits():
+    for name, kernel in KERNEL_CASES.items():
+        case = kernel.build(2000)
+        wide = [x.update(dtype="float32") if x.dtype in ("bfloat16", "float16") else x for x in case.types]
+        results = jax.eval_shape(case.oracle.run, *jax.eval_shape(case.oracle.prepare, *wide))
+        assert all(result.dtype.itemsize >= 4 for result in jax.tree.leaves(results)), name

@@ -211,7 +211,7 @@ def embedding_bag_case(name: str, tokens: Ids, width: int, dtype: str = "float32
         "blv,vd->bd",
         [tokens, Input((tokens.targets, width), dtype)],
         count * width,
-        by_hand=Implementation(lambda ids, table: _rows(table, ids).sum(1).astype(dtype)),
+        by_hand=Implementation(lambda ids, table: _rows(table, ids).sum(1).astype(table.dtype)),
         dense=Implementation(lambda ids, table: jax.nn.one_hot(ids, len(table), dtype=dtype).sum(1) @ table),
         torch=_torch(in_torch),
     )
