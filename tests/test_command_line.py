@@ -36,10 +36,21 @@ def test_the_speed_check_notices_a_wrong_result(capsys, monkeypatch):
 
 
 def test_the_self_check_notices_a_wrong_result(capsys, monkeypatch):
-    monkeypatch.setattr("jaxops._tools.cli.self_check._backends", lambda: {"xla": {"backend": "xla"}})
+    monkeypatch.setattr("jaxops._tools.cli.self_check._backends", lambda: ({"xla": {"backend": "xla"}}, None))
     monkeypatch.setattr(jaxops, "matmul", lambda a, b: 1.001 * a @ b)
     assert main([]) == 1
     assert "WRONG" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(has_gpu(0), reason="needs a CPU as the default device")
+@pytest.mark.parametrize("should_have_kernels", [True, False])
+def test_the_self_check_fails_without_the_kernels_of_its_platform(capsys, monkeypatch, should_have_kernels):
+    monkeypatch.setattr("jaxops._backends.llvm.toolchain.toolchain_fault", lambda: "the cause")
+    monkeypatch.setattr("jaxops._backends.llvm.toolchain.is_tested_platform", lambda: should_have_kernels)
+    monkeypatch.setattr("jaxops._tools.cli.self_check._checks", lambda random: [])
+    assert main([]) == should_have_kernels
+    last = capsys.readouterr().out.splitlines()[-1]
+    assert ("FAILED" in last and "the cause" in last) == should_have_kernels
 
 
 @pytest.mark.parametrize("sizes", [["i=8", "j=4", "k=2"], ["i=8,", "j", "=", "4,k=2"]])

@@ -15,9 +15,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from jaxops._backends.llvm import launch, structs
+from jaxops._backends.llvm import launch
 from jaxops._backends.llvm.dense import backend as dense
-from jaxops._backends.llvm.toolchain import is_tested_platform
+from jaxops._backends.llvm.toolchain import is_tested_platform, toolchain_fault
 from jaxops._core.arrays import types_of
 from jaxops._core.operation import Problem
 from jaxops._core.tuning_cache import key_of
@@ -136,10 +136,23 @@ def test_when_named_it_says_what_it_cannot_serve():
             jaxops.matmul(x, x, precision="BF16_BF16_F32")
 
 
-def test_an_unknown_version_of_the_ffi_is_declined(monkeypatch):
-    monkeypatch.setattr(structs, "API_VERSIONS", ((7, 0),))
-    with pytest.raises(RuntimeError, match="does not know"):
-        launch.register.__wrapped__()
+def install_ffi(monkeypatch, folder, major, minor):
+    (header := folder / "xla/ffi/api/c_api.h").parent.mkdir(parents=True)
+    header.write_text(f"#define XLA_FFI_API_MAJOR {major}\n#define XLA_FFI_API_MINOR {minor}\n")
+    monkeypatch.setattr(jax.ffi, "include_dir", lambda: str(folder))
+    monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda *_, **__: None)
+    monkeypatch.setattr(launch, "register", launch.register.__wrapped__)
+
+
+def test_a_later_minor_version_of_the_ffi_is_served(monkeypatch, tmp_path):
+    install_ffi(monkeypatch, tmp_path, 0, 99)
+    assert toolchain_fault.__wrapped__() is None
+
+
+def test_a_later_major_version_of_the_ffi_is_named_with_its_cure(monkeypatch, tmp_path):
+    install_ffi(monkeypatch, tmp_path, 1, 0)
+    fault = toolchain_fault.__wrapped__()
+    assert "version 1.0 of XLA's FFI" in fault and "Upgrade jaxops" in fault and "llvmlite" not in fault
 
 
 def test_without_llvmlite_auto_uses_xla_and_says_why():
@@ -151,7 +164,7 @@ check(jax.jit(f)(x))
 print(jaxops.explain(f, x))
 """
     output = output_of(program, PYTHONWARNINGS="ignore")
-    assert "backend  llvm" not in output and "need llvmlite" in output
+    assert "backend  llvm" not in output and 'pip install --upgrade "llvmlite' in output
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "complex64"])

@@ -23,6 +23,7 @@ from jaxops._backends.llvm.compiler import compile_module, host
 from jaxops._backends.llvm.cpus import Processor
 from jaxops._backends.llvm.handler import handler_module
 from jaxops._backends.llvm.program import Program
+from jaxops._core.versions import installed_version
 
 # The number changes when an old description would be misread.
 TARGET = "jaxops_llvm_1"
@@ -87,11 +88,13 @@ def _resolve(start: int, length: int) -> int:
 
 
 def _api_version() -> tuple[int, int]:
+    """The installed one, which XLA always accepts. It drops an older one after a year."""
     header = (pathlib.Path(jax.ffi.include_dir()) / "xla/ffi/api/c_api.h").read_text()
     major, minor = map(int, re.findall(r"^#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header, re.MULTILINE))
-    if (major, minor) not in structs.API_VERSIONS:
+    if major != structs.API_MAJOR:
         raise RuntimeError(
-            f"this jaxlib has version {major}.{minor} of XLA's FFI, which jaxops does not know"
+            f"jaxlib {installed_version('jaxlib')} has version {major}.{minor} of XLA's FFI, and this jaxops "
+            f"needs {structs.API_MAJOR}.x. Upgrade jaxops, or install an earlier jax"
         )
     return major, minor
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from jaxops._backends.llvm.code import I32, WORD, Int
 
-# The versions of XLA's FFI whose structs are laid out as below.
-API_VERSIONS = ((0, 3), (0, 4), (0, 5))
+# XLA raises the FFI's major version when it moves or removes a field. A minor version only adds or renames.
+API_MAJOR = 0
 METADATA_EXTENSION = 1
 INTERNAL_ERROR = 13
 _INT = ctypes.c_int32

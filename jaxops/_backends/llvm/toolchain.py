@@ -4,6 +4,7 @@ import functools
 import os
 import platform
 import sys
+import traceback
 from typing import Any
 
 import jax
@@ -27,8 +28,10 @@ def toolchain_fault() -> str | None:
         from jaxops._backends.llvm.launch import register
 
         register()
-    except Exception as error:  # a missing or broken package, or a system that forbids generated code
-        return f"the CPU kernels cannot be set up ({type(error).__name__}: {error}); they need llvmlite>=0.43"
+    except Exception as error:  # a broken package, a new FFI, or a system that forbids generated code
+        origin = "".join(frame.filename for frame in traceback.extract_tb(error.__traceback__))
+        cure = '. Mend it with: pip install --upgrade "llvmlite>=0.43"' * ("llvmlite" in f"{origin}{error}")
+        return f"the CPU kernels cannot be set up. {type(error).__name__}: {error}{cure}"
     return None
 
 

@@ -62,33 +62,34 @@ def _errors(check: _Check, random: np.random.Generator) -> dict[str, float]:
     }
 
 
-def _backends() -> dict[str, dict[str, Any]]:
-    """The options to check under, by heading. Says what "auto" does on this machine."""
+def _backends() -> tuple[dict[str, dict[str, Any]], str | None]:
+    """The options to check under, by heading, and what keeps this machine from kernels that it should have.
+
+    Says what "auto" does here.
+    """
     target = target_of(None)
-    capable = target.gpu is not None and target.gpu.compute_capability >= 80
-    fault = compiler_fault(target.gpu) if capable else "kernels need an NVIDIA GPU, Ampere or later"
     print(f"device:  {target.kind}")
     backends: dict[str, dict[str, Any]] = {"xla": {"backend": "xla"}}
-    if target.platform != "cpu":
-        print(f"backend: xla ({fault})" if fault else "backend: triton where it is expected to win, else xla")
-    elif llvm_fault := llvm.toolchain_fault():
-        print(f"backend: xla ({llvm_fault})")
-    else:
-        where = "where it is expected to win" if llvm.is_tested_platform() else "where it is named"
-        print(f"backend: llvm, with {llvm.processor().vectors.name} vectors, {where}, else xla")
-        backends["llvm"] = {"backend": "llvm"}
-    if not fault:
-        backends["triton"] = {"backend": "triton"}
-    elif not capable and not interpreter_fault():
-        backends["triton, interpreted"] = {"backend": "triton", "interpret": True}
-    return backends
+    fault, choice = None, "xla (kernels need a CPU, or an NVIDIA GPU from Ampere on)"
+    if target.gpu and target.gpu.compute_capability >= 80:
+        if not (fault := compiler_fault(target.gpu)):
+            choice, backends["triton"] = "triton where it is expected to win, else xla", {"backend": "triton"}
+    elif target.platform == "cpu":
+        if not (fault := llvm.toolchain_fault()):
+            where = "where it is expected to win" if llvm.is_tested_platform() else "where it is named"
+            choice = f"llvm, with {llvm.processor().vectors.name} vectors, {where}, else xla"
+            backends["llvm"] = {"backend": "llvm"}
+        if not interpreter_fault():
+            backends["triton, interpreted"] = {"backend": "triton", "interpret": True}
+    print(f"backend: xla ({fault})" if fault else f"backend: {choice}")
+    return backends, fault if target.gpu or llvm.is_tested_platform() else None
 
 
 def self_check() -> bool:
     versions = ", ".join(f"{package} {installed_version(package)}" for package in PACKAGES)
     print(f"jaxops {jaxops.__version__} on Python {platform.python_version()}, {versions}")
     passed = True
-    backends = _backends()
+    backends, fault = _backends()
     for heading, settings in backends.items():
         print(f"\n{heading}")
         random = np.random.default_rng(0)
@@ -103,5 +104,8 @@ def self_check() -> bool:
     if "llvm" in backends:
         with jaxops.options(backend="llvm"):
             passed &= speed_check(TOLERANCE)
+    if fault:
+        print(f"\nFAILED: this machine should have kernels, and has none: {fault}")
+        return False
     print("\nAll checks passed." if passed else "\nSome checks FAILED.")
     return passed
