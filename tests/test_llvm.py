@@ -257,15 +257,57 @@ def test_each_distinct_step_is_compiled_once(monkeypatch):
     assert 1 <= len(programs) <= 2  # a step may take its operands in either order
 
 
-@pytest.mark.parametrize("is_enabled", [False, True])
-def test_compiling_leaves_the_garbage_collector_as_it_was(is_enabled):
-    (gc.enable if is_enabled else gc.disable)()
-    try:
-        with jaxops.options(backend="llvm"):
-            jax.jit(jaxops.matmul).lower(abstract((7, 19 + is_enabled)), abstract((19 + is_enabled, 5)))
-        assert gc.isenabled() == is_enabled
-    finally:
-        gc.enable()
+def test_compiling_leaves_the_garbage_collector_alone(monkeypatch):
+    monkeypatch.setattr(gc, "disable", lambda: pytest.fail("that state is the whole process's"))
+    with jaxops.options(backend="llvm"):
+        assert launch.TARGET in jax.jit(jaxops.matmul).lower(abstract((7, 19)), abstract((19, 5))).as_text()
+
+
+def test_a_kernel_keeps_little_memory():
+    program = """
+import gc, pathlib, jax, jaxops
+def resident_after(lengths):
+    with jaxops.options(backend="llvm"):
+        for length in lengths:
+            x, ids = jax.ShapeDtypeStruct((9, 2), "float32"), jax.ShapeDtypeStruct((length,), "int32")
+            jax.jit(jaxops.gather).lower(x, ids)
+    jax.clear_caches(), gc.collect()
+    return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * 4096
+print(-resident_after(range(10, 70)) + resident_after(range(70, 130)))
+"""
+    assert int(output_of(program)) / 60 < 0.05 * 2**20
+
+
+@pytest.mark.parametrize("order", ["shuffled", "ascending"])
+def test_indices_that_another_thread_refills_reach_nothing_outside(order):
+    """JAX shares a NumPy array that is aligned to 64 bytes. Each of these kernels reads its keys twice."""
+    program = f"""
+import threading, jax, jax.numpy as jnp, numpy as np, jaxops
+random, count = np.random.default_rng(0), 1 << 18
+memory = np.zeros(count + 16, np.int32)
+ids = memory[-memory.ctypes.data % 64 // 4 :][:count]
+def sums(places, width):
+    return places, lambda ids: jaxops.segment_sum(jnp.ones((count, width)), ids, places)
+def layer(ids):
+    kinds, rows = jaxops.one_hot(jnp.arange(count) % 2, 2), jnp.ones((count, 8))
+    operands = kinds, jaxops.one_hot(ids, 50), rows, jnp.ones((2, 8, 8))
+    return jaxops.einsum("er,ed,ei,rio->do", *operands, optimize=[(0, 1, 2, 3)])
+for places, fn in (sums(50_000, 40), sums(40_000, 16), (50, layer)):
+    fills = [random.integers(0, top, count, np.int32) for top in (places, 3, places)]
+    fills = [np.sort(fill) if {order == "ascending"} else fill for fill in fills[:2]] + fills[2:]
+    done = threading.Event()
+    def refill():
+        while not done.is_set():
+            for fill in fills:
+                ids[:] = fill
+    with jaxops.options(backend="llvm"):
+        call = jax.jit(fn).lower(ids).compile()
+    (thread := threading.Thread(target=refill, daemon=True)).start()
+    assert all(np.isfinite(call(ids)).all() for _ in range(30))
+    done.set(), thread.join()
+print("done")
+"""
+    assert output_of(program, MALLOC_PERTURB_="129") == "done\n"
 
 
 def test_a_result_past_2_to_the_31_elements():
@@ -320,6 +362,12 @@ os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 {PROGRAM}
 check(serialize_executable.deserialize_and_load(*pickle.loads({saved}.read_bytes()))(x))
 """
+    leaving_before_it_runs = f"""{PROGRAM}
+executable = serialize_executable.deserialize_and_load(*pickle.loads({saved}.read_bytes()))
+from jaxops._backends.llvm import launch
+assert len(launch._published) == 2, "a queued call would need Python, which may be exiting"
+queued = executable(jax.jit(lambda x: jax.lax.fori_loop(0, 30, lambda _, x: jax.numpy.sin(x), x))(x))
+"""
     on_an_older_cpu = f"""{PROGRAM}
 from jaxops._backends.llvm import compiler, cpus, launch
 launch.host = compiler.host = lambda: cpus.Processor("x86-64", frozenset(["64bit", "sse", "sse2"]))
@@ -328,6 +376,7 @@ jax.monitoring.register_event_listener(lambda event, **_: print(event))
 check(jax.jit(f).lower(x).compile()(x))
 """
     assert output_of(writing, **cache) == output_of(loading_on_one_core) != ""
+    assert output_of(leaving_before_it_runs) == ""
     events = output_of(on_an_older_cpu, **cache)
     assert "cache_hits" in events and "cache_misses" not in events
 

@@ -1,4 +1,4 @@
-"""The native function that XLA calls for every kernel. It runs without Python and without the GIL.
+"""The native functions that XLA calls for every kernel. A call runs without Python and without the GIL.
 
 It finds the kernel's record by the call's key, and shares the kernel's tasks among XLA's threads.
 """
@@ -141,37 +141,52 @@ def _ask_for_huge_pages(code: Code, start: Int, nbytes: Int) -> None:
             code.call("madvise", _aligned(start, PAGE_BYTES), length, MADV_HUGEPAGE)
 
 
-def _handle(code: Code, version: tuple[int, int], resolver: int) -> None:
-    """handle(frame) is 0 or an error. A kernel's buffers are shared memory, the result, then the operands."""
-    frame = At(structs.Frame, code.arguments[0])
-    buffers, creating = code.on_stack(8 * MAX_BUFFERS), _request(code, structs.CreateError)
+class _Call:
+    """A function that XLA calls with a frame, and which returns 0 or an error."""
 
-    def fail_if(condition: Any, message: Int) -> None:
-        with code.when(condition):
-            request = creating.fill(message=message, code=structs.INTERNAL_ERROR)
-            code.finish(code.call(At(structs.Api, frame["api"])["error_create"], request))
+    def __init__(self, code: Code, version: tuple[int, int]) -> None:
+        """XLA first asks each such function for its version."""
+        self.code, self.frame = code, At(structs.Frame, code.arguments[0])
+        self._creating = _request(code, structs.CreateError)
+        extension = At(structs.Extension, self.frame["extension_start"])
+        with (
+            code.when(extension.address.compared("!=", 0)),
+            code.when(extension["type"].compared("==", structs.METADATA_EXTENSION)),
+        ):
+            metadata = At(structs.Metadata, extension["metadata"])
+            metadata.inner("version").fill(major=version[0], minor=version[1])
+            metadata["traits"] = 0
+            code.finish()
 
-    def item(name: str, index: Int | int) -> Int:
-        return code.load(frame.inner(name)["items"] + index * 8)
+    def fail_if(self, condition: Any, message: Int) -> None:
+        with self.code.when(condition):
+            request = self._creating.fill(message=message, code=structs.INTERNAL_ERROR)
+            self.code.finish(self.code.call(At(structs.Api, self.frame["api"])["error_create"], request))
 
-    extension = At(structs.Extension, frame["extension_start"])
-    with (
-        code.when(extension.address.compared("!=", 0)),
-        code.when(extension["type"].compared("==", structs.METADATA_EXTENSION)),
-    ):
-        metadata = At(structs.Metadata, extension["metadata"])
-        metadata.inner("version").fill(major=version[0], minor=version[1])
-        metadata["traits"] = 0
-        code.finish()
+    def item(self, name: str, index: Int | int) -> Int:
+        return self.code.load(self.frame.inner(name)["items"] + index * 8)
 
-    # XLA sorts the attributes by name: the description, then the key.
-    key = code.load(At(structs.Scalar, item("attrs", 1))["value"])
-    with code.when(code.call("find", key).compared("==", 0)):
-        text = At(structs.Text, item("attrs", 0))
-        code.call(code.integer(resolver), text["start"], text["length"])
-    record = At(structs.Record, code.call("find", key))
-    fail_if(record.address.compared("==", 0), code.constant_bytes(b"jaxops could not compile a CPU kernel\0"))
-    fail_if(record["fault"].compared("!=", 0), record["fault"])
+    def record(self) -> Any:
+        """XLA sorts the attributes by name: the description, then the key."""
+        key = self.code.load(At(structs.Scalar, self.item("attrs", 1))["value"])
+        return At(structs.Record, self.code.call("find", key))
+
+
+def _instantiate(code: Code, version: tuple[int, int], resolver: int) -> None:
+    """Runs while the caller waits for a program to load. Later, Python might be exiting and never answer."""
+    call = _Call(code, version)
+    with code.when(call.record().address.compared("==", 0)):
+        text = At(structs.Text, call.item("attrs", 0))
+        fault = code.call(code.integer(resolver), text["start"], text["length"])
+        call.fail_if(fault.compared("!=", 0), fault)
+    code.finish()
+
+
+def _execute(code: Code, version: tuple[int, int]) -> None:
+    """A kernel's buffers are shared memory, the result, then the operands."""
+    buffers, call = code.on_stack(8 * MAX_BUFFERS), _Call(code, version)
+    frame, item, fail_if, record = call.frame, call.item, call.fail_if, call.record()
+    fail_if(record.address.compared("==", 0), code.constant_bytes(b"a jaxops CPU kernel was not loaded\0"))
 
     result = At(structs.Buffer, item("rets", 0))["data"]
     code.store(buffers + 8, result)
@@ -195,7 +210,7 @@ def _handle(code: Code, version: tuple[int, int], resolver: int) -> None:
 
 
 def handler_module(version: tuple[int, int], resolver: int) -> ir.Module:
-    """`resolver(description, length)` is called, to publish a record, for a key that has none."""
+    """`resolver(description, length)` publishes the record of a new key, and returns 0 or a message."""
     module = ir.Module()
     buckets = ir.GlobalVariable(module, ir.ArrayType(WORD, BUCKETS), "buckets")
     buckets.initializer = buckets.value_type(None)
@@ -205,5 +220,6 @@ def handler_module(version: tuple[int, int], resolver: int) -> ir.Module:
     _release(Code(module, "release", 1))
     _help(Code(module, "help", 1))
     _run_stage(Code(module, "run_stage", 3))
-    _handle(Code(module, "handle", 1), version, resolver)
+    _instantiate(Code(module, "instantiate", 1), version, resolver)
+    _execute(Code(module, "execute", 1), version)
     return module

@@ -1,8 +1,8 @@
 """Call a generated kernel from a compiled program.
 
 There is one FFI target. A call carries a description of its work, and no address or machine code. So a
-program that was cached or serialised runs in another process and on another kind of CPU: the handler asks
-Python to compile any description that it has not met.
+program that was cached or serialised runs in another process and on another kind of CPU: when it is
+loaded, the handler asks Python to compile any description that it has not met.
 """
 
 import ctypes
@@ -19,7 +19,7 @@ import jax
 import numpy as np
 
 from jaxops._backends.llvm import structs
-from jaxops._backends.llvm.compiler import compile_module, host
+from jaxops._backends.llvm.compiler import compile_module, host, immortal
 from jaxops._backends.llvm.cpus import Processor
 from jaxops._backends.llvm.handler import handler_module
 from jaxops._backends.llvm.program import Program
@@ -40,12 +40,6 @@ _lock = threading.Lock()
 _published: set[int] = set()
 
 
-def _immortal(thing: Any) -> Any:
-    """Native code holds its address, and may use it while Python exits."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
-    return thing
-
-
 def _key(description: str) -> int:
     return int.from_bytes(hashlib.sha256(description.encode()).digest()[:8], "little", signed=True)
 
@@ -59,19 +53,15 @@ def compiled(program: Program, processor: Processor) -> Any:
     return record
 
 
-def _publish(description: str, make_record: Callable[[], Any]) -> None:
+def _prepare(description: str) -> None:
     with _lock:
         if (key := _key(description)) not in _published:
-            record = _immortal(make_record())
+            name, text = description.split(" ", 1)
+            program = importlib.import_module(GENERATORS[name]).program(text, host())
+            record = immortal(compiled(program, host()))
             record.key = key
             register()(ctypes.addressof(record))
             _published.add(key)
-
-
-def _prepare(description: str) -> None:
-    name, text = description.split(" ", 1)
-    generator = importlib.import_module(GENERATORS[name])
-    _publish(description, lambda: compiled(generator.program(text, host()), host()))
 
 
 @ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
@@ -79,11 +69,9 @@ def _resolve(start: int, length: int) -> int:
     description = ctypes.string_at(start, length).decode()
     try:
         _prepare(description)
-    except Exception as error:  # XLA raises it, in the thread that waits for the result
-        message = _immortal(
-            ctypes.create_string_buffer(f"jaxops cannot compile {description}: {error!r}".encode())
-        )
-        _publish(description, lambda: structs.Record(fault=ctypes.addressof(message)))
+    except BaseException as error:  # XLA raises it in place of the program; ctypes would drop an interrupt
+        message = f"jaxops cannot compile {description}: {error!r}".encode()
+        return ctypes.addressof(immortal(ctypes.create_string_buffer(message)))
     return 0
 
 
@@ -102,12 +90,14 @@ def _api_version() -> tuple[int, int]:
 @functools.cache
 def register() -> Callable[[int], int]:
     """Give XLA the handler. Returns the native function that publishes a record to it."""
-    resolver = ctypes.cast(_immortal(_resolve), ctypes.c_void_p).value
+    resolver = ctypes.cast(immortal(_resolve), ctypes.c_void_p).value
     assert resolver is not None
-    handle, publish = compile_module(
-        handler_module(_api_version(), resolver), ["handle", "publish"], host(), 0
+    stages = ("instantiate", "execute")
+    publish, *addresses = compile_module(
+        handler_module(_api_version(), resolver), ["publish", *stages], host(), 0
     )
-    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(handle)), platform="cpu")
+    handlers = {stage: jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(at)) for stage, at in zip(stages, addresses)}
+    jax.ffi.register_ffi_target(TARGET, handlers, platform="cpu")
     return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(publish)
 
 

@@ -12,27 +12,27 @@ INTERNAL_ERROR = 13
 _INT = ctypes.c_int32
 
 
-def _struct(*fields: str | tuple[str, Any]) -> Any:
+def struct(*fields: str | tuple[str, Any]) -> Any:
     """A field given by its name alone is a pointer, a size or a 64-bit integer."""
     typed = [(field, ctypes.c_int64) if isinstance(field, str) else field for field in fields]
     return type("Struct", (ctypes.Structure,), {"_fields_": typed})
 
 
 def _versioned(*fields: str | tuple[str, Any]) -> Any:
-    return _struct("struct_size", "extension_start", *fields)
+    return struct("struct_size", "extension_start", *fields)
 
 
 Version = _versioned(("major", _INT), ("minor", _INT))
-Extension = _struct("struct_size", ("type", _INT), "next", "metadata")
-Metadata = _struct("struct_size", ("version", Version), ("traits", _INT))
+Extension = struct("struct_size", ("type", _INT), "next", "metadata")
+Metadata = struct("struct_size", ("version", Version), ("traits", _INT))
 Buffers = _versioned("size", "types", "items")
 Attributes = _versioned("size", "types", "names", "items")
 Frame = _versioned(
     "api", "context", ("stage", _INT), ("args", Buffers), ("rets", Buffers), ("attrs", Attributes)
 )
 Buffer = _versioned(("dtype", _INT), "data")
-Scalar = _struct(("dtype", _INT), "value")
-Text = _struct("start", "length")
+Scalar = struct(("dtype", _INT), "value")
+Text = struct("start", "length")
 Api = _versioned(
     ("version", Version),
     "internal_api",
@@ -56,11 +56,11 @@ Schedule = _versioned("context", "task", "data")
 CountThreads = _versioned("context", "count")
 
 # `function(buffers, scratch, first, last)` does those of `tasks`. More than `threads` would not pay.
-Stage = _struct("function", "tasks", "threads", "scratch_bytes")
+Stage = struct("function", "tasks", "threads", "scratch_bytes")
 MOST_STAGES = 4
-# `fault` is a message in place of the stages, and a stage with no tasks is left out.
-Record = _struct("next", "key", "fault", "result_bytes", "shared_bytes", ("stages", Stage * MOST_STAGES))
-Job = _struct("stage", "buffers", "team", "taken", "done", "failed", "holders")
+# A stage with no tasks is left out.
+Record = struct("next", "key", "result_bytes", "shared_bytes", ("stages", Stage * MOST_STAGES))
+Job = struct("stage", "buffers", "team", "taken", "done", "failed", "holders")
 
 
 class At:

@@ -1,6 +1,7 @@
 """The contraction kernel for Hopper. One warpgroup copies tiles into a ring; the others multiply them."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -44,7 +45,7 @@ def scratch(plan: Plan) -> dict[str, Any]:
         return _swizzled(shape, plan.factor, tiles.swizzle)
 
     def of_chunks(dtype: np.dtype, *counts: int) -> Any:
-        swizzle = swizzle_of(np.gcd(tiles.frame.n.size, tiles.chunk) * dtype.itemsize)
+        swizzle = swizzle_of(math.gcd(tiles.frame.n.size, tiles.chunk) * dtype.itemsize)
         return _swizzled((*counts, WGMMA_ROWS, tiles.chunk), dtype, swizzle)
 
     across = tiles.frame.layout.lies_across_the_sum

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from llvmlite import ir
 
 from jaxops._backends.llvm.code import Code, Int, Value
-from jaxops._backends.llvm.compiler import collector_paused
 from jaxops._backends.llvm.cpus import Processor
 from jaxops._backends.llvm.dense.micro_kernel import MicroKernel, Prefetch
 from jaxops._backends.llvm.dense.packing import pack
@@ -228,7 +227,6 @@ def _emit_closing(function: _Function) -> None:
     code.finish()
 
 
-@collector_paused()
 def generate(tiles: Tiles) -> Program:
     """The operands are lhs, rhs, alpha, beta and the addend, less those that the work lacks."""
     module = ir.Module()

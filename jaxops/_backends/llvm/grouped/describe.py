@@ -142,6 +142,8 @@ class Layout:
         left_row, group, right_row = (numbered(tensor.chooser) for tensor in self.tensors.values())
         for index in spec.indices:
             group = jnp.where((at[index.label] >= 0) & (at[index.label] < index.classes), group, PADDING)
+        # The sort and the kernel must see the same keys, and another thread may change the caller's array.
+        right_row = jnp.maximum(right_row, PADDING) if self.form == RIGHT else right_row
         arrays = {"left_row": left_row.ravel(), "group": group.ravel(), "right_row": right_row.ravel()}
         if self.work.is_scaled:
             arrays["scale"] = functools.reduce(jnp.multiply, map(scale, self.scales)).ravel()

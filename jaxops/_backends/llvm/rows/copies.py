@@ -8,6 +8,8 @@ With a `longest_sum`, each target of a copy has a tally: the number of its spare
 times that length, plus its additions since it was last moved there.
 """
 
+from collections.abc import Callable
+
 from llvmlite import ir
 
 from jaxops._backends.llvm.code import I32, WORD, Code, Int, Value
@@ -46,6 +48,7 @@ class _Copies:
         self._is_heavy = self.work.row_bytes * extent(self.work.depth) > 8
         self._shared = self.code.load(self.code.arguments[0])
         self._scratch = self.code.arguments[1] + SCRATCH_HEADER_BYTES
+        self._surveyed = self._scratch + self.work.row_bytes
 
     def _cleared_pages(self, copy: Int) -> list[Int]:
         """Where the first of them is kept, and the one after the last."""
@@ -78,8 +81,10 @@ class _Copies:
             self.source.merge(self._spare(copy, code.load(place, I32) // longest), self._row(copy, target))
             self.source.clear(self._row(copy, target))
 
-    def _key(self, number: Int) -> Int:
-        return load_index(self.code, self.source.keys + number * 4, 4, self.work.key_wrap)
+    def _keys_of_block(self, start: Int) -> Callable[[Int], Int]:
+        """Each row's key as the survey saw it. Another thread may have changed the caller's since."""
+        origin = self._surveyed - start.at_most(self.rows - self.block) * 4
+        return lambda number: self.code.load(origin + number * 4, I32)
 
     def _survey(self, start: Int) -> tuple[Int, Int, Int]:
         """A block's least live key, its greatest or -1, and about how many differ from the next."""
@@ -98,6 +103,7 @@ class _Copies:
                 is_negative = builder.icmp_signed("<", keys, each(0))
                 keys = builder.select(is_negative, builder.add(keys, each(self.work.key_wrap)), keys)
             live = builder.select(builder.icmp_unsigned("<", keys, each(self.targets)), keys, each(-1))
+            builder.store(live, code.pointer(self._surveyed + first * 4, kind), align=4)
             turned = builder.shuffle_vector(
                 keys, keys, kind([at ^ 1 if at ^ 1 < width else at for at in range(width)])
             )
@@ -130,13 +136,15 @@ class _Copies:
         code.store(places[1], high.at_least(stop))
 
     def _add_each(self, copy: Int, start: Int, stop: Int) -> None:
-        code, source = self.code, self.source
+        code, source, key_of = self.code, self.source, self._keys_of_block(start)
         with code.loop(start, stop) as number:
             if self._is_heavy or self.copy_bytes > CACHED_BYTES:
                 later = (number + rows_ahead(self.work)).at_most(self.rows - 1)
-                code.prefetch(self._row(copy, self._key(later)))
+                code.prefetch(
+                    self._row(copy, load_index(code, source.keys + later * 4, 4, self.work.key_wrap))
+                )
                 source.prefetch(later, everything=False)
-            key = self._key(number)
+            key = key_of(number)
             with code.when(key.is_within(self.targets), likely=True):
                 if source.has_one_term:
                     source.add(self._row(copy, key), number)
@@ -147,16 +155,16 @@ class _Copies:
                 self._count_addition(copy, key)
 
     def _add_runs(self, copy: Int, start: Int, stop: Int) -> None:
-        code, source = self.code, self.source
+        code, source, key_of = self.code, self.source, self._keys_of_block(start)
 
         def end_run(row: Row, key: Value) -> None:
             with code.when(Int(code, key).is_within(self.targets), likely=True):
                 source.merge(self._row(copy, Int(code, key)), row)
                 self._count_addition(copy, Int(code, key))
 
-        with source.new_row(self._scratch) as row, code.variables([self._key(start).value]) as current:
+        with source.new_row(self._scratch) as row, code.variables([key_of(start).value]) as current:
             with code.loop(start, stop) as number:
-                key = self._key(number)
+                key = key_of(number)
                 with code.when(key.compared("!=", Int(code, current[0])), likely=False):
                     end_run(row, current[0])
                     source.clear(row)
@@ -216,7 +224,12 @@ def generate(work: Work, processor: Processor, length: int | None) -> Program:
     joined.join()
     shared_bytes = work.copies * copies.copy_bytes
     stages = [
-        Stage("reduce", work.copies, threads_for(copies.rows * bytes_a_row(work)), work.row_bytes),
+        Stage(
+            "reduce",
+            work.copies,
+            threads_for(copies.rows * bytes_a_row(work)),
+            work.row_bytes + 4 * copies.block,
+        ),
         Stage("join", copies.pages, threads_for(shared_bytes), copies.page * work.row_bytes),
     ]
     return Program(module, stages, result_bytes(work), shared_bytes)

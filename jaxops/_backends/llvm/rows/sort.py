@@ -5,24 +5,32 @@ rank. A key outside its range is padding, whose rows lie before the first start 
 
 The first stage checks whether the rows are in order already, as they lie or as a second operand lists them.
 If not, blocks of rows are split into buckets of neighbouring keys, and then each bucket is sorted.
+
+Another thread may change the keys meanwhile, since JAX shares an aligned NumPy array. So each pass that
+depends on an earlier one reads that one's copy of the keys, and the table is always that of some keys.
 """
 
+import ctypes
 import json
 from collections.abc import Callable
 from typing import NamedTuple
 
 from llvmlite import ir
 
-from jaxops._backends.llvm.code import I32, WORD, Code, Int
+from jaxops._backends.llvm.code import I32, Code, Int, Value
 from jaxops._backends.llvm.cpus import Processor
 from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
 from jaxops._backends.llvm.program import Program, Stage
 from jaxops._backends.llvm.rows.terms import load_index
+from jaxops._backends.llvm.structs import At, struct
 from jaxops._core.arrays import ceil_div, ceil_power_of_two
 
 BLOCK = 1 << 14
 MOST_BUCKETS, NARROWEST_BUCKET = 128, 1024
 THREAD_ROWS = 1 << 15
+# The places in the order of a block's first and last rows, and the key of the last.
+Ends = struct("first", "last", "last_key")
+OUT_OF_ORDER, BEFORE_ALL = -(2**63), -(2**63) + 1
 
 
 class Sort(NamedTuple):
@@ -48,7 +56,7 @@ class Sort(NamedTuple):
 
 
 class _Stage:
-    """Shared memory holds a flag and the buckets' bounds for each block, and then a pair for each row."""
+    """Shared memory holds each block's ends, then its buckets' bounds, and then a pair for each row."""
 
     def __init__(self, module: ir.Module, name: str, sort: Sort) -> None:
         code = self.code = Code(module, name, 4)
@@ -56,11 +64,19 @@ class _Stage:
         self.sort, self.counts = sort, scratch + SCRATCH_HEADER_BYTES
         self.shared, self.table, self.keys = (code.load(buffers + 8 * at) for at in range(3))
         self.claimed = code.load(buffers + 24) if sort.has_order else None
-        self.pairs = self.shared + 4 * sort.blocks * (sort.buckets + 2)
+        self.bounds = self.shared + sort.blocks * ctypes.sizeof(Ends)
+        self.pairs = self.bounds + 4 * sort.blocks * (sort.buckets + 1)
+
+    def _ends(self, block: Int) -> At:
+        return At(Ends, self.shared + block * ctypes.sizeof(Ends))
+
+    def _listed(self, rank: Int) -> Int:
+        """Where the table has the row of a rank. The check leaves that row's key there."""
+        return self.table + (rank + self.sort.keys + 1) * 4
 
     def _bound(self, block: Int, bucket: Int | int) -> Int:
         """Where a bucket starts within a block."""
-        return self.shared + (block * (self.sort.buckets + 1) + bucket + self.sort.blocks) * 4
+        return self.bounds + (block * (self.sort.buckets + 1) + bucket) * 4
 
     def _ranks(self, block: Int) -> tuple[Int, Int]:
         return block * self.sort.block, ((block + 1) * self.sort.block).at_most(self.sort.rows)
@@ -79,51 +95,53 @@ class _Stage:
         row = self.code.load(self.claimed + rank * 4, I32)
         return self.code.select(row.is_within(self.sort.rows), row, 0)
 
-    def _place_in_order(self, rank: Int) -> Int:
-        """A number that rises with the rank if the order holds. No row can then be named twice."""
+    def _place_and_key(self, rank: Int) -> tuple[Int, Int]:
+        """The first rises with the rank if the order holds. No row can then be named twice."""
         row = self._claimed_row(rank)
-        return self._key(row) if self.claimed is None else self._raw_key(row) * 2**31 + row
+        if self.claimed is None:
+            return (key := self._key(row)), key
+        return (key := self._raw_key(row)) * 2**31 + row, key.at_least(-1).at_most(self.sort.keys)
+
+    def _falls(self, place: Int, before: Int) -> Value:
+        return place.compared("<" if self.claimed is None else "<=", before)
 
     def check(self) -> None:
         code = self.code
         with code.loop(self.first, self.last) as block:
-            start, stop = self._ranks(block)
-            code.store(self.shared + block * 4, 1, I32)
-            carried = [start.at_least(1).value, self._place_in_order((start - 1).at_least(0)).value]
+            (start, stop), ends = self._ranks(block), self._ends(block)
+            first, key = self._place_and_key(start)
+            ends["first"], carried = first, [start.value, first.value, key.value]
             with code.repeat(carried) as leave_if:
-                rank, before = (Int(code, value) for value in carried)
-                leave_if(rank.compared(">=", stop))
-                place = self._place_in_order(rank)
-                falls = place.compared("<" if self.claimed is None else "<=", before)
-                with code.when(falls, likely=False):
-                    code.store(self.shared + block * 4, 0, I32)
+                rank, before, key = (Int(code, value) for value in carried)
+                code.store(self._listed(rank), key, I32)
+                leave_if((rank + 1).compared("==", stop))
+                place, following = self._place_and_key(rank + 1)
+                with code.when(falls := self._falls(place, before), likely=False):
+                    ends["first"] = OUT_OF_ORDER
                 leave_if(falls)
-                carried[:] = (rank + 1).value, place.value
+                carried[:] = (rank + 1).value, place.value, following.value
+            ends.fill(last=before, last_key=key)
         code.finish()
 
-    def _is_in_order(self) -> object:
-        code, holds = self.code, [WORD(1)]
-        with code.loop(0, self.sort.blocks, holds) as block:
-            holds[0] = code.builder.and_(holds[0], code.load(self.shared + block * 4, I32).value)
-        return Int(code, holds[0]).compared("!=", 0)
+    def _is_in_order(self) -> Value:
+        code, carried = self.code, [self.code.integer(x).value for x in (1, BEFORE_ALL)]
+        with code.loop(0, self.sort.blocks, carried) as block:
+            (holds, before), ends = (Int(code, value) for value in carried), self._ends(block)
+            carried[:] = code.select(self._falls(ends["first"], before), 0, holds).value, ends["last"].value
+        return Int(code, carried[0]).compared("!=", 0)
 
     def _list_in_order(self, block: Int) -> None:
         code, sort, (start, stop) = self.code, self.sort, self._ranks(block)
-
-        def key_of(row: Int) -> Int:
-            return (
-                self._key(row) if self.claimed is None else self._raw_key(row).at_least(-1).at_most(sort.keys)
-            )
 
         def start_keys(low: Int, high: Int | int, rank: Int | int) -> None:
             with code.counting(low, high, likely=False) as key:
                 code.store(self.table + key * 4, rank, I32)
 
-        earlier = key_of(self._claimed_row((start - 1).at_least(0)))
+        earlier = self._ends((block - 1).at_least(0))["last_key"]
         previous = [code.select(start.compared("==", 0), -1, earlier).value]
         with code.loop(start, stop, previous) as rank:
-            key, before = key_of(row := self._claimed_row(rank)), Int(code, previous[0])
-            code.store(self.table + (rank + sort.keys + 1) * 4, row, I32)
+            key, before = code.load(self._listed(rank), I32), Int(code, previous[0])
+            code.store(self._listed(rank), self._claimed_row(rank), I32)
             # A branch here would be mispredicted for every key.
             code.store(code.select(key.compared(">", before), self.table + key * 4, self.counts), rank, I32)
             start_keys(before + 1, key, rank)
@@ -150,11 +168,13 @@ class _Stage:
     def _split(self, block: Int) -> None:
         code, sort, (start, stop) = self.code, self.sort, self._ranks(block)
         self._zero_counts(sort.buckets + 1)
+        copied = self.counts + (sort.buckets + 1) * 4 - start * 4
         with code.loop(start, stop) as row:
-            self._take_next(self.counts + self._key(row) // sort.span * 4)
+            code.store(copied + row * 4, key := self._key(row), I32)
+            self._take_next(self.counts + key // sort.span * 4)
         self._to_starts(sort.buckets + 1, code.integer(0), self._bound(block, 0))
         with code.loop(start, stop) as row:
-            key = self._key(row)
+            key = code.load(copied + row * 4, I32)
             pair = self.pairs + (start + self._take_next(self.counts + key // sort.span * 4)) * 8
             code.store(pair, row * 2**32 + key % sort.span)
 
@@ -180,7 +200,7 @@ class _Stage:
         code, sort = self.code, self.sort
 
         def place(counter: Int, row: Int) -> None:
-            code.store(self.table + (self._take_next(counter) + sort.keys + 1) * 4, row, I32)
+            code.store(self._listed(self._take_next(counter)), row, I32)
 
         with code.when(code.builder.not_(self._is_in_order())), code.loop(self.first, self.last) as bucket:
             earlier = [code.integer(0).value]
@@ -201,10 +221,10 @@ def generate(sort: Sort) -> Program:
     _Stage(module, "order", sort).order()
     stages = [
         Stage("check", sort.blocks, max(threads // 4, 1), 0),
-        Stage("split", sort.blocks, threads, 4 * (sort.buckets + 1)),
+        Stage("split", sort.blocks, threads, 4 * (sort.buckets + 1 + sort.block)),
         Stage("order", sort.buckets, threads, 4 * sort.span),
     ]
-    shared_bytes = 8 * sort.rows + 4 * sort.blocks * (sort.buckets + 2)
+    shared_bytes = 8 * sort.rows + sort.blocks * (ctypes.sizeof(Ends) + 4 * (sort.buckets + 1))
     return Program(module, stages, 4 * (sort.keys + 1 + sort.rows), shared_bytes)
 
 
