@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import enum
 import importlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Concatenate, Generic, NamedTuple, TypeVar
@@ -28,6 +29,22 @@ class Verdict(NamedTuple):
     reason: str
 
 
+class Family(enum.StrEnum):
+    """GPU kernels that share their code, so that one small case tries them all."""
+
+    CONTRACTION = "dense contractions"
+    GATHER = "gathers"
+    STORES = "scatters whose rows do not meet"
+    ATOMICS = "scatters by atomics"
+    RUNS = "scatters in sorted runs"
+    RUNS_OF_PAIRS = "logsumexp, argmin and argmax"
+    TERMS_STORED = "einsums that do not scatter"
+    TERMS_BY_ATOMICS = "einsums that scatter by atomics"
+    TERMS_IN_RUNS = "einsums that scatter in sorted runs"
+    GROUPED_ROWS = "rows that share matrices"
+    GROUPED_MATRICES = "gradients of shared matrices"
+
+
 @dataclasses.dataclass(frozen=True)
 class Kernel(Generic[SpecT, TilesT, DeviceT]):
     """One backend's implementation of an operation."""
@@ -38,6 +55,8 @@ class Kernel(Generic[SpecT, TilesT, DeviceT]):
     verdict: Callable[[Problem[SpecT], DeviceT], Verdict]
     # After the tiles come the backend's launcher and the operands.
     run: Callable[Concatenate[Problem[SpecT], TilesT, ...], jax.Array]
+    # Which trial it must pass on a device before "auto" takes it there, if any.
+    family: Callable[[Problem[SpecT], TilesT], Family | None] = lambda problem, tiles: None
     # It follows `Problem.wraps`, so XLA need not store a wrapped copy of the indices.
     wraps_indices: bool = False
 

@@ -65,6 +65,8 @@ class Target:
     device: Device | None = None
     # Only named to `explain`: what is installed on this machine has no bearing on it.
     hypothetical: bool = False
+    # The `jax.Device` itself, if it is a GPU of this machine.
+    attached: Any = None
 
     @property
     def gpu(self) -> Gpu | None:
@@ -101,7 +103,7 @@ def _attached(device: Any) -> Gpu:
 
 def device_target(device: Any) -> Target:
     if device.platform == "gpu" and "cuda" in device.client.platform_version.lower():
-        return Target(device.device_kind, "cuda", _attached(device))
+        return Target(device.device_kind, "cuda", _attached(device), attached=device)
     return platform_target(device.device_kind, device.platform)
 
 

@@ -3,16 +3,21 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import jax
 
-from jaxops._core.backend import FALLBACK, Backend, backends_for
-from jaxops._core.devices import GPUS, Device, Gpu, Target
+from jaxops._core.backend import FALLBACK, Backend, Family, backends_for
+from jaxops._core.devices import GPUS, Device, Gpu, Target, default_device
 from jaxops._core.operation import Operation, Problem
 from jaxops._core.options import Options
 from jaxops._core.tuning_cache import Tuned, key_of, tuning_cache
+
+
+# Each says why a backend's family of kernels fails on a `jax.Device`, interpreted or not, or gives None.
+# They call the public functions, so they are added from above.
+trials: list[Callable[[str, Family, Any, bool], str | None]] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +53,12 @@ def _toolchain_fault(backend: Backend, device: Device, options: Options, target:
     return None if target.hypothetical else backend.toolchain_fault(device, options.interpret)
 
 
+def _trial_fault(name: str, family: Family | None, options: Options, target: Target) -> str | None:
+    runs_on = default_device() if options.interpret and not target.hypothetical else target.attached
+    faults = (trial(name, family, runs_on, options.interpret) for trial in trials if family and runs_on)
+    return next(filter(None, faults), None)
+
+
 def first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
@@ -75,17 +86,19 @@ def _choose_automatically(
     if tuned and tuned.winner == FALLBACK:
         return Choice(FALLBACK, f"autotune chose it ({tuned})", device=device)
     for name, tilings in tilings_by_backend(operation, problem, device).items():
+        kernel = backends[name].kernels[operation.name]
         if isinstance(tilings, str):
             wins, reason = False, tilings
         elif tuned:
             wins, reason = tuned.winner == name, f"autotune chose {tuned.winner} ({tuned})"
         else:
-            wins, reason = backends[name].kernels[operation.name].verdict(problem, device)
-        if wins and (fault := _toolchain_fault(backends[name], device, options, target)):
-            warn_of_fallback(fault)
-            reason = fault
-        elif wins:
-            return Choice(name, reason, _tiles(tilings, tuned.tiles.get(name) if tuned else None), device)
+            wins, reason = kernel.verdict(problem, device)
+        if wins:
+            tiles = _tiles(tilings, tuned.tiles.get(name) if tuned else None)
+            fault = _toolchain_fault(backends[name], device, options, target)
+            if not (fault := fault or _trial_fault(name, kernel.family(problem, tiles), options, target)):
+                return Choice(name, reason, tiles, device)
+            warn_of_fallback(reason := fault)
         reasons.append(f"not {name}: {reason}")
     return Choice(FALLBACK, "; ".join(reasons), device=device)
 

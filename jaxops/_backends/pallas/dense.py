@@ -14,7 +14,7 @@ from jaxops._backends.pallas.launch import (
     MosaicLauncher,
 )
 from jaxops._core.arrays import ArrayType, accumulator_dtype, align, cast
-from jaxops._core.backend import Kernel, tilings_unless
+from jaxops._core.backend import Family, Kernel, tilings_unless
 from jaxops._core.devices import Gpu
 from jaxops._core.operation import Problem
 from jaxops._ops.dense.layout import ADDEND, LHS, OUT, RHS, arithmetic_of, layout_of
@@ -95,4 +95,4 @@ def _run(
     return launcher(launch, [*inputs, scales, addend]).reshape(problem.result.shape)
 
 
-KERNEL = Kernel(tilings_unless(_declines, _tilings), lambda problem, gpu: UNMEASURED, _run)
+KERNEL = Kernel(tilings_unless(_declines, _tilings), lambda problem, gpu: UNMEASURED, _run, lambda *_: Family.CONTRACTION)

@@ -11,7 +11,7 @@ from jaxops._backends.triton.dense.tiling import ranked_tiles
 from jaxops._backends.triton.launch import KERNEL_FLOATS, MAX_PROGRAMS, Launch, Launcher, triton_dtype
 from jaxops._backends.triton.turing import turing_refusal
 from jaxops._core.arrays import ArrayType, accumulator_dtype, ceil_div
-from jaxops._core.backend import Kernel, Verdict, tilings_unless
+from jaxops._core.backend import Family, Kernel, Verdict, tilings_unless
 from jaxops._core.devices import Gpu
 from jaxops._core.operation import Problem
 from jaxops._ops.dense.epilogue import apply_epilogue
@@ -125,4 +125,4 @@ def _run(problem: Problem[Contraction], tiles: Tiles, launcher: Launcher, *opera
     return out if whole else apply_epilogue(spec, jnp.sum(out, 0), *epilogue)
 
 
-KERNEL = Kernel(tilings_unless(_declines, _tilings), _verdict, _run)
+KERNEL = Kernel(tilings_unless(_declines, _tilings), _verdict, _run, lambda *_: Family.CONTRACTION)

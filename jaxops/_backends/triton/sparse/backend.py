@@ -16,7 +16,7 @@ from jaxops._backends.triton.turing import ONLY_DETERMINISTIC, is_turing, turing
 from jaxops._backends.xla.long_sums import sparse_bucket_length
 from jaxops._backends.xla.shifted import through_matmul
 from jaxops._backends.xla.sparse_whole import CHUNK_ELEMENTS, gathered_elements
-from jaxops._core.backend import Kernel, Verdict, tilings_unless
+from jaxops._core.backend import Family, Kernel, Verdict, tilings_unless
 from jaxops._core.devices import Gpu
 from jaxops._core.labels import volume
 from jaxops._core.operation import Problem
@@ -150,4 +150,10 @@ def _run(problem: Problem[Sparse], tiles: Any, launcher: Launcher, *operands: ja
     return through_matmul(problem, operands, lambda: run_products(problem, tiles, launcher, *operands))
 
 
-KERNEL = Kernel(tilings_unless(_declines, _tilings), _verdict, _run)
+def _family(problem: Problem[Sparse], tiles: Any) -> Family:
+    if isinstance(tiles, tiling.GroupedTiles):
+        return Family.GROUPED_MATRICES if tiles.method == tiling.MATRICES else Family.GROUPED_ROWS
+    return {STORES: Family.TERMS_STORED, ATOMICS: Family.TERMS_BY_ATOMICS}.get(tiles.method, Family.TERMS_IN_RUNS)
+
+
+KERNEL = Kernel(tilings_unless(_declines, _tilings), _verdict, _run, _family)
