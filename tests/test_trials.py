@@ -53,10 +53,14 @@ def test_a_broken_family_warns_once_and_leaves_its_work_to_xla(triton, rng, monk
         return spoil(run(*arguments))
 
     for name, kernel in kernels.items():
-        monkeypatch.setitem(kernels, name, dataclasses.replace(kernel, run=functools.partial(broken, kernel.run)))
+        monkeypatch.setitem(
+            kernels, name, dataclasses.replace(kernel, run=functools.partial(broken, kernel.run))
+        )
     with (
         jaxops.options(interpret=triton.interpreted, deterministic=True),
-        pytest.warns(RuntimeWarning, match=f"triton kernels for scatters in sorted runs.*{message}") as caught,
+        pytest.warns(
+            RuntimeWarning, match=f"triton kernels for scatters in sorted runs.*{message}"
+        ) as caught,
     ):
         for count in (20, 30):
             rows, ids = normal(rng, (count, 8)), rng.integers(5, size=count)

@@ -110,6 +110,11 @@ def backends_for(operation: Operation) -> dict[str, Backend[Any]]:
     return {name: backend for name, backend in backends.items() if operation.name in backend.kernels}
 
 
+def masked_lowering() -> Callable[..., jax.Array]:
+    """It takes the problem, its lowering, the terms of the masks, the operands and then the masks."""
+    return _folder(FALLBACK).with_masks
+
+
 def fallback_lowering(operation: Operation) -> Callable[..., jax.Array]:
     """It takes the problem and the operands."""
     return _folder(FALLBACK).LOWERINGS[operation.name]

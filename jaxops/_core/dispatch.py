@@ -14,7 +14,6 @@ from jaxops._core.operation import Operation, Problem
 from jaxops._core.options import Options
 from jaxops._core.tuning_cache import Tuned, key_of, tuning_cache
 
-
 # Each says why a backend's family of kernels fails on a `jax.Device`, interpreted or not, or gives None.
 # They call the public functions, so they are added from above.
 trials: list[Callable[[str, Family, Any, bool], str | None]] = []

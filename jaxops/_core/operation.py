@@ -89,5 +89,3 @@ class Operation:
     across_shards: Callable[..., jax.Array] = _sum_across
     # A named backend that has no kernel for it leaves it to XLA, where it would otherwise raise.
     is_optional: bool = False
-    # It is a product, in whose result any infinity or NaN in an operand shows.
-    skips_masks: bool = False

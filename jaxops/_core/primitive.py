@@ -11,12 +11,13 @@ import jax
 from jax.interpreters import mlir, xla
 from jax.sharding import NamedSharding
 
-from jaxops._core import masks, producers, sharding
-from jaxops._core.arrays import types_of
-from jaxops._core.backend import FALLBACK, fallback_lowering, load_backend
+from jaxops._core import producers, sharding
+from jaxops._core.arrays import Labelled, types_of
+from jaxops._core.backend import FALLBACK, fallback_lowering, load_backend, masked_lowering
 from jaxops._core.consumers import Fate, fate_when_lowered
 from jaxops._core.devices import Target, gpu_target, platform_target
 from jaxops._core.dispatch import Choice, choose, first_line, warn_of_fallback
+from jaxops._core.labels import Label, Term, with_label
 from jaxops._core.operation import Operation, Problem, Spec
 from jaxops._core.options import Options
 from jaxops._core.recording import Sighting, is_recording, record
@@ -92,7 +93,13 @@ def _sharing_devices(context: Any) -> int:
 
 
 def _lower(
-    operation: Operation, ctx: Any, *operands: Any, spec: Spec, options: Options, **params: Any
+    operation: Operation,
+    ctx: Any,
+    *operands: Any,
+    spec: Spec,
+    options: Options,
+    masks: tuple[Term, ...],
+    **_: Any,
 ) -> Any:
     module, (result,) = ctx.module_context, ctx.avals_out
     mesh = result.sharding.mesh
@@ -102,29 +109,39 @@ def _lower(
     )
     obstacle = "jax.export cannot hold a kernel call" if module.lowering_parameters.for_export else None
     devices = _sharing_devices(module.axis_context)
-    if operation.skips_masks and devices == 1:
-        product = functools.partial(ctx.primitive.bind, spec=spec, options=options, **params)
-        if results := masks.lower_skipping_masks(ctx, target.platform, product, operands):
-            return results
     surroundings = Surroundings(
         producers.computed_values(module, operands),
         producers.read_only_values(operands),
         fate_when_lowered(module, equations_being_lowered(ctx.primitive)),
     )
-    question = (operation, spec, options, ctx.avals_in, result, target, devices, surroundings)
+    question = (
+        operation,
+        spec,
+        options,
+        ctx.avals_in[: len(spec.inputs)],
+        result,
+        target,
+        devices,
+        surroundings,
+    )
     decision = decide(*question, obstacle)
     try:
-        return _lower_as_decided(operation, ctx, operands, options, decision)
+        return _lower_as_decided(operation, ctx, operands, options, masks, decision)
     except Exception as error:  # compilers fail in every way
         if options.backend != "auto" or decision.choice.backend == FALLBACK:
             raise
         kernel = f"the {decision.choice.backend} kernel for {operation.name} {decision.problem}"
         warn_of_fallback(fault := f"{kernel} did not compile ({first_line(error)})")
-    return _lower_as_decided(operation, ctx, operands, options, decide(*question, fault))
+    return _lower_as_decided(operation, ctx, operands, options, masks, decide(*question, fault))
 
 
 def _lower_as_decided(
-    operation: Operation, ctx: Any, operands: Sequence[Any], options: Options, decision: Decision
+    operation: Operation,
+    ctx: Any,
+    operands: Sequence[Any],
+    options: Options,
+    masks: tuple[Term, ...],
+    decision: Decision,
 ) -> Any:
     choice, (result,) = decision.choice, ctx.avals_out
     mesh = result.sharding.mesh
@@ -136,8 +153,10 @@ def _lower_as_decided(
     run = implementation(operation, problem, choice, options.interpret)
     if choice.device and is_recording():
         run = record(Sighting(operation, decision.problem, options, choice.device, choice.backend), run)
+    if masks:
+        run = functools.partial(masked_lowering(), problem, run, masks)
     if decision.partition:
-        run = decision.partition.per_shard(run, operation.across_shards, result.sharding)
+        run = decision.partition.per_shard(run, masks, operation.across_shards, result.sharding)
     elif mesh.explicit_axes:
         run = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=result.sharding.spec)
 
@@ -167,7 +186,7 @@ def _abstract_eval(
     weak_type: bool,
     **_: Any,
 ) -> Any:
-    shape, dtype = spec.result(avals)
+    shape, dtype = spec.result(avals[: len(spec.inputs)])
     placed = out_sharding or sharding.infer_sharding(operation.name, spec.inputs, spec.output, avals)
     varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
     manual = jax.sharding.ManualAxisType(varying=varying)
@@ -192,9 +211,34 @@ def bind(
     options: Options,
     out_sharding: NamedSharding | None = None,
     weak_type: bool = False,
+    masks: Sequence[Labelled] = (),
 ) -> jax.Array:
+    """A product may have `masks`, which follow its operands. A term counts only where they all hold.
+
+    They only keep out infinities and NaNs: the caller promises that they change no finite value that is used.
+    """
+    operands, terms = [*operands, *(mask.array for mask in masks)], tuple(mask.term for mask in masks)
     name = OPERATIONS[primitive].name
     operands = sharding.vary_together([sharding.fully_summed(name, operand) for operand in operands])
     placed = out_sharding and sharding.only_splits(out_sharding)
-    result = primitive.bind(*operands, spec=spec, options=options, out_sharding=placed, weak_type=weak_type)
+    result = primitive.bind(
+        *operands, spec=spec, options=options, out_sharding=placed, weak_type=weak_type, masks=terms
+    )
     return result if placed is out_sharding else jax.reshard(result, out_sharding)
+
+
+def split_masks(operands: Sequence[Any], terms: Sequence[Term]) -> tuple[Sequence[Any], list[Labelled]]:
+    count = len(operands) - len(terms)
+    return operands[:count], list(map(Labelled, operands[count:], terms))
+
+
+def batched_masks(masks: Sequence[Labelled], axes: Sequence[Any], label: Label | None) -> list[Labelled]:
+    """`axes` ends with theirs. With no `label` only masks are mapped, so one product serves every member."""
+    return [
+        Labelled(array, term)
+        if axis is None
+        else Labelled(array, with_label(term, axis, label))
+        if label
+        else Labelled(array.any(axis), term)
+        for (array, term), axis in zip(masks, axes[len(axes) - len(masks) :])
+    ]

@@ -189,12 +189,16 @@ class Partition:
         )
 
     def per_shard(
-        self, run: Callable[..., jax.Array], across: Callable[..., jax.Array], result: NamedSharding
+        self,
+        run: Callable[..., jax.Array],
+        masks: Sequence[Term],
+        across: Callable[..., jax.Array],
+        result: NamedSharding,
     ) -> Callable[..., jax.Array]:
         reduced = tuple(
             axis for label, axes in self.split.items() if label not in self.spec.output for axis in axes
         )
-        in_specs = tuple(_partition(term, self.split) for term in self.spec.inputs)
+        in_specs = tuple(_partition(term, self.split) for term in (*self.spec.inputs, *masks))
         on_shards = jax.shard_map(
             functools.partial(across, self.spec, reduced, run) if reduced else run,
             mesh=self.mesh,

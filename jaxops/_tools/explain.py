@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.interpreters import partial_eval
 
-from jaxops._core import devices, masks
+from jaxops._core import devices
 from jaxops._core.consumers import Scope
 from jaxops._core.operation import Operation
 from jaxops._core.primitive import OPERATIONS, Decision, Surroundings, decide
@@ -92,30 +92,19 @@ class Site:
     callers: tuple[Any, ...] = ()  # the equations around it, outermost first
 
 
-def _operands(scope: Scope, equation: Any, platform: str) -> Iterator[Any]:
-    """As lowering sees them."""
-    for operand in equation.invars:
-        producer = scope.producers.get(id(operand))
-        is_masked = (
-            producer and producer.primitive is masks.mask_p and OPERATIONS[equation.primitive].skips_masks
-        )
-        skips = is_masked and masks.is_skipped(platform, operand.aval, equation.outvars[0].aval)
-        yield producer.invars[0] if producer and skips else operand
-
-
 def _callers(scope: Scope) -> tuple[Any, ...]:
     return () if scope.outer is None else (*_callers(scope.outer), scope.caller)
 
 
-def _equations(scope: Scope, platform: str) -> Iterator[tuple[Any, Scope, Surroundings]]:
+def _equations(scope: Scope) -> Iterator[tuple[Any, Scope, Surroundings]]:
     """Each of a jaxops primitive."""
     for equation in scope.jaxpr.eqns:
         if equation.primitive in OPERATIONS:
-            computed = computed_variables(scope.producers, list(_operands(scope, equation, platform)))
+            computed = computed_variables(scope.producers, equation.invars)
             read_only = frozenset(at for at, x in enumerate(equation.invars) if scope.is_argument(x))
             yield equation, scope, Surroundings(computed, read_only, scope.fate(equation.outvars[0]))
         for inner in costs.bodies(equation):
-            yield from _equations(Scope(inner, equation, scope), platform)
+            yield from _equations(Scope(inner, equation, scope))
 
 
 def _is_array(leaf: Any) -> bool:
@@ -174,11 +163,11 @@ def target_of(device: Any) -> devices.Target:
 
 
 def sites(jaxpr: Any, inputs: Sequence[Any], target: devices.Target) -> Iterator[Site]:
-    for equation, scope, surroundings in _equations(Scope(jaxpr), target.platform):
+    for equation, scope, surroundings in _equations(Scope(jaxpr)):
         operation, params, result = OPERATIONS[equation.primitive], equation.params, equation.outvars[0].aval
         mesh = result.sharding.mesh  # type: ignore[attr-defined]
         shared_by = math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
-        avals = [var.aval for var in equation.invars]
+        avals = [var.aval for var in equation.invars[: len(params["spec"].inputs)]]
         count = _placed_devices(inputs) if mesh.empty else shared_by
         yield Site(
             equation,

@@ -16,22 +16,20 @@ from jaxops._api.einsum.algebra import PLAIN, Algebra
 from jaxops._api.einsum.epilogue import Epilogue
 from jaxops._api.einsum.limits import Limit, Plan, best_plan
 from jaxops._api.einsum.plan import Step, stored_outer_products
+from jaxops._api.einsum.presence import Presence, projected
 from jaxops._api.einsum.rewrites import rewrites, unchanged
 from jaxops._api.einsum.scored_steps import ScoredStepper
 from jaxops._api.einsum.slices import sliced
-from jaxops._api.einsum.sparse_step import Selector, Stepper, hots_of
+from jaxops._api.einsum.sparse_step import Selector, Stepper, as_array, hots_of
 from jaxops._core.arrays import Labelled, cast
 from jaxops._core.labels import Label, Term, distinct
 from jaxops._core.options import Options
 from jaxops._core.precision import Precision
 from jaxops._core.primitive import bind
+from jaxops._core.reductions import EXP
 from jaxops._core.sharding import passing_sharding, restricted_sharding, shard_counts
 from jaxops._ops.dense.primitive import einsum_p
 from jaxops._ops.dense.spec import Contraction, StoredProduct
-
-
-def _as_array(value: Labelled | Selector) -> Labelled:
-    return Labelled(value.indices, value.hot.entries) if isinstance(value, Selector) else value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,14 +53,19 @@ class Contractor:
         def trimmed(value: Labelled) -> Labelled:
             if (kept := tuple(label for label in value.term if uses[label] > 1)) == value.term:
                 return value
-            return Labelled(
-                scorer.contract([stepper.hide_padding(value, selectors, [])], kept, self.working), kept
+            # Each list of entries is asked apart, since together they might need a plan of their own.
+            lists = {
+                x.hot.entries: [y for y in selectors if y.hot.entries == x.hot.entries] for x in selectors
+            }
+            used = (
+                mask for family in lists.values() for mask in projected(stepper, family, kept) if mask.term
             )
+            return Labelled(scorer.contract(scorer.masked([value], [], list(used)), kept, self.working), kept)
 
         return [value if isinstance(value, Selector) else trimmed(value) for value in values]
 
     def _whole_labels(self, values: Sequence[Any], sizes: dict[Label, Any]) -> set[Label]:
-        shardings = [(term, jax.typeof(array).sharding) for array, term in map(_as_array, values)]
+        shardings = [(term, jax.typeof(array).sharding) for array, term in map(as_array, values)]
         shardings += [(self.output, self.out_sharding)] if self.out_sharding else []
         split = {label for term, sharding in shardings for label in shard_counts(term, sharding)}
         return split.union(label for label, size in sizes.items() if not (isinstance(size, int) and size))
@@ -108,37 +111,32 @@ class Contractor:
 
     def _take(self, steps: Sequence[Step], given: list[Any], sizes: dict[Label, Any]) -> jax.Array:
         values, hots = list(given), hots_of(given)
-        selectors = waiting = {at: values[at] for at in hots}
         stored = set() if hots else stored_outer_products(steps, [value.term for value in given], sizes)
         stepper = Stepper(sizes, self.precision, self.options)
-        scorer, masks = ScoredStepper(stepper, self.algebra), dict[int, Selector]()
-        for step in steps:
+        scorer, presence = ScoredStepper(stepper, self.algebra), Presence(stepper, given, steps)
+        for number, step in enumerate(steps, len(given)):
             dtype = self.dtype if (is_last := step is steps[-1]) else self.working
             placed = restricted_sharding(self.out_sharding, self.output, step.output)
-            inputs = present = [values[at] for at in step.inputs if at in hots]
-            for at in (at for at in step.inputs if at not in hots):
-                # A step's result is already clear of the padding of the one-hots that went into it.
-                relevant = selectors if at < len(given) else waiting
-                inputs = [*inputs, stepper.hide_padding(values[at], list(relevant.values()), present)]
+            inputs = [values[at] for at in sorted(step.inputs, key=lambda at: at not in hots)]
             if not is_last:
-                placed = passing_sharding(list(map(_as_array, inputs)), step.output, placed)
-            waiting = {at: selector for at, selector in waiting.items() if at not in step.inputs}
+                placed = passing_sharding(list(map(as_array, inputs)), step.output, placed)
+            is_smooth, factors = jnp.issubdtype(dtype, jnp.inexact), len(set(step.inputs) - set(hots))
+            multiplies = hots and is_smooth and factors > 1 and not self.algebra.reduction.compares
+            masks = presence.masks(number) if multiplies else ()
             if self.algebra.reduction.compares:
-                own = [masks[at] for at in step.inputs if at in masks]
-                result = scorer.contract([*inputs, *own], step.output, dtype, placed)
-                if (present or own) and not is_last:
-                    masks[len(values)] = scorer.presence([*present, *own], Labelled(result, step.output))
+                used = presence.used(number) if self.algebra.reduction is EXP else ()
+                result = scorer.contract(
+                    scorer.masked(inputs, presence.filled(number), used), step.output, dtype, placed
+                )
             # Steps that are no work for matrix units stay with the primitive that the one-hots need anyway.
-            elif present or (hots and (dtype.itemsize == 1 or not jnp.issubdtype(dtype, jnp.inexact))):
-                result = stepper.contract(inputs, step.output, dtype, placed)
+            elif factors < len(inputs) or (hots and (dtype.itemsize == 1 or not is_smooth)):
+                result = stepper.contract(inputs, step.output, dtype, placed, masks)
             else:
                 kind = StoredProduct if step in stored else Contraction
                 spec = kind(inputs[0].term, inputs[1].term, step.output, dtype, self.precision)
                 operands = [value.array for value in inputs]
                 if self.epilogue and is_last:
                     spec, operands = self.epilogue.added_to(spec), [*operands, *self.epilogue.operands()]
-                result = bind(einsum_p, operands, spec, self.options, placed, self.weak_type)
+                result = bind(einsum_p, operands, spec, self.options, placed, self.weak_type, masks)
             values.append(Labelled(result, step.output))
-        if hots and not self.algebra.reduction.compares:
-            return stepper.hide_padded_results(values[-1], selectors.values(), present).array
         return values[-1].array

@@ -12,11 +12,11 @@ from jax import lax
 from jaxops._api.einsum.algebra import Algebra
 from jaxops._api.einsum.loops import Hot
 from jaxops._api.einsum.sparse_step import Selector, Stepper
-from jaxops._core.arrays import Labelled, cast
-from jaxops._core.labels import Term, distinct, fresh_label
+from jaxops._core.arrays import Labelled, align, cast
+from jaxops._core.labels import Term, fresh_label
 from jaxops._core.primitive import bind
 from jaxops._core.reductions import EXP
-from jaxops._core.sharding import restricted_sharding
+from jaxops._core.sharding import in_agreement
 from jaxops._ops.index.exponentials import as_reference, logsumexp_of
 from jaxops._ops.sparse.primitive import sparse_p
 from jaxops._ops.sparse.scored import Extreme
@@ -47,14 +47,28 @@ class ScoredStepper:
         operands = [*arrays, as_reference(highest), *index_arrays]
         return logsumexp_of(highest, bind(sparse_p, operands, spec.weighted(EXP), options, placed))
 
-    def presence(self, selectors: Sequence[Selector], result: Labelled) -> Selector:
-        """A one-hot of a single class, which is padding where a step's result had no term.
-
-        The result is the reduction's identity there, and a later factor could turn that into a number.
-        """
-        labels = distinct(*(selector.term for selector in selectors))
-        term, sharding = tuple(x for x in result.term if x in labels), jax.typeof(result.array).sharding
-        placed = restricted_sharding(sharding, result.term, term) if sharding.mesh.explicit_axes else None
-        has_term = self.stepper.contract(selectors, term, np.dtype("bool"), placed)
+    def selector_of(self, mask: Labelled) -> Selector:
+        """A one-hot of a single class, which is padding where the mask is false."""
         self.stepper.sizes[label := fresh_label("present", self.stepper.sizes)] = 1
-        return Selector(Hot(term, label, 1), cast(has_term, jnp.int32) - 1, None)
+        return Selector(Hot(mask.term, label, 1), cast(mask.array, jnp.int32) - 1, None)
+
+    def masked(
+        self, values: Sequence[Any], filled: Sequence[Labelled], used: Sequence[Labelled]
+    ) -> list[Any]:
+        """A step's values, less the terms that are not `filled`, and with no NaN from those not `used`.
+
+        An empty result is the reduction's identity, which a later factor could turn into a number. An unused
+        result has no cotangent, but the derivative of an exponential would multiply that 0 by a NaN.
+        """
+        used, values = used if self.algebra.reduction is EXP else (), list(values)
+        for mask in used:
+            holders = [
+                at for at, x in enumerate(values) if isinstance(x, Labelled) and set(mask.term) <= set(x.term)
+            ]
+            for at in holders:
+                array, keeps = in_agreement([values[at], mask])
+                values[at] = Labelled(
+                    jnp.where(align(keeps, mask.term, values[at].term), array, 0), values[at].term
+                )
+            filled = [*filled, *[mask] * (not holders)]
+        return [*values, *map(self.selector_of, filled)]

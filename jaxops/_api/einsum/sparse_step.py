@@ -1,7 +1,7 @@
 """Carry out one step of an einsum that has one-hots."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,11 +14,10 @@ from jaxops._api.operands.one_hot import OneHot
 from jaxops._api.operands.order import ascending
 from jaxops._core.arrays import Labelled, accumulator_dtype, align, cast, drop_broadcast_axes
 from jaxops._core.labels import Label, Term, distinct, fresh_label, volume
-from jaxops._core.masks import masked
 from jaxops._core.options import Options
 from jaxops._core.precision import Precision
 from jaxops._core.primitive import bind
-from jaxops._core.sharding import in_agreement, infer_sharding, is_sharded, restricted_sharding
+from jaxops._core.sharding import in_agreement, infer_sharding, is_sharded
 from jaxops._ops.index.primitive import Places
 from jaxops._ops.sparse.primitive import sparse_p
 from jaxops._ops.sparse.spec import Index, Sparse
@@ -48,6 +47,10 @@ def selector_of(operand: OneHot, term: Term, sizes: dict[Label, Any]) -> Selecto
     return Selector(Hot(entries, label, operand.num_classes, operand.is_sorted, is_prepared), indices, order)
 
 
+def as_array(value: Labelled | Selector) -> Labelled:
+    return Labelled(value.indices, value.hot.entries) if isinstance(value, Selector) else value
+
+
 def hots_of(values: Sequence[Labelled | Selector]) -> dict[int, Hot]:
     return {at: value.hot for at, value in enumerate(values) if isinstance(value, Selector)}
 
@@ -63,7 +66,6 @@ class Stepper:
     sizes: dict[Label, Any]
     precision: Precision
     options: Options
-    _read: dict[Any, jax.Array] = dataclasses.field(default_factory=dict)
 
     def _index_arrays(self, selectors: Sequence[Selector], loops: Loops) -> list[jax.Array]:
         def position(label: Label, term: Term) -> jax.Array:
@@ -124,7 +126,12 @@ class Stepper:
         return None
 
     def contract(
-        self, values: Sequence[Labelled | Selector], output: Term, dtype: np.dtype, placed: Any = None
+        self,
+        values: Sequence[Labelled | Selector],
+        output: Term,
+        dtype: np.dtype,
+        placed: Any = None,
+        masks: Sequence[Labelled] = (),
     ) -> jax.Array:
         selectors = [value for value in values if isinstance(value, Selector)]
         factors = [value for value in values if isinstance(value, Labelled)]
@@ -153,39 +160,4 @@ class Stepper:
             *index_arrays,
         ]
         plain = self._plain(spec, operands, placed) if selectors else None
-        return bind(sparse_p, operands, spec, self.options, placed) if plain is None else plain
-
-    def _is_read(self, family: Sequence[Selector], shared: Term, value: Labelled) -> jax.Array:
-        """Whether any live entry of the family reaches each position of `value` along `shared`."""
-        sharding = jax.typeof(value.array).sharding
-        placed = restricted_sharding(sharding, value.term, shared) if sharding.mesh.explicit_axes else None
-        if (key := (*map(id, family), shared, placed)) not in self._read:
-            self._read[key] = self.contract(family, shared, np.dtype("bool"), placed)
-        return align(self._read[key], shared, value.term)
-
-    def hide_padding(
-        self, value: Labelled, selectors: Sequence[Selector], present: Sequence[Selector]
-    ) -> Labelled:
-        """Zero what no live entry reaches, in an array of a step that has only the one-hots `present`.
-
-        That step cannot tell padding from data, and would carry a NaN there into a sum or a gradient.
-        """
-        array = value.array
-        spans = dict.fromkeys(frozenset(selector.hot.entries) for selector in selectors)
-        for span in (span for span in spans if not any(span < other for other in spans)):
-            family = [selector for selector in selectors if set(selector.hot.entries) <= span]
-            labels = distinct(*(selector.term for selector in family))
-            shared = tuple(label for label in value.term if label in labels)
-            # A scalar index has one entry, which reaches everything.
-            is_reached = shared or not all(selector.hot.entries for selector in family)
-            is_met = {*map(id, family)} <= {*map(id, present)}
-            if is_reached and not is_met and jnp.issubdtype(array.dtype, jnp.inexact):
-                array = masked(array, self._is_read(family, shared, value))
-        return Labelled(array, value.term)
-
-    def hide_padded_results(
-        self, result: Labelled, selectors: Iterable[Selector], present: Sequence[Selector]
-    ) -> Labelled:
-        """Zero the results of padded entries, and with them any NaN in their cotangent."""
-        kept = [x for x in selectors if not x.hot.entries or set(x.hot.entries) & set(result.term)]
-        return self.hide_padding(result, kept, present)
+        return bind(sparse_p, operands, spec, self.options, placed, masks=masks) if plain is None else plain

@@ -95,4 +95,6 @@ def _run(
     return launcher(launch, [*inputs, scales, addend]).reshape(problem.result.shape)
 
 
-KERNEL = Kernel(tilings_unless(_declines, _tilings), lambda problem, gpu: UNMEASURED, _run, lambda *_: Family.CONTRACTION)
+KERNEL = Kernel(
+    tilings_unless(_declines, _tilings), lambda problem, gpu: UNMEASURED, _run, lambda *_: Family.CONTRACTION
+)

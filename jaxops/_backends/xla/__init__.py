@@ -1,6 +1,9 @@
 """Every operation in jax.lax: the lowering that always works."""
 
 from jaxops._backends.xla import dense, pointers, rows, softmax, sparse
+from jaxops._backends.xla.masks import with_masks
+
+__all__ = ["LOWERINGS", "with_masks"]
 
 LOWERINGS = {
     "einsum": dense.contract,

@@ -13,7 +13,7 @@ from jax import lax
 from jaxops._backends.xla import rows as index_xla
 from jaxops._backends.xla.hot_places import add_apart
 from jaxops._backends.xla.scores import scored_terms
-from jaxops._core.arrays import Labelled, accumulator_dtype, align, cast
+from jaxops._core.arrays import Labelled, accumulator_dtype, align, cast, sum_to
 from jaxops._core.labels import Label, Term, distinct, volume
 from jaxops._core.operation import Problem
 from jaxops._core.reductions import ADD, MAX, MIN, Reduction
@@ -29,13 +29,29 @@ WRITTEN_OUT_TERMS = 8
 _REDUCE = {ADD: lax.reduce_sum, MAX: lax.reduce_max, MIN: lax.reduce_min}
 
 
+def _masked_labels(spec: Sparse) -> Term:
+    """Those along which padding must be masked. A scatter itself drops the padding of its own indices."""
+    return distinct(*(index.term for index in spec.indices if index.label not in spec.output))
+
+
+def _masks_factors(spec: Sparse) -> bool:
+    masked = set(_masked_labels(spec))
+    return all(masked <= set(spec.reach(term)) for term in spec.factors) and not masked <= set(
+        spec.reach(spec.output)
+    )
+
+
+def _largest_in_matmul(spec: Sparse, sizes: dict[Label, int]) -> int:
+    product = distinct(spec.reach(spec.output), () if _masks_factors(spec) else _masked_labels(spec))
+    return max(volume(term, sizes) for term in (product, *map(spec.reach, spec.factors)))
+
+
 def _is_matrix_work(spec: Sparse, sizes: dict[Label, Any]) -> bool:
     if isinstance(spec, Scored) or len(spec.factors) < 2:
         return False
     if not all(isinstance(size, int) for size in sizes.values()):
         return False
-    largest = max(volume(spec.reach(term), sizes) for term in spec.tensors)
-    return volume((*spec.entries, *spec.window), sizes) >= MATMUL_REUSE * largest
+    return volume((*spec.entries, *spec.window), sizes) >= MATMUL_REUSE * _largest_in_matmul(spec, sizes)
 
 
 def _is_written_out(problem: Problem[Sparse], sizes: dict[Label, Any]) -> bool:
@@ -59,7 +75,7 @@ def temporary_elements(problem: Problem[Sparse], sizes: dict[Label, int]) -> int
     spec = problem.spec
     terms, written = volume((*spec.entries, *spec.window), sizes), volume(spec.reach(spec.output), sizes)
     if _is_matrix_work(spec, sizes):
-        return max(volume(spec.reach(term), sizes) for term in spec.tensors)
+        return _largest_in_matmul(spec, sizes)
     if problem.platform != "cuda":
         return max(gathered_elements(spec, sizes), written) if _is_written_out(problem, sizes) else terms
     if isinstance(spec, Weighted):  # a gradient's sums share their weights, which XLA would store for them
@@ -69,7 +85,7 @@ def temporary_elements(problem: Problem[Sparse], sizes: dict[Label, int]) -> int
     return max(held, gathered_elements(spec, sizes) if spec.pools else 0)
 
 
-def _gathered(problem: Problem[Sparse], term: Term, factor: Any, indices: Sequence[Any]) -> Labelled:
+def gathered(problem: Problem[Sparse], term: Term, factor: Any, indices: Sequence[Any]) -> Labelled:
     """Padding reads some row, which a mask then hides."""
     spec = problem.spec
     if not (own := spec.indices_of(term, indices)):
@@ -91,22 +107,19 @@ def _masked(value: Labelled, mask: Labelled, reduction: Reduction = ADD) -> Labe
 
 
 def _by_matmul(spec: Sparse, rows: list[Labelled], live: Labelled, kept: Term, dtype: np.dtype) -> Labelled:
-    if is_summed := not set(live.term) <= set(kept):
-        # One factor takes the whole mask. The others lose what no live entry reads, since 0 * NaN is NaN.
-        first, *others = sorted(rows, key=lambda row: -len(set(row.term) & set(live.term)))
-        rows = [_masked(first, live)]
-        for row in others:
-            shared = tuple(label for label in live.term if label in row.term)
-            lacking = [axis for axis, label in enumerate(live.term) if label not in shared]
-            rows.append(_masked(row, Labelled(live.array.any(lacking), shared)))
+    """0 * NaN is NaN, so padding is masked in every factor, or else in the product before it is summed."""
+    if in_factors := _masks_factors(spec):
+        rows = [_masked(row, live) for row in rows]
     if len({row.array.dtype for row in rows}) > 1:  # 8-bit floats do not promote
         rows = [Labelled(cast(x, dtype) if x.dtype.itemsize == 1 else x, term) for x, term in rows]
     labels = distinct(*(row.term for row in rows))
-    term = tuple(label for label in kept if label in labels)
+    term = tuple(label for label in distinct(kept, () if in_factors else live.term) if label in labels)
     arguments = [x for row in rows for x in (row.array, list(map(labels.index, row.term)))]
     output = list(map(labels.index, term))
     total = jnp.einsum(*arguments, output, precision=spec.precision, preferred_element_type=dtype)  # type: ignore[call-overload]
-    return Labelled(total, term) if is_summed else _masked(Labelled(total, term), live)
+    total, term = (total, term) if in_factors else _masked(Labelled(total, term), live)
+    held = tuple(label for label in term if label in kept)
+    return Labelled(sum_to(total, term, held), held)
 
 
 def _term_by_term(
@@ -137,16 +150,14 @@ def at_once(problem: Problem[Sparse], operands: Sequence[Any], is_hot: bool, tot
     spec = problem.spec
     sizes, (factors, indices, _) = spec.sizes(operands), spec.unpack(operands)
     dtype, kept = accumulator_dtype(spec.dtype), spec.reach(spec.output)
-    # The scatter itself drops the padding of its own indices.
-    masking = [index for index in spec.indices if index.label not in spec.output]
-    entries = distinct(*(index.term for index in masking))
+    entries = _masked_labels(spec)
     inside = (
         align((array >= 0) & (array <= index.classes - 1), index.term, entries)
         for index, array in zip(spec.indices, indices)
-        if index in masking
+        if index.label not in spec.output
     )
     live = Labelled(functools.reduce(jnp.logical_and, inside, jnp.array(True)), entries)
-    rows = [_gathered(problem, term, factor, indices) for term, factor in zip(spec.factors, factors)]
+    rows = [gathered(problem, term, factor, indices) for term, factor in zip(spec.factors, factors)]
     wide = (
         jnp.result_type(dtype, *(accumulator_dtype(x.dtype) for x in factors))
         if jnp.issubdtype(dtype, jnp.inexact)

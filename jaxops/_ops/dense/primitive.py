@@ -12,7 +12,7 @@ from jax.interpreters import ad, batching
 from jaxops._core.arrays import accumulator_dtype, align, cast, sum_to, with_weak_type
 from jaxops._core.labels import fresh_label, with_label
 from jaxops._core.operation import Operation
-from jaxops._core.primitive import bind, define_primitive
+from jaxops._core.primitive import batched_masks, bind, define_primitive, split_masks
 from jaxops._core.sharding import MeshAxes, batched_sharding, cotangent_sharding, on_first_shard
 from jaxops._ops.dense.epilogue import apply_epilogue
 from jaxops._ops.dense.spec import Contraction
@@ -24,7 +24,7 @@ def _contract_across(spec: Contraction, axes: MeshAxes, run: Callable[..., Any],
     return jax.lax.psum(run(*shards), axes)
 
 
-einsum_p = define_primitive(Operation("einsum", skips_masks=True, across_shards=_contract_across))
+einsum_p = define_primitive(Operation("einsum", across_shards=_contract_across))
 
 
 def contract(spec: Contraction, lhs: Any, rhs: Any, alpha: Any = None, **params: Any) -> jax.Array:
@@ -41,10 +41,11 @@ def _unrounded(spec: Contraction, lhs: Any, rhs: Any, **params: Any) -> jax.Arra
 def _contract_jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, spec: Contraction, **params: Any
 ) -> Any:
+    primals, params["masks"] = split_masks(primals, params["masks"])
     result = bind(einsum_p, primals, spec, **params)
     lhs, rhs, alpha, beta, addend = spec.unpack(primals)
     d_lhs, d_rhs, d_alpha, d_beta, d_addend = spec.unpack(
-        [None if type(t) is ad.Zero else t for t in tangents]
+        [None if type(t) is ad.Zero else t for t in tangents[: len(primals)]]
     )
     tangent_type = jax.typeof(result).to_tangent_aval()
     if tangent_type.dtype == jax.dtypes.float0:
@@ -70,11 +71,10 @@ def _contract_jvp(
 
 
 # The three terms play symmetric roles: an operand's cotangent is the contraction of the other two.
-def _contract_transpose(
-    cotangent: Any, *operands: Any, spec: Contraction, options: Any, **params: Any
-) -> Any:
+def _contract_transpose(cotangent: Any, *given: Any, spec: Contraction, options: Any, **params: Any) -> Any:
     if type(cotangent) is ad.Zero or not jax.numpy.issubdtype(spec.dtype, jax.numpy.inexact):
-        return [None] * len(operands)
+        return [None] * len(given)
+    operands, masks = split_masks(given, params.pop("masks"))
     lhs, rhs, alpha, beta, addend = spec.unpack(operands)
     wide = cast(cotangent, accumulator_dtype(spec.dtype))
 
@@ -85,7 +85,7 @@ def _contract_transpose(
         back = Contraction(spec.output, other_term, term, dtype, spec.precision)
         scale = None if alpha is None else cast(alpha, accumulator_dtype(dtype))
         placed = cotangent_sharding(unknown.aval)
-        return contract(back, cotangent, other, scale, options=options, out_sharding=placed)
+        return contract(back, cotangent, other, scale, options=options, out_sharding=placed, masks=masks)
 
     def of_addend() -> jax.Array:
         assert spec.addend is not None
@@ -101,7 +101,7 @@ def _contract_transpose(
         if ad.is_undefined_primal(operand)
         else None
         for rule, operand in zip(rules, operands)
-    ]
+    ] + [None] * len(masks)
 
 
 def _contract_batch(
@@ -113,8 +113,11 @@ def _contract_batch(
     out_sharding: Any,
     **params: Any,
 ) -> Any:
+    (operands, masks), all_axes = split_masks(operands, params.pop("masks")), axes
+    axes = axes[: len(operands)]
     if all(axis is None for axis in axes):
-        return bind(einsum_p, operands, spec, out_sharding=out_sharding, **params), None
+        masks = batched_masks(masks, all_axes, None)
+        return bind(einsum_p, operands, spec, out_sharding=out_sharding, masks=masks, **params), None
     lhs_axis, rhs_axis, alpha_axis, beta_axis, addend_axis = spec.unpack(axes)
     if alpha_axis is not None or beta_axis is not None or (lhs_axis is None and rhs_axis is None):
         # The epilogue takes one alpha and one beta, and a shared product should be formed once.
@@ -132,6 +135,7 @@ def _contract_batch(
         output=(label, *spec.output),
         addend=None if spec.addend is None else with_label(spec.addend, addend_axis, label),
     )
+    params["masks"] = batched_masks(masks, all_axes, label)
     return bind(einsum_p, operands, spec, out_sharding=batched_sharding(out_sharding, axis_data), **params), 0
 
 

@@ -13,7 +13,7 @@ from jax.interpreters import ad, batching
 from jaxops._core.arrays import cast, cotangent_dtype, with_weak_type
 from jaxops._core.labels import fresh_label, with_label
 from jaxops._core.operation import Operation
-from jaxops._core.primitive import bind, define_primitive
+from jaxops._core.primitive import batched_masks, bind, define_primitive, split_masks
 from jaxops._core.reductions import ADD, EXP, MUL
 from jaxops._core.sharding import MeshAxes, batched_sharding, cotangent_sharding
 from jaxops._ops.index.shards import extreme_across
@@ -56,6 +56,7 @@ def _extreme_tangent(
 
 # A sum is linear in each factor. Only an exponential weight moves: by itself, times its score's move.
 def _sparse_jvp(primals: Sequence[Any], all_tangents: Sequence[Any], *, spec: Sparse, **params: Any) -> Any:
+    primals, params["masks"] = split_masks(primals, params["masks"])
     result = bind(sparse_p, primals, spec, **params)
     is_smooth = jnp.issubdtype(spec.dtype, jnp.inexact)
     tangents = {at: x for at, x in enumerate(all_tangents) if type(x) is not ad.Zero and is_smooth}
@@ -74,11 +75,17 @@ def _sparse_jvp(primals: Sequence[Any], all_tangents: Sequence[Any], *, spec: Sp
 
 
 # Factors and output play symmetric roles: a factor's cotangent has the two change places.
-def _sparse_transpose(cotangent: Any, *operands: Any, spec: Sparse, options: Any, **_: Any) -> Any:
+def _sparse_transpose(
+    cotangent: Any, *operands: Any, spec: Sparse, options: Any, masks: Any, **_: Any
+) -> Any:
+    own, masks = split_masks(operands, masks)
+
     def of_factor(at: int, aval: Any) -> jax.Array:
         factors, dtype = _replaced(spec.factors, at, spec.output), cotangent_dtype(aval, cotangent)
         back = dataclasses.replace(spec, factors=factors, output=spec.factors[at], dtype=dtype)
-        total = bind(sparse_p, _replaced(operands, at, cotangent), back, options, cotangent_sharding(aval))
+        total = bind(
+            sparse_p, _replaced(own, at, cotangent), back, options, cotangent_sharding(aval), masks=masks
+        )
         return with_weak_type(cast(total, dtype), aval.weak_type)
 
     return [
@@ -98,8 +105,10 @@ def _sparse_batch(
     out_sharding: Any,
     **params: Any,
 ) -> Any:
-    if all(axis is None for axis in axes):
-        return bind(sparse_p, operands, spec, out_sharding=out_sharding, **params), None
+    operands, masks = split_masks(operands, params.pop("masks"))
+    if all(axis is None for axis in axes[: len(operands)]):
+        masks = batched_masks(masks, axes, None)
+        return bind(sparse_p, operands, spec, out_sharding=out_sharding, masks=masks, **params), None
     label = fresh_label("vmap", spec.given, *spec.inputs)
     factors, indices, orders = spec.unpack(
         [with_label(term, axis, label) for term, axis in zip(spec.inputs, axes)]
@@ -110,6 +119,7 @@ def _sparse_batch(
     spec = dataclasses.replace(
         spec, factors=tuple(factors), indices=tuple(mapped), output=(label, *spec.output)
     )
+    params["masks"] = batched_masks(masks, axes, label)
     return bind(sparse_p, operands, spec, out_sharding=batched_sharding(out_sharding, axis_data), **params), 0
 
 

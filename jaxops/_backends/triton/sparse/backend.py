@@ -153,7 +153,9 @@ def _run(problem: Problem[Sparse], tiles: Any, launcher: Launcher, *operands: ja
 def _family(problem: Problem[Sparse], tiles: Any) -> Family:
     if isinstance(tiles, tiling.GroupedTiles):
         return Family.GROUPED_MATRICES if tiles.method == tiling.MATRICES else Family.GROUPED_ROWS
-    return {STORES: Family.TERMS_STORED, ATOMICS: Family.TERMS_BY_ATOMICS}.get(tiles.method, Family.TERMS_IN_RUNS)
+    return {STORES: Family.TERMS_STORED, ATOMICS: Family.TERMS_BY_ATOMICS}.get(
+        tiles.method, Family.TERMS_IN_RUNS
+    )
 
 
 KERNEL = Kernel(tilings_unless(_declines, _tilings), _verdict, _run, _family)
