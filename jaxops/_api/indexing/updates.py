@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jaxops._ops.index.products  # noqa: F401  (registers the scatter's lowering)
 from jaxops._core.arrays import Labelled, accumulator_dtype, align, cast
 from jaxops._core.reductions import ADD, EXP, MAX, MEAN, MIN, MUL, UPDATE, Reduction
 from jaxops._core.sharding import cotangent_sharding, infer_sharding, is_sharded, only_splits

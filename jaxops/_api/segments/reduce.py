@@ -53,7 +53,7 @@ def _in_buckets(
     each, wide = reduction.leader or reduction, accumulator_dtype(dtype)
     start = jnp.full((ceil_div(rows, size), *shape), each.identity(wide))
     parts = reduce_into(buckets, start, Labelled(cast(data.array, wide), data.term), each, None, blank=True)
-    total = parts.prod(0) if each is MUL else parts.sum(0)
+    total = parts.sum(0)
     if reduction is MEAN:
         counts = places.counts(jax.typeof(total))
         total = MEAN.finish(total, jnp.maximum(counts, 1).astype(wide))
@@ -177,7 +177,8 @@ def reduce_segments(
     if bucket_size is not None:
         if (bucket_size := selections.static_integer(bucket_size, f"{caller}: bucket_size")) < 1:
             raise ValueError(f"{caller}: bucket_size must be 1 or more, not {bucket_size}")
-        bucket_size = min(bucket_size, 2**31 - 1)
+        # A product rounds as much in any order, and that of a bucket could leave the range.
+        bucket_size = None if reduction is MUL else min(bucket_size, 2**31 - 1)
     if isinstance(ddof, bool) or not isinstance(ddof, numbers.Real):
         raise TypeError(f"{caller}: ddof must be a number, static under jit, not {ddof!r}")
     if fill_value is not None:

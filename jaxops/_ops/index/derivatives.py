@@ -13,8 +13,8 @@ from jaxops._core.primitive import bind
 from jaxops._core.reductions import EXP, MAX, MIN, MUL
 from jaxops._core.sharding import cotangent_sharding
 from jaxops._ops.index.exponentials import shifted_exp
-from jaxops._ops.index.factors import Factors
-from jaxops._ops.index.keys import clamped, is_inside
+from jaxops._ops.index.keys import is_inside
+from jaxops._ops.index.others import others
 from jaxops._ops.index.primitive import Places, scatter_p
 from jaxops._ops.index.spec import PAIR, Scatter
 
@@ -66,27 +66,31 @@ def _product_tangent(primal: _Primal, d_x: Any, d_updates: Any) -> jax.Array:
     """Each factor's tangent times the product of the others."""
     places, addressing = primal.places, primal.spec.addressing
     inside = is_inside(addressing, primal.x.shape, places.indices, addressing.read)
-    takes_part = primal.x_takes_part()
-    x = jnp.where(takes_part, cast(primal.x, primal.wide), 1)
-    sizes = addressing.sizes(x, places.indices)
-    updates = jnp.where(inside, cast(primal.updates, primal.wide), 1)
-    updates = jnp.broadcast_to(updates, [sizes[label] for label in addressing.read])
+    takes_part, sizes = primal.x_takes_part(), addressing.sizes(primal.x, places.indices)
+    wide = primal.updates.dtype if primal.updates.dtype.itemsize > primal.wide.itemsize else primal.wide
     placed = cotangent_sharding(jax.typeof(primal.result))
 
-    def product_into(old: Any, new: Any) -> jax.Array:
-        return places.write(old, new, addressing.read, MUL, placed)
+    def taking_part(old: Any, new: Any, otherwise: int) -> tuple[jax.Array, jax.Array]:
+        new = jnp.where(inside, cast(new, wide), otherwise)
+        spread = jnp.broadcast_to(new, [sizes[label] for label in addressing.read])
+        return jnp.where(takes_part, cast(old, wide), otherwise), spread
 
+    x, updates = taking_part(primal.x, primal.updates, 1)
+    old, new = taking_part(
+        jnp.zeros_like(x) if d_x is None else d_x,
+        jnp.zeros_like(updates) if d_updates is None else d_updates,
+        0,
+    )
     if addressing.is_unique:
-        by_x, by_updates = product_into(jnp.ones_like(x), updates), places.read(x)
+        old = old if d_x is None else places.write(old, updates, addressing.read, MUL, placed)
+        new = places.read(x) * new
     else:
-        old, new = Factors.of(x), Factors.of(updates)
-        sums = (own + primal.total(landed, landed.dtype) for own, landed in zip(old[2:], new[2:]))
-        whole = Factors(product_into(old.value, new.value), product_into(old.mantissa, new.mantissa), *sums)
-        read = Places(*clamped(addressing, x.shape, places.indices), places.options).read
-        by_x, by_updates = whole.without(old), jnp.where(inside, Factors(*map(read, whole)).without(new), 0)
-    parts = [] if d_x is None else [jnp.where(takes_part, by_x, 0) * cast(d_x, primal.wide)]
-    if d_updates is not None:
-        parts.append(primal.total(by_updates * cast(d_updates, primal.wide)))
+        is_wide = primal.result.dtype == wide
+        product = primal.result if is_wide else places.write(x, updates, addressing.read, MUL, placed)
+        old, new = others(
+            addressing, places.indices, jax.lax.stop_gradient(product), [(x, updates), (old, new)]
+        )
+    parts = ([] if d_x is None else [old]) + ([] if d_updates is None else [primal.total(new, wide)])
     return sum(parts[1:], parts[0])
 
 

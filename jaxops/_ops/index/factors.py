@@ -1,6 +1,7 @@
-"""A product in parts from which one factor can be taken out again, whatever the others are."""
+"""Arithmetic on floats whose exponent is an integer of its own, so that no product leaves the range."""
 
-import math
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,70 +9,86 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-
-def _times_power_of_two(values: jax.Array, exponent: jax.Array) -> jax.Array:
-    """Exact, in two steps, since the power itself may be out of range."""
-    info = jnp.finfo(values.dtype)
-    reach = 2 * (info.maxexp - 2)
-    exponent = jnp.clip(exponent, -reach, reach).astype(np.dtype(f"int{info.bits}"))
-    for half in (exponent >> 1, exponent - (exponent >> 1)):
-        power = lax.bitcast_convert_type((half + info.maxexp - 1) << info.nmant, info.dtype)
-        values = values * power.astype(values.dtype)
-    return values
+_REACH = 2**29  # exponents stop here, so that the sum of two fits int32
+_ABSENT = -(2**30)
 
 
-def _nearest_integer(values: Any) -> jax.Array:
-    return jnp.round(lax.stop_gradient(values)).astype(jnp.int32)
+def magnitude(values: Any) -> jax.Array:
+    """Of a complex number, that of its larger part, which cannot overflow."""
+    return jnp.maximum(abs(values.real), abs(values.imag)) if jnp.iscomplexobj(values) else abs(values)
 
 
-class Factors(NamedTuple):
-    """One factor, or many: their values and mantissas multiply, and every other part adds up.
+def is_normal(values: Any) -> jax.Array:
+    """Neither zero, subnormal, infinite nor NaN."""
+    size, info = magnitude(values), jnp.finfo(values.dtype)
+    return (size >= info.tiny) & (size <= info.max)
 
-    A zero, an infinity or a NaN is counted, and stands as a factor of size 1.
-    """
 
-    value: jax.Array
-    mantissa: jax.Array  # of one factor, within [1 / sqrt 2, sqrt 2] in size
-    logarithm: jax.Array  # of the mantissa, without the sign of a real one; it carries the derivatives
+def power_of_two(exponent: jax.Array, dtype: Any) -> jax.Array:
+    """Exact, for exponents in the normal range."""
+    info = jnp.finfo(dtype)
+    biased = exponent.astype(np.dtype(f"int{info.bits}")) + (info.maxexp - 1)
+    return lax.bitcast_convert_type(biased << info.nmant, info.dtype)
+
+
+def _scaled(values: jax.Array, exponent: jax.Array) -> jax.Array:
+    """Times 2^exponent, in two steps, since the power itself may be out of range."""
+    if jnp.iscomplexobj(values):
+        return lax.complex(_scaled(values.real, exponent), _scaled(values.imag, exponent))
+    reach = -2 * jnp.finfo(values.dtype).minexp
+    exponent = jnp.clip(exponent, -reach, reach)
+    half = exponent >> 1
+    return values * power_of_two(half, values.dtype) * power_of_two(exponent - half, values.dtype)
+
+
+class Extended(NamedTuple):
+    """mantissa * 2^exponent. Unlike a zero, an absent number times an infinity or a NaN is still absent."""
+
+    mantissa: jax.Array
     exponent: jax.Array
-    negatives: jax.Array
-    zeros: jax.Array
-    zero_sum: jax.Array  # 0 in value, but its derivative makes the second order right
-    infinities: jax.Array
-    nans: jax.Array
 
     @classmethod
-    def of(cls, factor: jax.Array) -> "Factors":
-        is_real = not jnp.iscomplexobj(factor)
-        is_zero, is_infinite, is_nan = factor == 0, jnp.isinf(factor), jnp.isnan(factor)
-        is_negative = factor < 0 if is_real else jnp.zeros_like(is_zero)
-        unit = jnp.where(is_negative, -1, jnp.ones_like(factor))
-        plain = jnp.where(is_zero | is_infinite | is_nan, unit, factor)
-        exponent = _nearest_integer(jnp.log2(jnp.abs(plain)))
-        mantissa = _times_power_of_two(plain, -exponent)
-        negatives, zeros, *others = (x.astype(jnp.int32) for x in (is_negative, is_zero, is_infinite, is_nan))
-        logarithm, zero_sum = jnp.log(mantissa * unit), jnp.where(is_zero, factor, 0)
-        return cls(
-            *lax.stop_gradient((plain, mantissa)), logarithm, exponent, negatives, zeros, zero_sum, *others
-        )
+    def of(cls, values: jax.Array, exponent: Any = 0, is_absent: Any = False) -> "Extended":
+        info = jnp.finfo(values.dtype)
+        bits = lax.bitcast_convert_type(magnitude(values), np.dtype(f"uint{info.bits}"))
+        own = (bits >> info.nmant).astype(jnp.int32) % (2 * info.maxexp) - (info.maxexp - 1)
+        exponent = jnp.where(values == 0, -_REACH, jnp.clip(exponent + own, -_REACH, _REACH))
+        return cls(jnp.where(is_absent, 0, _scaled(values, -own)), jnp.where(is_absent, _ABSENT, exponent))
 
-    def without(self, one: "Factors") -> jax.Array:
-        """The product of all but one of these."""
-        sums = (a - b for a, b in zip(self[2:], one[2:]))
-        rest = Factors(self.value / one.value, self.mantissa / one.mantissa, *sums)
-        fixed = lax.stop_gradient(rest.logarithm)
-        shift = _nearest_integer(fixed.real / math.log(2))
-        # Hundreds of mantissas can leave the range too. The logarithms, which round most, come last.
-        mantissa = jnp.exp(fixed - shift.astype(fixed.dtype) * math.log(2))
-        mantissa = jnp.where(rest.negatives % 2 == 1, -mantissa, mantissa)
-        for part, exponent in ((rest.value, rest.exponent + shift), (rest.mantissa, shift)):
-            better = _times_power_of_two(part, -exponent)
-            mantissa = jnp.where((jnp.abs(better) > 0.25) & (jnp.abs(better) < 4), better, mantissa)
-        mantissa = mantissa * jnp.exp(rest.logarithm - fixed)
-        # Before it is scaled, so that a zero wins over an overflow.
-        mantissa = mantissa * jnp.where(rest.zeros == 0, 1, jnp.where(rest.zeros == 1, rest.zero_sum, 0))
-        product = _times_power_of_two(mantissa, rest.exponent + shift)
-        is_plain = (rest.infinities == 0) & (rest.nans == 0)
-        return jnp.where(
-            is_plain, product, lax.stop_gradient(mantissa) * jnp.where(rest.nans == 0, jnp.inf, jnp.nan)
+    @classmethod
+    def of_tangent(cls, values: jax.Array) -> "Extended":
+        """A tangent or cotangent of 0 says that its term is not there."""
+        return cls.of(values, is_absent=values == 0)
+
+    def times(self, other: "Extended") -> "Extended":
+        is_absent = jnp.minimum(self.exponent, other.exponent) == _ABSENT
+        return self.of(self.mantissa * other.mantissa, self.exponent + other.exponent, is_absent)
+
+    def plus(self, other: "Extended") -> "Extended":
+        top = jnp.maximum(self.exponent, other.exponent)
+        first, second = (_scaled(term.mantissa, term.exponent - top) for term in (self, other))
+        return self.of(first + second, top, top == _ABSENT)
+
+    def rounded(self) -> jax.Array:
+        return _scaled(self.mantissa, self.exponent)
+
+
+# A polynomial in k variables whose squares are 0. The bits of a coefficient's position name its variables.
+Polynomial = list[Extended]
+
+
+def polynomial(value: jax.Array, directions: Sequence[jax.Array]) -> Polynomial:
+    """value + e[0] directions[0] + e[1] directions[1] + ..."""
+    linear = {1 << bit: direction for bit, direction in enumerate(directions)}
+    rest = (linear.get(at, jnp.zeros_like(value)) for at in range(1, 1 << len(directions)))
+    return [Extended.of(value), *map(Extended.of_tangent, rest)]
+
+
+def multiply(first: Polynomial, second: Polynomial) -> Polynomial:
+    return [
+        functools.reduce(
+            Extended.plus,
+            (first[part].times(second[at - part]) for part in range(at + 1) if part & at == part),
         )
+        for at in range(len(first))
+    ]

@@ -1,0 +1,140 @@
+"""The primitive `jaxops_others`, of which every derivative of a scatter by products is made.
+
+The factors f of a place are its old value and its updates, so each argument is a pair: one array like x,
+and one like what is read. With weights w and directions t[1], ..., t[k], the result for factor i is
+
+    w_i * (the derivative of the product of the other factors of its place, along each direction once).
+
+That derivative is the coefficient of e[1] ... e[k] in the product of the polynomials f + e[1] t[1] + ...,
+which takes no division, so it is right at zeros and infinities. A tangent of f is one more direction.
+The result is diagonal in w, and its sum over i is symmetric in w and the directions: hence the transposes.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import ad, batching, mlir, xla
+
+from jaxops._core.labels import fresh_label
+from jaxops._core.reductions import UPDATE
+from jaxops._core.sharding import cotangent_sharding, vary_together
+from jaxops._core.versions import Primitive
+from jaxops._ops.index.factors import Extended, is_normal, multiply, polynomial
+from jaxops._ops.index.keys import clamped, is_inside
+from jaxops._ops.index.runs import Runs, lower_with_xla, plain_places
+from jaxops._ops.index.spec import Addressing
+
+Pair = Sequence[Any]
+
+others_p = Primitive("jaxops_others")
+others_p.multiple_results = True
+
+
+def others(addressing: Addressing, indices: Sequence[Any], product: Any, pairs: Sequence[Pair]) -> Pair:
+    """`pairs` holds the factors, the weights and any directions. `product` is that of each place."""
+    operands = vary_together([*indices, product, *(array for pair in pairs for array in pair)])
+    return others_p.bind(*operands, addressing=addressing)
+
+
+def _unpack(addressing: Addressing, operands: Sequence[Any]) -> tuple[Sequence[Any], Any, list[Pair]]:
+    count = len(addressing.indices)
+    return operands[:count], operands[count], list(zip(operands[count + 1 :: 2], operands[count + 2 :: 2]))
+
+
+def _evaluate(addressing: Addressing, *operands: Any) -> list[jax.Array]:
+    indices, product, ((x, updates), (x_weights, weights), *directions) = _unpack(addressing, operands)
+    untouched = jnp.zeros_like(x) if directions else x_weights
+    if 0 in (*x.shape, *updates.shape):
+        return [untouched, jnp.zeros_like(updates)]
+    places, read = (
+        plain_places(addressing, indices),
+        plain_places(*clamped(addressing, x.shape, indices)).read,
+    )
+    inside = is_inside(addressing, x.shape, indices, addressing.read)
+
+    def by_runs() -> list[jax.Array]:
+        runs = Runs.of(places, x)
+        old = polynomial(runs.sort(read(x)), [runs.sort(read(pair[0])) for pair in directions])
+        new = polynomial(runs.sort(updates), [runs.sort(pair[1]) for pair in directions])
+        so_far, from_here = runs.products(new, -1), runs.products(new, 1)
+        rest = multiply(multiply(old, runs.neighbours(so_far, -1)), runs.neighbours(from_here, 1))
+        of_x, of_updates = (
+            runs.unsort(part[-1].times(Extended.of_tangent(runs.sort(weight))).rounded())
+            for part, weight in ((so_far, read(x_weights)), (rest, weights))
+        )
+        # The last entry of a place has met all of its updates, and wins.
+        return [places.write(untouched, of_x, addressing.read, UPDATE), jnp.where(inside, of_updates, 0)]
+
+    def quotients() -> tuple[jax.Array, jax.Array]:
+        return product / x, jnp.where(inside, read(product) / updates, 1)
+
+    def by_division() -> list[jax.Array]:
+        of_x, of_updates = quotients()
+        return [of_x * x_weights, jnp.where(inside, of_updates * weights, 0)]
+
+    if directions:
+        return by_runs()
+    divides = functools.reduce(jnp.logical_and, (is_normal(each).all() for each in (product, *quotients())))
+    return lax.cond(divides, by_division, by_runs)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, addressing: Addressing) -> Any:
+    indices, product, pairs = _unpack(addressing, primals)
+    result, terms = others(addressing, indices, product, pairs), []
+    for at, pair in enumerate(_unpack(addressing, tangents)[2]):
+        if any(type(tangent) is not ad.Zero for tangent in pair):
+            pair = [ad.instantiate_zeros(tangent) for tangent in pair]
+            moved = [*pairs[:at], pair, *pairs[at + 1 :]] if at else [*pairs, pair]
+            terms.append(others(addressing, indices, product, moved))
+    if not terms:
+        return result, [ad.Zero(jax.typeof(array).to_tangent_aval()) for array in result]
+    return result, [functools.reduce(jnp.add, each) for each in zip(*terms)]
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, addressing: Addressing) -> list[Any]:
+    indices, product, pairs = _unpack(addressing, operands)
+    (at,) = (at for at, pair in enumerate(pairs) if any(map(ad.is_undefined_primal, pair)))
+    linear, given = pairs[at], [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
+    if at == 1:
+        pairs[1] = given
+    else:
+        pairs[at] = [cotangent * weights for cotangent, weights in zip(given, pairs[1])]
+        pairs[1] = [jnp.ones_like(cotangent) for cotangent in given]
+    results: list[Any] = [None] * len(operands)
+    for side, (operand, found) in enumerate(zip(linear, others(addressing, indices, product, pairs))):
+        if ad.is_undefined_primal(operand):
+            placed = cotangent_sharding(operand.aval)
+            results[len(indices) + 1 + 2 * at + side] = jax.reshard(found, placed) if placed else found
+    return results
+
+
+def _batch(axis_data: Any, operands: Sequence[Any], axes: Sequence[Any], *, addressing: Addressing) -> Any:
+    if all(axis is None for axis in axes):
+        return others_p.bind(*operands, addressing=addressing), [None, None]
+    count = len(addressing.indices)
+    arrays = [
+        batching.bdim_at_front(array, axis, axis_data.size, axis_data.explicit_mesh_axis)
+        for array, axis in zip(operands[count:], axes[count:])
+    ]
+    mapped = addressing.mapped(fresh_label("vmap", addressing.x, addressing.read), 0, axes[:count])
+    return others_p.bind(*operands[:count], *arrays, addressing=mapped), [0, 0]
+
+
+def _abstract_eval(*avals: Any, addressing: Addressing) -> list[Any]:
+    return [weights.update(weak_type=False) for weights in _unpack(addressing, avals)[2][1]]
+
+
+def _lower(ctx: Any, *operands: Any, addressing: Addressing) -> Any:
+    return lower_with_xla(ctx, functools.partial(_evaluate, addressing), operands)
+
+
+others_p.def_impl(functools.partial(xla.apply_primitive, others_p))
+others_p.def_abstract_eval(_abstract_eval)
+mlir.register_lowering(others_p, _lower, cacheable=False)
+ad.primitive_jvps[others_p] = _jvp
+ad.primitive_transposes[others_p] = _transpose
+batching.fancy_primitive_batchers[others_p] = _batch
