@@ -1,6 +1,7 @@
 """`at(x)[key]`, with every method of `x.at[key]`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Unpack
 
@@ -10,14 +11,35 @@ from jax.typing import ArrayLike
 
 from jaxops._api.indexing.access import ReadSettings, Settings, WriteSettings, check_keywords
 from jaxops._api.indexing.numpy_style import getitem, setitem
-from jaxops._core.arrays import accumulator_dtype, as_operand, cast
+from jaxops._api.indexing.updates import updates_for
+from jaxops._core.arrays import accumulator_dtype, as_operand, cast, with_weak_type
+from jaxops._core.reductions import MUL
 from jaxops._core.sharding import as_named_sharding
+from jaxops._ops.index.factors import is_normal, power_of_two
 
 _STRATEGIES = ("auto", "gather", "static_slice", "dynamic_slice")
 
 
 def _as_values(values: Any) -> Any:
     return jnp.asarray(values) if isinstance(values, list | tuple) else as_operand(values, "at: values")
+
+
+def _quotient(x: jax.Array, values: jax.Array, into: Callable[..., jax.Array]) -> jax.Array:
+    """x over a product that may be out of range where the quotient is not. A rough logarithm scales it."""
+    values, wide = cast(values, accumulator_dtype(values.dtype)), accumulator_dtype(x.dtype)
+    info = jnp.finfo(wide)
+    bits = into(jnp.zeros_like(x, info.dtype), jnp.log2(abs(jax.lax.stop_gradient(values))), "add")
+    is_finite, margin = jnp.isfinite(bits), info.maxexp // 4
+    shift = jnp.where(is_finite, jnp.clip(bits, -margin, margin) - bits, 0)
+    scale = cast(power_of_two(jnp.clip(shift, info.minexp, info.maxexp - 1), wide), wide)
+    divisor = into(scale, values, "mul")
+    # Past the reach of any scale it must still be finite and not 0, for an x that is 0 or infinite.
+    bound = cast(jnp.where(bits > 0, info.max, info.tiny), wide)
+    bound = bound if jnp.iscomplexobj(x) else jnp.where(jnp.signbit(divisor), -bound, bound)
+    quotient = cast(x, wide) / jnp.where(is_finite & ~is_normal(divisor), bound, divisor)
+    return with_weak_type(
+        cast(jnp.where(shift == 0, quotient, quotient * scale), x.dtype), jax.typeof(x).weak_type
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,12 +52,14 @@ class IndexedArray:
     def _reduce(self, values: Any, reduction: str, settings: Any) -> jax.Array:
         return setitem(self.x, self.key, _as_values(values), reduction, **settings)
 
-    def _with_products(self, operation: Callable[..., jax.Array], values: Any, settings: Any) -> jax.Array:
-        """`operation` of each element and the product of the values that land on it."""
+    def _operand(self, settings: Any) -> jax.Array:
+        """x, sharded as the result will be."""
         x = jnp.asarray(as_operand(self.x, "at: x"))
-        products = IndexedArray(jnp.ones_like(x), self.key).multiply(values, **settings)
         placed = as_named_sharding(settings.get("out_sharding"), [x])
-        return operation(jax.reshard(x, placed) if placed else x, products)
+        return jax.reshard(x, placed) if placed else x
+
+    def _into(self, start: jax.Array, values: Any, reduction: str, settings: Any) -> jax.Array:
+        return IndexedArray(start, self.key)._reduce(values, reduction, settings)
 
     def get(self, *, strategy: Any = "auto", **settings: Unpack[ReadSettings]) -> jax.Array:
         """`strategy` tells JAX which of its primitives to use. It has no effect here."""
@@ -67,12 +91,19 @@ class IndexedArray:
     def divide(self, values: ArrayLike, **settings: Unpack[Settings]) -> jax.Array:
         """True division, by the product of the values where indices repeat. Integers become floats."""
         check_keywords("divide", dict(settings), Settings)
-        return self._with_products(jnp.divide, values, settings)
+        x, values = self._operand(settings), _as_values(values)
+        if not jnp.issubdtype(x.dtype, jnp.inexact):
+            return x / self._into(jnp.ones_like(x), values, "mul", settings)
+        values = updates_for(
+            "at", jnp.asarray(float(values) if type(values) is int else values), x.dtype, MUL
+        )
+        return _quotient(x, values, functools.partial(self._into, settings=settings))
 
     def power(self, values: ArrayLike, **settings: Unpack[Settings]) -> jax.Array:
         """Where indices repeat, the exponent is the product of the values."""
         check_keywords("power", dict(settings), Settings)
-        return self._with_products(jnp.power, values, settings)
+        x = self._operand(settings)
+        return jnp.power(x, self._into(jnp.ones_like(x), values, "mul", settings))
 
     def min(self, values: ArrayLike, **settings: Unpack[WriteSettings]) -> jax.Array:
         return self._reduce(values, "min", settings)
