@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxops._api.indexing.bounds import apply_mode, raise_if_outside
 from jaxops._api.indices import as_indices, narrowed
-from jaxops._core.arrays import with_weak_type
+from jaxops._ops.index.bits import moved, replaced
 
 DynamicSlice: Any = type(jax.ds(0, 1))  # JAX does not export the class
 
@@ -98,12 +98,15 @@ class Block:
         return [lax.convert_element_type(self.starts.get(axis, 0), dtype) for axis in range(len(self.shape))]
 
     def cut_from(self, x: jax.Array) -> jax.Array:
-        return lax.dynamic_slice(x, self._corner(), self.shape, allow_negative_indices=False)
+        def cut(x: jax.Array, _: Any, corner: Any) -> jax.Array:
+            return lax.dynamic_slice(x, corner, self.shape, allow_negative_indices=False)
+
+        return moved(cut, x, x, self._corner())
 
     def where_it_fits(self, part: jax.Array, otherwise: Any) -> jax.Array:
         return part if self.fits is None else jnp.where(self.fits, part, otherwise)
 
     def put_into(self, x: jax.Array, part: jax.Array) -> jax.Array:
-        part = self.where_it_fits(part, self.cut_from(x))
-        result = lax.dynamic_update_slice(x, part, self._corner(), allow_negative_indices=False)
-        return with_weak_type(result, jax.typeof(x).weak_type)
+        part = part if self.fits is None else replaced(self.cut_from(x), part, self.fits)
+        put = functools.partial(lax.dynamic_update_slice, allow_negative_indices=False)
+        return moved(put, x, part, self._corner())

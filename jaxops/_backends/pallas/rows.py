@@ -1,5 +1,6 @@
 """When the Pallas kernels serve a gather or a scatter, and how they are launched."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -17,13 +18,14 @@ from jaxops._backends.pallas.launch import (
     MosaicLauncher,
 )
 from jaxops._backends.xla import rows as xla
-from jaxops._backends.xla.long_sums import scatter_bucket_length
+from jaxops._backends.xla.long_sums import empty_bucket, is_empty, scatter_bucket_length
 from jaxops._core.arrays import ArrayType, accumulator_dtype, align, cast, ceil_div, types_of
 from jaxops._core.backend import Kernel, tilings_unless
 from jaxops._core.devices import LINE_BYTES, Gpu
 from jaxops._core.labels import Term, volume
 from jaxops._core.operation import Problem
 from jaxops._core.reductions import ADD, UPDATE
+from jaxops._ops.index.bits import narrowed_onto, select_bits
 from jaxops._ops.index.keys import PADDING, is_last
 from jaxops._ops.index.spec import Addressing, Gather, Scatter
 
@@ -117,6 +119,8 @@ def _tilings(problem: Problem[Gather | Scatter], gpu: Gpu) -> list[Tiles]:
 def _row_numbers(problem: Problem[Gather | Scatter], indices: Sequence[Any]) -> jax.Array:
     """For each row that is read or written, in order, its number among the rows of x, or PADDING."""
     narrow = problem.spec.addressing.without(_row(problem.spec.addressing))
+    if isinstance(problem.spec, Scatter):
+        narrow = dataclasses.replace(narrow, in_bounds=False)
     shape = problem.operands[0].shape[: len(narrow.x)]
     operands = (jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape), *indices)
     reading = Problem(Gather(narrow, np.int32(PADDING).tobytes()), types_of(operands))
@@ -169,7 +173,7 @@ def _scatter(
         rows = jnp.where(is_last(rows, x.size // width, is_sorted=False), rows, PADDING)
     buckets, _ = _buckets(problem)
     numbers = _piece_numbers(_in_buckets(problem, rows) if buckets > 1 else rows, width, tiles)
-    x = cast(x, accumulator_dtype(x.dtype)) if adds else x
+    old, x = x, cast(x, accumulator_dtype(x.dtype)) if adds else x
     # The kernel widens 16-bit floats itself, which saves a copy of the updates.
     updates = updates if adds and accumulator_dtype(updates.dtype) == x.dtype else cast(updates, x.dtype)
     updates = jnp.broadcast_to(align(updates, spec.updates, read), [sizes[label] for label in read])
@@ -180,7 +184,7 @@ def _scatter(
         launch = MosaicLaunch(jaxops_scatter_hopper, scatter_scratch, plan, len(numbers), None)
         return launcher(launch, [numbers, updates, into])
 
-    into = jnp.zeros((buckets * len(x), *tiles.shape), x.dtype) if buckets > 1 else x
+    into = empty_bucket((buckets * len(x), *tiles.shape), x.dtype) if buckets > 1 else x
     if adds and launcher.interpret:
         # The interpreter has no reducing store. Each piece lands apart, and XLA adds them up.
         apart = jnp.where(
@@ -190,8 +194,11 @@ def _scatter(
         into = into.at[numbers.ravel()].add(landed, mode="drop", wrap_negative_indices=False)
     else:
         into = send(numbers, into, _STORES[spec.reduction])
-    x = x + into.reshape(buckets, *x.shape).sum(0) if buckets > 1 else into
-    return cast(x.reshape(problem.result.shape), problem.result.dtype)
+    if buckets > 1:
+        parts = into.reshape(buckets, *x.shape)
+        into = x + parts.sum(0) if spec.blank else select_bits(is_empty(parts).all(0), x, x + parts.sum(0))
+    result = into.reshape(old.shape)
+    return cast(result, old.dtype) if spec.blank else narrowed_onto(old, result)
 
 
 GATHER = Kernel(tilings_unless(_declines, _tilings), lambda problem, gpu: UNMEASURED, _gather)

@@ -12,7 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._backends.xla.long_sums import LONGEST_BUCKET, SHORT_SUM, SHORTEST_BUCKET, can_drift, plus_bucket
+from jaxops._backends.xla.long_sums import (
+    LONGEST_BUCKET,
+    SHORT_SUM,
+    SHORTEST_BUCKET,
+    can_drift,
+    empty_bucket,
+    plus_where_filled,
+)
 from jaxops._backends.xla.places import Places
 from jaxops._core.arrays import align, cast, ceil_div
 from jaxops._core.labels import Label, Term, volume
@@ -88,5 +95,5 @@ def add_apart(x: jax.Array, updates: Any, own: Term, places: Places) -> jax.Arra
         return _add_short_buckets(x, updates, own, places)
     # Within a long bucket a sum of ones is exact.
     for some, part in places.in_slices(updates, own, LONGEST_BUCKET):
-        x = plus_bucket(x, _add_short_buckets(jnp.zeros_like(x), part, own, some))
+        x = plus_where_filled(x, _add_short_buckets(empty_bucket(x.shape, x.dtype), part, own, some))
     return x

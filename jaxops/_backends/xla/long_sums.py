@@ -8,10 +8,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxops._core.arrays import accumulator_dtype
 from jaxops._core.labels import Label, volume
 from jaxops._core.reductions import ADD
+from jaxops._ops.index.bits import same_bits, select_bits
 from jaxops._ops.index.spec import Addressing
 from jaxops._ops.sparse.spec import Sparse
 
@@ -49,6 +51,19 @@ def sparse_bucket_length(spec: Sparse, sizes: dict[Label, int]) -> int | None:
         return None
     entries, elements = volume(spec.entries, sizes), volume(spec.reach(spec.output), sizes)
     return _bucket_length(spec.dtype, entries, elements, volume(spec.output, sizes))
+
+
+def empty_bucket(shape: Any, dtype: Any) -> jax.Array:
+    """It holds -0, which a sum keeps only while it has taken nothing that could change an old value."""
+    return jnp.full(shape, -np.zeros((), dtype))
+
+
+def is_empty(bucket: jax.Array) -> jax.Array:
+    return same_bits(bucket, empty_bucket((), bucket.dtype))
+
+
+def plus_where_filled(x: jax.Array, bucket: jax.Array) -> jax.Array:
+    return select_bits(is_empty(bucket), x, plus_bucket(x, bucket))
 
 
 def plus_bucket(total: jax.Array, bucket: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """Gather and scatter in jax.lax."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,13 +11,20 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._backends.xla.hot_places import add_apart, has_hot_place, watches_for_hot_places
-from jaxops._backends.xla.long_sums import LONGEST_BUCKET, plus_bucket, scatter_bucket_length
+from jaxops._backends.xla.long_sums import (
+    LONGEST_BUCKET,
+    empty_bucket,
+    is_empty,
+    plus_where_filled,
+    scatter_bucket_length,
+)
 from jaxops._backends.xla.ordered_scatter import ordered_scatter
 from jaxops._backends.xla.places import Places
 from jaxops._core.arrays import accumulator_dtype, align, cast, ceil_div
 from jaxops._core.labels import Term, volume
 from jaxops._core.operation import Problem
 from jaxops._core.reductions import ADD, EXP, MAX, MIN, UPDATE, Reduction
+from jaxops._ops.index.bits import is_widened_to_move, moved, narrowed_onto, select_bits
 from jaxops._ops.index.exponentials import finite_below, shifted_exp
 from jaxops._ops.index.keys import KeySpace, clamped, is_last, last_entries
 from jaxops._ops.index.spec import PAIR, Addressing, Gather, Scatter, Slice
@@ -80,7 +88,7 @@ def _add_in_buckets(problem: Problem[Scatter], x: Any, updates: Any, own: Term, 
         return places.write(x, updates, own, ADD)
     if length == LONGEST_BUCKET and not problem.partitioned:  # a large result: hold one bucket at a time
         for some, part in places.in_slices(updates, own, length):
-            x = plus_bucket(x, some.write(jnp.zeros_like(x), part, own, ADD))
+            x = plus_where_filled(x, some.write(empty_bucket(x.shape, x.dtype), part, own, ADD))
         return x
     # The bucket joins an index, so that XLA still fuses the scatter with whatever makes its updates.
     # A place at either end of each bucket takes that index's padding, and keeps sorted indices sorted.
@@ -93,9 +101,11 @@ def _add_in_buckets(problem: Problem[Scatter], x: Any, updates: Any, own: Term, 
     is_plain = places.is_plain and len(columns) == 1
     bucketed = dataclasses.replace(places, starts=jnp.stack(columns, -1), is_plain=is_plain)
     before, after = x.shape[:axis], x.shape[axis + 1 :]
-    parts = bucketed.write(jnp.zeros((*before, buckets * (size + 2), *after), x.dtype), updates, own, ADD)
-    total = parts.reshape(*before, buckets, size + 2, *after).sum(axis)
-    return x + lax.slice_in_dim(total, 1, size + 1, axis=axis)
+    parts = bucketed.write(empty_bucket((*before, buckets * (size + 2), *after), x.dtype), updates, own, ADD)
+    parts = parts.reshape(*before, buckets, size + 2, *after)
+    inner = functools.partial(lax.slice_in_dim, start_index=1, limit_index=size + 1, axis=axis)
+    total = x + inner(parts.sum(axis))
+    return total if problem.spec.blank else select_bits(inner(is_empty(parts).all(axis)), x, total)
 
 
 def accumulate(
@@ -161,7 +171,9 @@ def _maximum_and_sum(problem: Problem[Scatter], x: Any, updates: Any, indices: S
     return jnp.stack([highest, total], axis)
 
 
-def scatter(problem: Problem[Scatter], x: jax.Array, updates: jax.Array, *indices: jax.Array) -> jax.Array:
+def _scatter(
+    problem: Problem[Scatter], x: jax.Array, updates: jax.Array, indices: Sequence[Any]
+) -> jax.Array:
     spec = problem.spec
     addressing, reduction = spec.addressing, spec.reduction
     if 0 in addressing.sizes(x, indices).values():
@@ -181,6 +193,14 @@ def scatter(problem: Problem[Scatter], x: jax.Array, updates: jax.Array, *indice
         x = places.write(x, reduction.identity(x.dtype), (), UPDATE)
     if not reduction.rounds:
         return places.write(x, updates, spec.updates, reduction)
-    rounds_once = addressing.is_unique and updates.dtype == x.dtype
-    wide = x if rounds_once else cast(x, accumulator_dtype(x.dtype))
-    return cast(_accumulate_watchfully(problem, wide, updates, spec.updates, reduction, places), x.dtype)
+    return _accumulate_watchfully(problem, x, updates, spec.updates, reduction, places)
+
+
+def scatter(problem: Problem[Scatter], x: jax.Array, updates: jax.Array, *indices: jax.Array) -> jax.Array:
+    spec = problem.spec
+    if spec.reduction is UPDATE:
+        return moved(functools.partial(_scatter, problem), x, cast(updates, x.dtype), indices)
+    rounds_often = spec.reduction.rounds and not (spec.addressing.is_unique and updates.dtype == x.dtype)
+    wide = cast(x, accumulator_dtype(x.dtype)) if rounds_often or is_widened_to_move(x.dtype) else x
+    result = _scatter(problem, wide, updates, indices)
+    return cast(result, x.dtype) if spec.blank else narrowed_onto(x, result)

@@ -85,7 +85,8 @@ class KeySpace:
             keys = keys * size + digit
         if len(self.axes) > 1:
             x_shape = [self.sizes[label] for label in addressing.x]
-            keys = jnp.where(is_inside(addressing, x_shape, indices, order), keys, PADDING)
+            checked = dataclasses.replace(addressing, in_bounds=False)
+            keys = jnp.where(is_inside(checked, x_shape, indices, order), keys, PADDING)
         return keys.ravel()
 
 

@@ -40,7 +40,9 @@ class Addressing:
     picks: tuple[int | Slice | None, ...]
     indices: tuple[Term, ...]
     read: Term
-    in_bounds: bool = False
+    in_bounds: bool = (
+        False  # if one is not after all, a gather reads the nearest place and a scatter drops it
+    )
     is_sorted: bool = False  # within each batch, so that equal indices are neighbours
     is_unique: bool = False
 

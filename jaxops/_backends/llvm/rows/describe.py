@@ -109,7 +109,8 @@ def _reading(
 def gather_work(problem: Problem[Gather]) -> Work:
     spec, (x, *indices) = problem.spec, problem.operands
     work = _reading(spec.addressing, x, indices, _as_bits(moved_dtype(x.dtype)))
-    return work._replace(identity=spec.fill_value(x.dtype).astype(moved_dtype(x.dtype)).tobytes().hex())
+    fill = spec.fill_value(x.dtype).astype(moved_dtype(x.dtype))
+    return work._replace(identity=fill.tobytes().hex(), clamps=spec.addressing.in_bounds)
 
 
 def softmax_work(problem: Problem[Softmax]) -> Work:

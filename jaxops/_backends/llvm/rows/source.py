@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from llvmlite import ir
 
 from jaxops._backends.llvm.code import Code, Int, Value
 from jaxops._backends.llvm.cpus import Processor
+from jaxops._backends.llvm.rows.lanes import lanes_of
 from jaxops._backends.llvm.rows.states import state_of
-from jaxops._backends.llvm.rows.terms import Terms
+from jaxops._backends.llvm.rows.terms import Terms, load_index
 from jaxops._backends.llvm.rows.walk import Places, Walk
 from jaxops._backends.llvm.rows.work import Axis, Work, extent
 from jaxops._core.arrays import ceil_div
@@ -176,22 +178,53 @@ class Source:
         pieces = [piece + self._to_old for piece in places[-2]]
         return [self.state.lanes[0].load(pieces, self.work.result.dtype, width)]
 
+    def _copy_old(self, places: Places, width: int) -> None:
+        """As integers, since even a conversion may change the bits of a float."""
+        size = self.work.result.itemsize
+        bits = np.dtype(f"uint{8 * size}" if size <= 8 else "complex128")
+        lanes, old = lanes_of(self.code, bits), [piece + self._to_old for piece in places[-2]]
+        lanes.store(lanes.load(old, bits.name, width), places[-2], bits.name)
+
+    def _is_identity(self, state: list[Value], width: int) -> Value:
+        builder, lanes = self.code.builder, state[0].type.count
+        bits = ir.VectorType(ir.IntType(8 * self.work.parts[0].itemsize * width // lanes), lanes)
+        pair = (builder.bitcast(vector, bits) for vector in (state[0], self.state.start(width)[0]))
+        same = builder.bitcast(builder.icmp_unsigned("==", *pair), ir.IntType(lanes))
+        return builder.icmp_signed("==", same, same.type(-1))
+
     def write(self, row: Row, axes: Sequence[Axis] | None, position: Int) -> None:
         """Put a finished row at a position of some axes of the result."""
 
-        def store(places: Places, width: int) -> None:
-            state = self._held(row, places, width)
+        def put(places: Places, width: int, state: list[Value]) -> None:
             if self.work.reads_old:
                 state = self.state.joined(self._old(places, width), state)
             self.state.put(state, places[-2])
 
+        def store(places: Places, width: int) -> None:
+            state = self._held(row, places, width)
+            if not (self.work.copies and self.work.reads_old):
+                put(places, width, state)
+                return
+            # The copies also write the targets that got no row, whose old values must skip the arithmetic.
+            with self.code.builder.if_else(self._is_identity(state, width)) as (empty, filled):
+                with empty:
+                    self._copy_old(places, width)
+                with filled:
+                    put(places, width, state)
+
         self._over_columns(self.walk.moved(self.bases, axes or (), position), store)
 
     def write_old(self, target: Int) -> None:
-        addresses = self.walk.moved(self.bases, self.work.targets or (), target)
-        self._over_columns(
-            addresses, lambda places, width: self.state.put(self._old(places, width), places[-2])
-        )
+        self._over_columns(self.walk.moved(self.bases, self.work.targets or (), target), self._copy_old)
+
+    def _nearest(self, number: Int) -> list[Int]:
+        """The addresses of a gather's row, with each index clamped."""
+        work, (x,) = self.work, self.work.factors
+        addresses = self.walk.moved(self.bases, work.rows, number)
+        for array, address, classes, step in zip(work.indices, addresses[1:], work.classes, x.steps):
+            index = load_index(self.code, address, array.itemsize, array.wrap)
+            addresses[0] += index.at_least(0).at_most(classes - 1) * (step * x.itemsize)
+        return addresses
 
     def write_term(self, number: Int) -> None:
         """Put a row that `has_one_term` straight in its own place."""
@@ -200,8 +233,8 @@ class Source:
         def put(places: Places, width: int, state: list[Value]) -> None:
             self.state.put(state, places[-2])
 
-        if not checks:
-            self._each_term(addresses, number, put)
+        if self.work.clamps or not checks:
+            self._each_term(self._nearest(number) if self.work.clamps else addresses, number, put)
             return
         is_live = functools.reduce(self.code.builder.and_, checks)
         with self.code.builder.if_else(is_live, likely=True) as (live, padding):

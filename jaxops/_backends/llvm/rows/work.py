@@ -74,6 +74,7 @@ class Work(NamedTuple):
     # An int32 follows the factors, and is 0 if no score is NaN. Looking for one doubles a tile's time.
     surveyed: bool = False
     has_nans: bool = True
+    clamps: bool = False  # in a gather, an index outside its classes reads the nearest
 
     @property
     def arrays(self) -> list[Array]:

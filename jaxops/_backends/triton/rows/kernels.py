@@ -94,9 +94,10 @@ def jaxops_scatter_unique(
 def _ordered_bits(values: tl.tensor, BITS: tl.constexpr, REDUCTION: tl.constexpr) -> tl.tensor:
     """Integers in the order of the floats, with NaN at the end that wins."""
     highest: tl.constexpr = (1 << (BITS.primitive_bitwidth - 1)) - 1
+    nans: tl.constexpr = (1 << (23 if BITS.primitive_bitwidth == 32 else 52)) - 1  # of each sign
     bits = values.to(BITS, bitcast=True)
-    nan = tl.full(bits.shape, highest if REDUCTION == "max" else -highest - 1, BITS)
-    return tl.where(values != values, nan, tl.where(bits < 0, bits ^ highest, bits))
+    shift = tl.full(bits.shape, -nans if REDUCTION == "max" else nans, BITS)
+    return tl.where(bits < 0, bits ^ highest, bits) + shift
 
 
 @triton.jit

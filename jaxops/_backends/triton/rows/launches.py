@@ -13,7 +13,8 @@ from jaxops._backends.triton.rows.tiling import Tiles, copy_tilings, edge_tiles
 from jaxops._core.arrays import ArrayType, accumulator_dtype, cast, ceil_div
 from jaxops._core.operation import Problem
 from jaxops._core.reductions import MAX, Reduction
-from jaxops._ops.index.keys import PADDING, is_last, sort_keys
+from jaxops._ops.index.bits import narrowed_onto
+from jaxops._ops.index.keys import PADDING, clamped, is_last, sort_keys
 from jaxops._ops.index.layout import Layout, Rows, dense_rows, layout_of
 from jaxops._ops.index.spec import Gather, Scatter
 
@@ -124,7 +125,9 @@ class Scattering:
         (wide,) = self.launch(
             source.kernel, inputs, rows, Step(reduction.name, True), total, LOAD=source.load
         )
-        return cast(lax.bitcast_convert_type(_flip_negatives(wide), total) if as_integers else wide, x.dtype)
+        if as_integers:
+            wide = lax.bitcast_convert_type(_flip_negatives(wide - _nan_shift(total, reduction)), total)
+        return cast(wide, x.dtype) if self.spec.blank else narrowed_onto(x, wide)
 
     def by_runs(self, x: Any, source: Source, keys: Any, order: Any) -> jax.Array:
         from jaxops._backends.triton.rows.kernels import jaxops_scatter_sorted
@@ -169,11 +172,16 @@ def _flip_negatives(bits: jax.Array) -> jax.Array:
     return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
 
 
+def _nan_shift(dtype: np.dtype, reduction: Reduction) -> int:
+    """It wraps the NaNs at the losing end round to the winning one, and can be undone."""
+    nans = (1 << jnp.finfo(dtype).nmant) - 1
+    return -nans if reduction is MAX else nans
+
+
 def _ordered_bits(x: jax.Array, reduction: Reduction) -> jax.Array:
     """The encoding of the kernel's function of this name. Atomics compare integers only."""
     bits = lax.bitcast_convert_type(x, np.dtype(f"int{8 * x.dtype.itemsize}"))
-    limits = jnp.iinfo(bits.dtype)
-    return jnp.where(x != x, limits.max if reduction is MAX else limits.min, _flip_negatives(bits))
+    return _flip_negatives(bits) + _nan_shift(x.dtype, reduction)
 
 
 def scatter(
@@ -190,7 +198,7 @@ def scatter(
     layout = layout_of(problem)
     scattering = Scattering(spec, layout, tiles, launcher)
     keys = layout.space.keys(indices, layout.order)
-    x, updates = loadable(x), loadable(updates)
+    old, x, updates = x, loadable(x), loadable(updates)
     if tiles.method == STORES:
         if not spec.addressing.is_unique:
             keys = jnp.where(is_last(keys, layout.space.count, spec.addressing.is_sorted), keys, PADDING)
@@ -202,7 +210,7 @@ def scatter(
         if spec.addressing.has_order:
             keys = keys.at[order := indices[-1].ravel()].get(mode="clip")
         x = scattering.by_runs(x, _stored(updates, layout.values, jaxops_scatter_sorted), keys, order)
-    return cast(x, problem.result.dtype)
+    return cast(x, old.dtype) if spec.blank else narrowed_onto(old, x)
 
 
 def gather(
@@ -210,7 +218,8 @@ def gather(
 ) -> jax.Array:
     from jaxops._backends.triton.rows.kernels import jaxops_gather
 
-    layout = layout_of(problem)
+    layout, addressing = layout_of(problem), problem.spec.addressing
+    inside = clamped(addressing, x.shape, indices)[1] if addressing.in_bounds else indices
     x, fill = loadable(x), loadable(jnp.asarray(problem.spec.fill_value(x.dtype)))
     constants = {
         "X": layout.x,
@@ -221,5 +230,5 @@ def gather(
     launch = Launch(
         jaxops_gather, programs, (ArrayType(problem.result.shape, x.dtype),), constants, tiles.warps
     )
-    (out,) = launcher(launch, [x, layout.space.keys(indices, layout.order), fill])
+    (out,) = launcher(launch, [x, layout.space.keys(inside, layout.order), fill])
     return cast(out, problem.result.dtype)
