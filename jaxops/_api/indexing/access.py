@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-import jaxops._ops.index.derivatives  # noqa: F401  (registers the scatter's JVP)
 from jaxops._api.indexing.bounds import apply_mode, check_mode, raise_if_outside
 from jaxops._api.indexing.fill import checked_fill
-from jaxops._api.indexing.updates import python_integer_for, reduce_into, updates_for
+from jaxops._api.indexing.touched import reduce_touched
+from jaxops._api.indexing.updates import python_integer_for, updates_for
 from jaxops._api.indexing.windows import Block
 from jaxops._api.indices import narrowed
 from jaxops._core.arrays import (
@@ -120,6 +120,7 @@ def check_selection(
     unique_indices: bool = False,
     deterministic: bool | None = None,
     out_sharding: Any = None,
+    reads: bool = False,
 ) -> tuple[Request, list[Any]]:
     caller, addressing = selection.caller, selection.addressing
     mode, wrap = check_mode(mode, caller), check_flag("wrap_negative_indices", wrap_negative_indices)
@@ -139,8 +140,10 @@ def check_selection(
     is_sorted = check_flag("indices_are_sorted", indices_are_sorted) and (mode != "clip" or len(indices) == 1)
     is_unique = check_flag("unique_indices", unique_indices) and mode != "clip"
     is_unique |= addressing.is_unique or not addressing.entries
+    # A write drops what breaks its promise, so its derivatives must know that entry for padding.
+    in_bounds = mode != "fill" and (reads or mode != "promise_in_bounds")
     addressing = dataclasses.replace(
-        addressing, in_bounds=mode != "fill", is_sorted=is_sorted, is_unique=is_unique
+        addressing, in_bounds=in_bounds, is_sorted=is_sorted, is_unique=is_unique
     )
     placed = as_named_sharding(out_sharding, [x, *indices])
     request = Request(caller, addressing, selection.shown, mode, wrap, current_options(deterministic), placed)
@@ -211,7 +214,7 @@ def _read(
 def read(selection: Selection, x: Any, fill_value: Any = None, **settings: Any) -> jax.Array:
     check_keywords(selection.caller, settings, ReadSettings)
     x = as_operand(x, "x")
-    request, indices = check_selection(selection, x, **settings)
+    request, indices = check_selection(selection, x, **settings, reads=True)
     fill, traced_fill = checked_fill(selection.caller, fill_value, jax.dtypes.result_type(x))
     return _read(request, fill, x, indices, traced_fill, selection.block)
 
@@ -239,7 +242,7 @@ def _write(
         )
     updates = updates_for(request.caller, updates, x.dtype, reduction)
     labelled = drop_broadcast_axes(Labelled(updates, shown[len(shown) - updates.ndim :]), sizes)
-    result = reduce_into(places, x, labelled, reduction, request.out_sharding, include_self=include_self)
+    result = reduce_touched(places, x, labelled, reduction, request.out_sharding, include_self)
     return block.put_into(whole, result) if block else result
 
 

@@ -1,5 +1,6 @@
 """Launch the row kernels for gathers, scatters, softmax and one-hot contractions."""
 
+import dataclasses
 import json
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,8 +27,12 @@ from jaxops._core.arrays import cast
 from jaxops._core.backend import Kernel
 from jaxops._core.devices import Cpu
 from jaxops._core.operation import Problem
+from jaxops._core.options import Options
 from jaxops._core.reductions import UPDATE
+from jaxops._ops.index.bits import narrowed_onto
+from jaxops._ops.index.compact import Compact, are_few
 from jaxops._ops.index.keys import KeySpace
+from jaxops._ops.index.primitive import Places
 from jaxops._ops.index.softmax import Softmax
 from jaxops._ops.index.spec import Gather, Scatter
 from jaxops._ops.sparse.ordering import Ordering
@@ -49,11 +54,12 @@ def _wrapped(problem: Problem, operands: Sequence[Any], but: Sequence[int]) -> t
     ]
 
 
-def _launch(problem: Problem, work: Work, launch: Launcher, dtype: Any, *operands: Any) -> jax.Array:
-    result = jax.ShapeDtypeStruct(problem.result.shape, dtype)
-    return cast(
-        launch(f"rows {work.text()}", result, *operands, in_place=work.in_place), problem.result.dtype
-    )
+def _launch(
+    problem: Problem, work: Work, launch: Launcher, dtype: Any, *operands: Any, narrows: bool = True
+) -> jax.Array:
+    like = jax.ShapeDtypeStruct(problem.result.shape, dtype)
+    result = launch(f"rows {work.text()}", like, *operands, in_place=work.in_place)
+    return cast(result, problem.result.dtype) if narrows else result
 
 
 def sorted_table(
@@ -90,8 +96,20 @@ def _gather(problem: Problem[Gather], work: Work, launch: Launcher, *operands: A
     return _launch(problem, work, launch, x.dtype, x, *_converted(indices, work.indices))
 
 
+def _scatter_few(problem: Problem[Scatter], launch: Launcher, *operands: Any) -> jax.Array:
+    """The kernel visits every place, so it gets only those that are touched."""
+    (x, updates, *indices), _ = _wrapped(problem, operands, ())
+    compact = Compact.of(Places(problem.spec.addressing, indices, Options()), x)
+    x, rows = compact.take_out(x)
+    operands = (rows, updates, *compact.inner.indices)
+    part = problem.part(dataclasses.replace(problem.spec, addressing=compact.inner.addressing), operands)
+    return compact.put_back(x, _scatter(part, scatter_work(part), launch, *operands))
+
+
 def _scatter(problem: Problem[Scatter], work: Work, launch: Launcher, *operands: Any) -> jax.Array:
     spec, space = problem.spec, scatter_space(problem)
+    if work.in_place and not spec.blank and are_few(spec.addressing, operands[0], operands[2:]):
+        return _scatter_few(problem, launch, *operands)
     index_is_key = len(space.axes) == 1 and spec.addressing.picking == 1 and operands[2].dtype == jnp.int32
     (x, updates, *indices), wraps = _wrapped(problem, operands, [2] * index_is_key)
     if spec.reduction is UPDATE:
@@ -104,7 +122,8 @@ def _scatter(problem: Problem[Scatter], work: Work, launch: Launcher, *operands:
     else:
         order = indices[-1].ravel() if spec.addressing.has_order else None
         keys = sorted_table(launch, keys, extent(work.targets), order, sum(wraps))
-    return _launch(problem, work, launch, x.dtype, updates, keys, *[x] * work.keeps_old)
+    result = _launch(problem, work, launch, x.dtype, updates, keys, *[x] * work.keeps_old, narrows=spec.blank)
+    return result if spec.blank else narrowed_onto(operands[0], result)
 
 
 def _softmax(

@@ -10,6 +10,7 @@ from jaxops._core.backend import Kernel, Verdict, tilings_unless
 from jaxops._core.devices import Gpu
 from jaxops._core.operation import Problem
 from jaxops._core.reductions import ADD, ARGMAX, ARGMIN, EXP, MAX, MIN, MUL, UPDATE
+from jaxops._ops.index.compact import are_few
 from jaxops._ops.index.keys import MOST_ENTRIES
 from jaxops._ops.index.layout import Layout, layout_of
 from jaxops._ops.index.spec import Gather, Scatter
@@ -49,7 +50,12 @@ def _methods(problem: Problem[Scatter]) -> list[str]:
         return [RUNS]
     if not _HAS_ATOMIC[spec.reduction] or (problem.deterministic and _rounds(problem)):
         return [SORTED_RUNS]
-    return [ATOMICS, SORTED_RUNS]
+    # Atomics compare floats on an encoded copy of x, which a few entries do not repay.
+    encodes = (
+        spec.reduction.compares and jnp.issubdtype(problem.result.dtype, jnp.floating) and not spec.blank
+    )
+    is_few = are_few(spec.addressing, problem.operands[0], problem.operands[2:])
+    return [SORTED_RUNS, ATOMICS] if encodes and is_few else [ATOMICS, SORTED_RUNS]
 
 
 def scatter_tilings(problem: Problem[Scatter], gpu: Gpu) -> list[Tiles]:
@@ -87,7 +93,7 @@ def _scatter_verdict(problem: Problem[Scatter], gpu: Gpu) -> Verdict:
         return Verdict(False, "XLA too combines sorted rows in registers, and fuses with its neighbours")
     if method == RUNS:
         return Verdict(True, "sorted rows combine in registers, where XLA's atomics would collide")
-    if method == SORTED_RUNS and row_bytes >= WIDE_ROW_BYTES:
+    if ATOMICS not in _methods(problem) and row_bytes >= WIDE_ROW_BYTES:
         return Verdict(
             True, "XLA has no single atomic for this reduction, and the rows are wide enough to sort"
         )

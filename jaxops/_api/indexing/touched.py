@@ -1,0 +1,41 @@
+"""Confine a reduction to the places that it touches: the others cost nothing, and keep their bits."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._api.indexing.updates import reduce_into
+from jaxops._core.arrays import Labelled, accumulator_dtype, with_weak_type
+from jaxops._core.reductions import UPDATE, Reduction
+from jaxops._ops.index.bits import is_widened_to_move, replaced
+from jaxops._ops.index.compact import Compact, has_few_entries
+from jaxops._ops.index.primitive import Places
+
+
+def _works_in_place(places: Places, x: Any, updates: Any, reduction: Reduction) -> bool:
+    """Whether it is one scatter, in x's own dtype."""
+    if reduction is UPDATE:
+        return True
+    widens = reduction.rounds and accumulator_dtype(x.dtype) != x.dtype and not places.addressing.is_unique
+    return reduction.combine is not None and updates.dtype == x.dtype != jnp.bool_ and not widens
+
+
+def reduce_touched(
+    places: Places, x: Any, updates: Labelled, reduction: Reduction, placed: Any, include_self: bool
+) -> jax.Array:
+    is_direct = placed or _works_in_place(places, x, updates.array, reduction)
+    if not is_direct and has_few_entries(places, x, updates.array):
+        compact = Compact.of(places, x)
+        x, rows = compact.take_out(x)
+        rows = reduce_into(compact.inner, rows, updates, reduction, None, include_self=include_self)
+        return with_weak_type(compact.put_back(x, rows), jax.typeof(rows).weak_type)
+    result = reduce_into(places, x, updates, reduction, placed, include_self=include_self)
+    # Around the primitives, all of x may have been converted: to the updates' dtype, or by XLA for a select.
+    usual = accumulator_dtype(x.dtype) if reduction.rounds else x.dtype
+    is_converted = jnp.issubdtype(x.dtype, jnp.inexact) and updates.array.dtype not in (x.dtype, usual)
+    if not (is_converted or (is_widened_to_move(x.dtype) and reduction.leader)):
+        return result
+    like = jax.typeof(result)
+    x = jax.reshard(x, like.sharding) if like.sharding.mesh.explicit_axes else x
+    return replaced(x, result, places.counts(like) > 0)

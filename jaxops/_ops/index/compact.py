@@ -1,0 +1,191 @@
+"""Make a scatter of few entries cost what they touch: take their rows out, reduce there, and put them back.
+
+`jaxops_take_out` gives x and the rows, and `jaxops_put_back` writes the rows into that x. Nothing else may
+use the x between them, so its rows count as absent, and each primitive is the other's transpose. A cotangent
+is then updated in place too. That of a plain gather and overwrite would be a sum of two whole arrays.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import jet
+from jax.interpreters import ad, batching, mlir, xla
+
+import jaxops._ops.index.derivatives  # noqa: F401  (registers the JVP that is wrapped here)
+from jaxops._core.arrays import align, cast
+from jaxops._core.backend import FALLBACK
+from jaxops._core.labels import fresh_label, volume
+from jaxops._core.options import Options
+from jaxops._core.reductions import ADD, UPDATE
+from jaxops._core.sharding import is_sharded, vary_together
+from jaxops._core.versions import Primitive
+from jaxops._ops.index.firsts import first_with_key_p
+from jaxops._ops.index.keys import PADDING, KeySpace, is_inside
+from jaxops._ops.index.primitive import Places, scatter_p
+from jaxops._ops.index.spec import Addressing, Scatter
+
+# Costs in elements of a pass over x: of the extra steps, of sorting an entry, and of moving an element twice.
+FIXED_COST, ENTRY_COST, ELEMENT_COST = 1 << 13, 256, 8
+_PLAIN = Options(FALLBACK)  # a kernel may visit every place
+
+
+def are_few(addressing: Addressing, x: Any, indices: Sequence[Any]) -> bool:
+    sizes = addressing.sizes(x, indices)
+    if not all(isinstance(size, int) and size for size in sizes.values()):
+        return False
+    sorting = 0 if addressing.is_unique else ENTRY_COST * volume(addressing.entries, sizes)
+    cost = FIXED_COST + sorting + ELEMENT_COST * volume(addressing.read, sizes)
+    return cost <= x.size and KeySpace(addressing, sizes).is_representable
+
+
+def has_few_entries(places: Places, x: Any, updates: Any) -> bool:
+    return are_few(places.addressing, x, places.indices) and not is_sharded([x, updates, *places.indices])
+
+
+@dataclasses.dataclass(frozen=True)
+class Compact:
+    """A row for each entry. All the entries of one place meet in the row of the first."""
+
+    outer: Places  # in x, of those first entries; the others are padding
+    inner: Places  # among the rows, of every entry
+
+    @classmethod
+    def of(cls, places: Places, x: Any) -> "Compact":
+        addressing, indices = places.addressing.unordered(), places.indices
+        entries, window, sizes = addressing.entries, addressing.window, addressing.sizes(x, indices)
+        shape = [sizes[label] for label in entries]
+        slots = own = lax.iota(jnp.int32, volume(entries, sizes)).reshape(shape)
+        if not addressing.is_unique:
+            slots = first_with_key_p.bind(KeySpace(addressing, sizes).keys(indices, entries)).reshape(shape)
+        checked = dataclasses.replace(addressing, in_bounds=False)
+        slots = jnp.where(is_inside(checked, x.shape, indices, entries), slots, PADDING)
+        terms, arrays = addressing.indices[: addressing.picking], list(indices[: addressing.picking])
+        if arrays:
+            arrays[0] = jnp.where(slots == own, align(arrays[0], terms[0], entries), PADDING)
+            terms = (entries, *terms[1:])
+        outer = Addressing(addressing.x, addressing.picks, terms, (*entries, *window), is_unique=True)
+        rows = (fresh_label("slot", addressing.x, addressing.read), *window)
+        picks = (0, *[None] * len(window))
+        inner = Addressing(rows, picks, (entries,), addressing.read, is_unique=addressing.is_unique)
+        return cls(Places(outer, arrays, _PLAIN), Places(inner, [slots], places.options))
+
+    def take_out(self, x: Any) -> tuple[jax.Array, jax.Array]:
+        x, rows = _bind(take_out_p, x, *self.outer.indices, addressing=self.outer.addressing)
+        return x, rows.reshape(-1, *rows.shape[self.inner.indices[0].ndim :])
+
+    def put_back(self, x: Any, rows: Any) -> jax.Array:
+        rows = rows.reshape((*self.inner.indices[0].shape, *rows.shape[1:]))
+        return _bind(put_back_p, x, rows, *self.outer.indices, addressing=self.outer.addressing)[0]
+
+
+def _take_out(x: Any, *indices: Any, addressing: Addressing) -> list[jax.Array]:
+    # Fused into a later reader, the gather would outlive the write, and XLA would copy x.
+    return [x, lax.optimization_barrier(Places(addressing, indices, _PLAIN).read(x))]
+
+
+def _put_back(x: Any, rows: Any, *indices: Any, addressing: Addressing) -> list[jax.Array]:
+    return [Places(addressing, indices, _PLAIN).write(x, rows, addressing.read, UPDATE)]
+
+
+def _bind(primitive: Primitive, *operands: Any, addressing: Addressing) -> list[jax.Array]:
+    return primitive.bind(*vary_together(operands), addressing=addressing)
+
+
+def _split(operands: Sequence[Any], addressing: Addressing) -> tuple[Sequence[Any], Sequence[Any]]:
+    """x and any rows, then the indices."""
+    count = len(operands) - len(addressing.indices)
+    return operands[:count], operands[count:]
+
+
+def _jvp(primitive: Primitive, primals: Sequence[Any], tangents: Sequence[Any], *, addressing: Any) -> Any:
+    moving = map(ad.instantiate_zeros, _split(tangents, addressing)[0])
+    bind = functools.partial(_bind, primitive, addressing=addressing)
+    return bind(*primals), bind(*moving, *_split(primals, addressing)[1])
+
+
+def _transpose(other: Primitive, cotangents: Sequence[Any], *operands: Any, addressing: Any) -> Any:
+    data, indices = _split(operands, addressing)
+    results = _bind(other, *map(ad.instantiate_zeros, cotangents), *indices, addressing=addressing)
+    return [x if ad.is_undefined_primal(own) else None for x, own in zip(results, data)] + [None] * len(
+        indices
+    )
+
+
+def _batch(
+    primitive: Primitive, axis_data: Any, operands: Sequence[Any], axes: Sequence[Any], *, addressing: Any
+) -> Any:
+    if all(axis is None for axis in axes):
+        results = _bind(primitive, *operands, addressing=addressing)
+        return results, [None] * len(results)
+    data, indices = _split(operands, addressing)
+    size, placed = axis_data.size, axis_data.explicit_mesh_axis
+    data = [batching.bdim_at_front(array, axis, size, placed) for array, axis in zip(data, axes)]
+    mapped = addressing.mapped(fresh_label("vmap", addressing.x, addressing.read), 0, axes[len(data) :])
+    results = _bind(primitive, *data, *indices, addressing=mapped)
+    return results, [0] * len(results)
+
+
+def _jet(primitive: Primitive, primals: Sequence[Any], series: Sequence[Any], *, addressing: Any) -> Any:
+    (data, indices), results = _split(primals, addressing), _bind(primitive, *primals, addressing=addressing)
+    if not jnp.issubdtype(dtype := results[0].dtype, jnp.inexact):
+        return results, [jet.zero_series] * len(results)
+    terms = (
+        _bind(primitive, *(cast(jnp.asarray(term), dtype) for term in order), *indices, addressing=addressing)
+        for order in zip(*series[: len(data)])
+    )
+    return results, [list(each) for each in zip(*terms)]
+
+
+def _define(name: str, function: Any) -> Primitive:
+    def types(*avals: Any, addressing: Addressing) -> Any:
+        return jax.make_jaxpr(functools.partial(function, addressing=addressing))(*avals).out_avals
+
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+    primitive.def_abstract_eval(types)
+    mlir.register_lowering(primitive, mlir.lower_fun(function), cacheable=False)
+    ad.primitive_jvps[primitive] = functools.partial(_jvp, primitive)
+    batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
+    rules: dict[Any, Any] = jet.jet_rules
+    rules[primitive] = functools.partial(_jet, primitive)
+    return primitive
+
+
+take_out_p, put_back_p = _define("jaxops_take_out", _take_out), _define("jaxops_put_back", _put_back)
+ad.primitive_transposes[take_out_p] = functools.partial(_transpose, put_back_p)
+ad.primitive_transposes[put_back_p] = functools.partial(_transpose, take_out_p)
+
+_whole_jvp = ad.primitive_jvps[scatter_p]
+
+
+def _scatter_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Scatter, **params: Any) -> Any:
+    """Even where a scatter works in place, its derivative counts winners, ties or factors at every place."""
+    (x, updates, *indices), (d_x, d_updates, *_) = primals, tangents
+    places = Places(spec.addressing, indices, params["options"])
+    is_plain = spec.blank or (spec.reduction is ADD and spec.include_self) or params["out_sharding"]
+    if is_plain or not (jnp.issubdtype(x.dtype, jnp.inexact) and has_few_entries(places, x, updates)):
+        return _whole_jvp(primals, tangents, spec=spec, **params)
+    compact = Compact.of(places, x)
+    (x, rows), (slots,) = compact.take_out(x), compact.inner.indices
+    is_fixed, d_x = type(d_x) is ad.Zero, ad.instantiate_zeros(d_x)
+    d_x, d_rows = (d_x, _no_tangent(rows)) if is_fixed else compact.take_out(d_x)
+    rows, d_rows = _whole_jvp(
+        (rows, updates, slots),
+        (d_rows, d_updates, _no_tangent(slots)),
+        spec=dataclasses.replace(spec, addressing=compact.inner.addressing),
+        **params,
+    )
+    return compact.put_back(x, rows), compact.put_back(d_x, ad.instantiate_zeros(d_rows))
+
+
+def _no_tangent(array: Any) -> ad.Zero:
+    return ad.Zero(jax.typeof(array).to_tangent_aval())
+
+
+ad.primitive_jvps[scatter_p] = _scatter_jvp
