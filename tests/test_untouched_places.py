@@ -83,6 +83,18 @@ def test_wider_updates_keep_them(x64, backend, rng):
     check_bits(backend, rng, (12, 3), 40, "add", "float32", "float64")
 
 
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto])
+def test_entries_on_several_devices_keep_them(kind):
+    x, entries = fragile((12, 3), "float32"), (np.zeros(8, "int32"), np.ones((8, 3), "float32"))
+    x[0] = 1
+    each = jax.jit(lambda *args: [jaxops.scatter(*args, reduction=name) for name in ("add", "mul", "max")])
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), (kind,), devices=jax.devices("cpu")[:2])):
+        results = each(x, *jax.device_put(entries, jax.sharding.PartitionSpec("d")))
+    for found, first in zip(map(np.asarray, results), (9, 1, 1)):
+        np.testing.assert_array_equal(found[1:].view("uint8"), x[1:].view("uint8"))
+        np.testing.assert_array_equal(found[0], first)
+
+
 def test_a_window_keeps_them():
     x = fragile((12, 3), "float8_e5m2")
     write = jax.jit(lambda x, start: jaxops.at(x)[jax.ds(start, 2)].set(1))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxops._api.indexing.updates import reduce_into
 from jaxops._core.arrays import Labelled, accumulator_dtype, with_weak_type
 from jaxops._core.reductions import UPDATE, Reduction
+from jaxops._core.sharding import shard_counts
 from jaxops._ops.index.bits import is_widened_to_move, replaced
 from jaxops._ops.index.compact import Compact, has_few_entries
 from jaxops._ops.index.primitive import Places
@@ -21,6 +22,19 @@ def _works_in_place(places: Places, x: Any, updates: Any, reduction: Reduction) 
     return reduction.combine is not None and updates.dtype == x.dtype != jnp.bool_ and not widens
 
 
+def _passes_through_arithmetic(places: Places, x: Any, updates: Labelled, reduction: Reduction) -> bool:
+    """Whether all of x does so outside the backends: in a conversion, or in a collective."""
+    if reduction is UPDATE or not jnp.issubdtype(x.dtype, jnp.inexact):
+        return False
+    if updates.array.dtype not in (x.dtype, accumulator_dtype(x.dtype) if reduction.rounds else x.dtype):
+        return True
+    if reduction.leader:  # these end in a select of their own
+        return is_widened_to_move(x.dtype)
+    values = [updates, *zip(places.indices, places.addressing.indices)]
+    split = {label for array, term in values for label in shard_counts(term, jax.typeof(array).sharding)}
+    return not split <= set(places.addressing.x)
+
+
 def reduce_touched(
     places: Places, x: Any, updates: Labelled, reduction: Reduction, placed: Any, include_self: bool
 ) -> jax.Array:
@@ -31,10 +45,7 @@ def reduce_touched(
         rows = reduce_into(compact.inner, rows, updates, reduction, None, include_self=include_self)
         return with_weak_type(compact.put_back(x, rows), jax.typeof(rows).weak_type)
     result = reduce_into(places, x, updates, reduction, placed, include_self=include_self)
-    # Around the primitives, all of x may have been converted: to the updates' dtype, or by XLA for a select.
-    usual = accumulator_dtype(x.dtype) if reduction.rounds else x.dtype
-    is_converted = jnp.issubdtype(x.dtype, jnp.inexact) and updates.array.dtype not in (x.dtype, usual)
-    if not (is_converted or (is_widened_to_move(x.dtype) and reduction.leader)):
+    if not _passes_through_arithmetic(places, x, updates, reduction):
         return result
     like = jax.typeof(result)
     x = jax.reshard(x, like.sharding) if like.sharding.mesh.explicit_axes else x

@@ -196,6 +196,15 @@ def _scatter(
     return _accumulate_watchfully(problem, x, updates, spec.updates, reduction, places)
 
 
+def _is_touched(problem: Problem[Scatter], x: Any, indices: Sequence[Any]) -> jax.Array:
+    """With axes of size 1 where that cannot vary."""
+    whole = problem.spec.addressing
+    narrow = whole.without([label for label in whole.window if label in whole.x])
+    marks = jnp.zeros([size for label, size in zip(whole.x, x.shape) if label in narrow.x], jnp.int32)
+    spec, operands = Scatter(narrow, (), MAX), (marks, jnp.int32(1), *indices)
+    return align(_scatter(problem.part(spec, operands), marks, operands[1], indices) > 0, narrow.x, whole.x)
+
+
 def scatter(problem: Problem[Scatter], x: jax.Array, updates: jax.Array, *indices: jax.Array) -> jax.Array:
     spec = problem.spec
     if spec.reduction is UPDATE:
@@ -203,4 +212,13 @@ def scatter(problem: Problem[Scatter], x: jax.Array, updates: jax.Array, *indice
     rounds_often = spec.reduction.rounds and not (spec.addressing.is_unique and updates.dtype == x.dtype)
     wide = cast(x, accumulator_dtype(x.dtype)) if rounds_often or is_widened_to_move(x.dtype) else x
     result = _scatter(problem, wide, updates, indices)
-    return cast(result, x.dtype) if spec.blank else narrowed_onto(x, result)
+    if spec.blank:
+        return cast(result, x.dtype)
+    if (
+        problem.partitioned
+        and jnp.issubdtype(x.dtype, jnp.inexact)
+        and jax.dtypes.itemsize_bits(x.dtype) >= 8
+    ):
+        # The partitioner may join the devices' results by arithmetic on all of x.
+        return select_bits(_is_touched(problem, x, indices), cast(result, x.dtype), x)
+    return narrowed_onto(x, result)
