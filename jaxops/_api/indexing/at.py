@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxops._api.indexing.access import ReadSettings, Settings, WriteSettings, check_keywords
+from jaxops._api.indexing.bounds import check_mode
 from jaxops._api.indexing.numpy_style import getitem, setitem
 from jaxops._api.indexing.updates import updates_for
 from jaxops._core.arrays import accumulator_dtype, as_operand, cast, with_weak_type
@@ -121,6 +122,8 @@ class IndexedArray:
         """
         check_keywords("apply", dict(settings), Settings)
         x = jnp.asarray(as_operand(self.x, "at: x"))
+        if check_mode(settings.get("mode"), "at") == "promise_in_bounds":  # a read would clamp a stray index
+            settings["mode"] = "fill"
         positions = getitem(jnp.arange(x.size).reshape(x.shape), self.key, fill_value=-1, **settings)
         flat = x.ravel().at[positions].apply(func, mode="drop", wrap_negative_indices=False)
         return flat.reshape(x.shape)

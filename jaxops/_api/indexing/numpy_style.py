@@ -125,6 +125,8 @@ def _select(caller: str, x: Any, key: Any, settings: Any, updates: Any = None) -
     """x, with a leading axis for each True or False in the key, and what the key selects of it."""
     x = as_operand(x, f"{caller}: x")
     shape, mode = np.shape(x), check_mode(settings.get("mode"), caller)
+    if updates is not None and mode == "promise_in_bounds":  # as in JAX, a write drops a stray window
+        mode = "fill"
     wrap = check_flag("wrap_negative_indices", settings.get("wrap_negative_indices", True))
     items = list(_with_axes(caller, shape, key))
     advanced = [at for at, (_, item) in enumerate(items) if not isinstance(item, _BASIC)]
