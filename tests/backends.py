@@ -10,8 +10,9 @@ import pytest
 
 import jaxops
 from jaxops._backends.pallas.launch import hopper_refusal
+from jaxops._core.backend import backends_for
 from jaxops._core.devices import GPUS
-from jaxops._tools.explain import target_of
+from jaxops._tools.explain import sites, target_of, trace
 
 # Relative to the largest expected magnitude: a few roundings of each dtype.
 TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 1e-5, "complex64": 1e-5}
@@ -50,12 +51,23 @@ class Backend:
     def options(self, **more):
         return jaxops.options(backend=self.name, interpret=self.interpreted, **more)
 
+    def _serves(self, step):
+        is_empty = 0 in step.decision.problem.sizes.values()  # an array, or the window that is written
+        return self.name in ("xla", *backends_for(step.operation)) and not is_empty
+
     def run(self, fn, *args, precision="highest", reaches_kernel=True, **options):
-        """`reaches_kernel` is False where there is no primitive, or only empty arrays. That is checked."""
+        """Every step that this backend has a kernel for must use it, unless an array of that step is empty.
+
+        `reaches_kernel` is False where that leaves no step. That is checked too.
+        """
         with self.options(**options), jax.default_matmul_precision(precision):
             jitted = jax.jit(fn)
-            used = {op.backend for op in jaxops.explain(jitted, *args).operations}
+            steps = list(sites(*trace(jitted, args), target_of(None)))
+            used = {step.decision.choice.backend for step in steps}
             assert self.name in used if reaches_kernel else used <= {"xla"}
+            for step in filter(self._serves, steps):
+                choice, problem = step.decision.choice, step.decision.problem
+                assert choice.backend == self.name, f"{problem} ran on {choice.backend}: {choice.reason}"
             lowered = jitted.lower(*args)
             marker = "callback" if self.interpreted else _CALLS.get(self.name)
             assert marker is None or not reaches_kernel or marker in lowered.as_text()
@@ -67,8 +79,11 @@ def widened(array):
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
 
-def assert_close(found, expected, tolerance=None):
-    """Compare pytrees, each leaf to the accuracy of its own dtype."""
+def assert_close(found, expected, tolerance=None, *, scale=None):
+    """Compare pytrees, each leaf to the accuracy of its own dtype, relative to its largest expected value.
+
+    Where terms cancel, rounding is relative to them and not to their sum: pass their magnitude as `scale`.
+    """
     found, expected = jax.tree.leaves(found), jax.tree.leaves(expected)
     assert len(found) == len(expected) > 0
     for ours, theirs in zip(found, expected):
@@ -77,9 +92,9 @@ def assert_close(found, expected, tolerance=None):
             np.testing.assert_array_equal(ours, theirs)
             continue
         theirs = widened(theirs)
-        scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1)
+        largest = np.abs(theirs[np.isfinite(theirs)]).max(initial=0) if scale is None else scale
         allowed = tolerance or TOLERANCES.get(ours.dtype.name, 1e-13)
-        np.testing.assert_allclose(widened(ours), theirs, rtol=0, atol=allowed * scale)
+        np.testing.assert_allclose(widened(ours), theirs, rtol=0, atol=allowed * largest)
 
 
 def normal(rng, shape, dtype="float32"):

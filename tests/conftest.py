@@ -1,5 +1,6 @@
 import gc
 import os
+import shlex
 import shutil
 
 # Without a GPU the CUDA plugin serves only to cross-compile.
@@ -24,10 +25,30 @@ jax.config.update("jax_traceback_in_locations_limit", 0)
 def pytest_addoption(parser):
     meanings = "; ".join(f"{name}: {meaning}" for name, meaning in sampling.CHOICES.items())
     parser.addoption("--cases", choices=sampling.CHOICES, help=meanings)
+    parser.addoption("--cases-seed", help="any text, which decides the sample; by default the commit")
+
+
+def pytest_configure(config):
+    # A worker takes the controller's seed, because the commit may have changed since.
+    inherited = getattr(config, "workerinput", {}).get("cases_seed")
+    config.option.cases_seed = inherited or config.option.cases_seed or sampling.default_seed()
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    node.workerinput["cases_seed"] = node.config.option.cases_seed
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """Unlike the header, this shows under -q."""
+    if (choice := config.option.cases or sampling.default_choice()) != "all":
+        options = f"--cases {choice} --cases-seed {shlex.quote(config.option.cases_seed)}"
+        terminalreporter.write_line(f"To repeat this sample of cases: {options}")
 
 
 def pytest_collection_modifyitems(config, items):
-    dropped = set(sampling.left_out(items, config.getoption("cases")))
+    choice = config.option.cases or sampling.default_choice()
+    dropped = set(sampling.left_out(items, choice, config.option.cases_seed))
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
     for item in items:

@@ -1,7 +1,9 @@
 """Which of a test's cases run. Without a GPU each costs a compilation or an interpreted kernel."""
 
 import collections
+import pathlib
 import random
+import subprocess
 
 from tests.backends import has_gpu
 
@@ -10,6 +12,17 @@ CHOICES = {
     "sample": "as many as a test's sample mark says; the default elsewhere",
     "one": "one case of each test on each backend",
 }
+
+
+def default_seed(root=pathlib.Path(__file__).parents[1]):
+    """The commit, so that in time every case runs, and a failure still repeats."""
+    if not (root / ".git").exists():  # git would find a checkout that merely holds this folder
+        return "0"
+    try:
+        commit = subprocess.run(["git", "rev-parse", "HEAD"], cwd=root, capture_output=True, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return "0"
+    return commit.stdout.decode()[:8]
 
 
 def _backend_of(item):
@@ -25,11 +38,9 @@ def _allowance(item, choice):
     return mark.kwargs.get(_backend_of(item), mark.args[0] if mark.args else None)
 
 
-def _spare(cases, count):
+def _spare(cases, count, order):
     """Those left after taking, `count` times, the case whose arguments have been taken least."""
     arguments = {case: [(name, repr(x)) for name, x in case.callspec.params.items()] for case in cases}
-    # Each backend starts elsewhere, so that together they take more cases through the front end.
-    order = random.Random(_backend_of(cases[0]) or 0)
     spare, taken = order.sample(cases, len(cases)), collections.Counter()
     for _ in range(count):
         spare.remove(case := min(spare, key=lambda case: sum(taken[pair] for pair in arguments[case])))
@@ -37,12 +48,16 @@ def _spare(cases, count):
     return spare
 
 
-def left_out(items, choice):
-    """The same on every run."""
-    choice = choice or ("all" if has_gpu() else "sample")
+def default_choice():
+    return "all" if has_gpu() else "sample"
+
+
+def left_out(items, choice, seed):
+    """The same on every run with this seed."""
     groups = collections.defaultdict(list)
     for item in items:
         groups[item.nodeid.partition("[")[0], _backend_of(item)].append(item)
-    for cases in groups.values():
+    for (test, backend), cases in groups.items():
         if (count := _allowance(cases[0], choice)) is not None and count < len(cases):
-            yield from _spare(cases, count)
+            # Each backend starts elsewhere, so that together they take more cases through the front end.
+            yield from _spare(cases, count, random.Random(f"{seed} {test} {backend}"))
