@@ -60,6 +60,7 @@ def _prepare(
     """Leave each dense operand with distinct labels. Those that nothing else needs may be summed."""
     uses = collections.Counter(label for term in (*(v.term for v in values), output) for label in set(term))
     needed = {label for label, count in uses.items() if count > 1 or keeps_terms}
+    has_one_hots = bool(hots_of(values))
 
     def prepared(value: Labelled, conjugate: bool) -> Labelled:
         order = output if len(values) == 1 and not keeps_terms else value.term
@@ -71,6 +72,8 @@ def _prepare(
         elif jax.typeof(array).weak_type or (mixes_kinds and dtype.itemsize < 4):
             is_as_given = len(term) == len(distinct(value.term)) and not mixes_kinds
             array = cast(array, dtype if is_as_given and jnp.issubdtype(dtype, jnp.inexact) else sums)
+        if has_one_hots and jax.dtypes.itemsize_bits(array.dtype) < 8:  # XLA's dot cannot widen such floats
+            array = cast(array, accumulator_dtype(array.dtype))
         return Labelled(array.conj() if conjugate and jnp.iscomplexobj(array) else array, term)
 
     return [x if isinstance(x, Selector) else prepared(x, flag) for x, flag in zip(values, request.conj)]
@@ -144,6 +147,8 @@ def evaluate(
     # What alpha will scale is rounded only afterwards, though a real dtype keeps just its real part.
     drops_imaginary = working.kind == "c" and dtype.kind != "c"
     unrounded = dtype if not extras else np.finfo(working).dtype if drops_imaginary else working
+    if one_hots and request.algebra == PLAIN and jax.dtypes.itemsize_bits(working) < 8:
+        working = np.dtype("int8")  # XLA lacks some narrower dots, and the low bits come out the same
     values = _prepare(request, values, output, dtype, working, keeps_terms=not is_plain)
     epilogue = None
     in_kernel = (

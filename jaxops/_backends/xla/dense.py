@@ -16,6 +16,13 @@ from jaxops._ops.dense.spec import Contraction
 from jaxops._ops.dense.unary import Unary, in_lax
 
 
+def _in_whole_bytes(dtype: np.dtype) -> np.dtype:
+    """XLA has no dot that converts to or from a dtype of under 8 bits."""
+    if jax.dtypes.itemsize_bits(dtype) >= 8:
+        return dtype
+    return jnp.dtype("float32" if jnp.issubdtype(dtype, jnp.floating) else "int8")
+
+
 def _product_dtype(dtype: np.dtype, factors: set[np.dtype]) -> np.dtype:
     """dot_general converts unlike factors to its result's dtype, so that must hold them."""
     if len(factors) == 1 or not jnp.issubdtype(dtype, jnp.inexact):
@@ -42,12 +49,13 @@ def _foldable_operand(problem: Problem[Contraction]) -> Term | None:
 def contract(problem: Problem[Contraction], *operands: jax.Array) -> jax.Array:
     spec = problem.spec
     lhs, rhs, *epilogue = spec.unpack(operands)
+    lhs, rhs = (cast(x, _in_whole_bytes(x.dtype)) for x in (lhs, rhs))
     batch = [label for label in spec.output if label in spec.lhs and label in spec.rhs]
     summed = sorted(set(spec.lhs) - set(spec.output))
     are_floats = all(jnp.issubdtype(dtype, jnp.inexact) for dtype in problem.dtypes)
     if problem.platform == "cpu" and not summed and are_floats and isinstance(spec.precision, tuple):
         # As a dot, it would be formed in another order and then transposed.
-        wide = accumulator_dtype(jnp.result_type(lhs.dtype, rhs.dtype, spec.dtype))
+        wide = jnp.result_type(*map(accumulator_dtype, (lhs.dtype, rhs.dtype, spec.dtype)))
         factors = (cast(align(x, term, spec.output), wide) for x, term in ((lhs, spec.lhs), (rhs, spec.rhs)))
         return apply_epilogue(spec, lax.mul(*factors), *epilogue)
     if foldable := _foldable_operand(problem):
@@ -70,7 +78,7 @@ def contract(problem: Problem[Contraction], *operands: jax.Array) -> jax.Array:
         tuple([term.index(x) for x in group] for term in terms) for group in (summed, batch)
     )
     dtype = accumulator_dtype(spec.dtype) if spec.has_epilogue else spec.dtype
-    dtype = _product_dtype(dtype, {lhs.dtype, rhs.dtype})
+    dtype = _product_dtype(_in_whole_bytes(dtype), {lhs.dtype, rhs.dtype})
     total = lax.dot_general(lhs, rhs, (summed_axes, batch_axes), spec.precision, dtype)  # type: ignore[arg-type]
     return apply_epilogue(spec, align(total, product_term(*terms), spec.output), *epilogue)
 
