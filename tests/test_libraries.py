@@ -1,6 +1,8 @@
 """jaxops plugged into other libraries, at the places that they offer for it."""
 
 import functools
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -137,6 +139,54 @@ def test_autoray_finds_jaxops_and_still_finds_jax():
     autoray = pytest.importorskip("autoray")
     assert autoray.get_lib_fn("jaxops", "tensordot") is jaxops.tensordot
     assert autoray.get_lib_fn("jax", "tensordot") is jnp.tensordot
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["sum", "complex", "linalg.svd", "linalg.qr", "linalg.expm", "fft.fft", "random.normal",
+     "random.default_rng", "scipy.special.erf", "scipy.sparse.linalg.cg"],
+)  # fmt: skip
+def test_the_rest_of_autoray_is_as_with_jax(name):
+    autoray = pytest.importorskip("autoray")
+    assert autoray.get_lib_fn("jaxops", name) is autoray.get_lib_fn("jax", name)
+
+
+def test_autoray_makes_the_arrays_that_it_makes_with_jax():
+    autoray = pytest.importorskip("autoray")
+
+    def made(like):
+        do = functools.partial(autoray.do, like=like)
+        do("random.seed", 1)
+        noise = do("random.array", (3, 2), dtype="complex64")
+        factors = autoray.get_namespace(like).linalg.svd(noise)
+        moved = do("to_device", do("from_numpy", np.ones(2), dtype="float16"), "cpu:1")
+        return [(x.tolist(), x.dtype, x.device) for x in (noise, *factors, moved)]
+
+    assert made("jaxops") == made("jax")
+
+
+@pytest.mark.parametrize("like", ["jaxops", "numpy"])
+def test_autoray_still_reports_an_unknown_function(like):
+    with pytest.raises(ImportError, match=r"linalg\.nothing"):
+        pytest.importorskip("autoray").do("linalg.nothing", like=like)
+
+
+FINDS = (
+    "assert autoray.get_lib_fn('jaxops', 'einsum') is jaxops.einsum; autoray.get_lib_fn('jaxops', 'fft.fft')"
+)
+IMPORTS = {
+    "autoray first": f"import autoray, jaxops; {FINDS}",
+    "jaxops first": f"import jaxops, autoray; {FINDS}",
+    "no autoray": "sys.modules['autoray'] = None; import jaxops",
+}
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("order", IMPORTS)
+def test_autoray_in_a_new_process(order):
+    pytest.importorskip("autoray")
+    script = f"import sys; {IMPORTS[order]}; assert 'jax.numpyops' not in sys.modules"
+    subprocess.run([sys.executable, "-W", "error", "-c", script], check=True)
 
 
 def graph_network(jraph, ops):

@@ -1,24 +1,40 @@
-"""What autoray, and so cotengra, finds as the backend "jaxops": our contractions, and else jax.numpy.
+"""What autoray, and so cotengra, finds as the backend "jaxops": our contractions, and else its "jax".
 
-autoray rewrites the start of every module name that begins with "jax", so it imports "jax.numpyops".
-Answering to that name needs no import of autoray.
+autoray takes every module name that begins with "jax" for a part of jax.numpy, so it cannot import jaxops
+by itself. It has no hook for plugins either, so jaxops imports it where it is installed.
 """
 
-import sys
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable
 from typing import Any
-
-import jax.numpy as jnp
 
 from jaxops._api.einsum.api import einsum, matmul
 from jaxops._api.einsum.by_axes import tensordot, transpose
 
-__all__ = ["einsum", "matmul", "tensordot", "transpose"]
+
+def _register(autoray: Any) -> None:
+    look_up = autoray.import_lib_fn
+
+    # autoray has no public way for one backend to fall back on another.
+    def look_up_or_fall_back(backend: str, name: str) -> Callable[..., Any]:
+        try:
+            return look_up(backend, name)
+        except ImportError:
+            if backend != "jaxops":
+                raise
+        autoray.register_function(backend, name, function := autoray.get_lib_fn("jax", name))
+        return function
+
+    autoray.import_lib_fn = look_up_or_fall_back
+    for function in (einsum, matmul, tensordot, transpose):
+        autoray.register_function("jaxops", function.__name__, function)
+    # A generic version of these would be found first, and it does not know JAX's devices or keys.
+    for name in ("from_numpy", "to_device", "random.array"):
+        autoray.register_function("jaxops", name, functools.partial(autoray.do, name, like="jax"))
 
 
-def __getattr__(name: str) -> Any:
-    if name.startswith("_"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(jnp, name)
-
-
-sys.modules.setdefault("jax.numpyops", sys.modules[__name__])
+# A missing or incompatible autoray must not stop jaxops from loading.
+with contextlib.suppress(ImportError, AttributeError):
+    _register(importlib.import_module("autoray.autoray"))
