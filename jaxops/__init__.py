@@ -24,6 +24,7 @@ from jaxops._api.segments.api import (
 from jaxops._core.backend import load_eager_backends as _load_eager_backends
 from jaxops._core.options import options
 from jaxops._ops import taylor as _taylor  # noqa: F401  (registers the rules for jet)
+from jaxops._tools import trials as _trials  # noqa: F401  (registers itself)
 from jaxops._tools.autotune.api import autotune
 from jaxops._tools.checkpoint import dots_saveable
 from jaxops._tools.explain import ExplainedOperation, Explanation, explain

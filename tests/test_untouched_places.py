@@ -95,6 +95,16 @@ def test_entries_on_several_devices_keep_them(kind):
         np.testing.assert_array_equal(found[0], first)
 
 
+@pytest.mark.parametrize("method", ["divide", "power"])
+def test_a_quotient_and_a_power_keep_them(method):
+    x = fragile((6, 4), "float32")
+    x[2] = 4
+    found = np.array(getattr(jaxops.at(x)[[2, 2]], method)(2.0))
+    assert (found[2] == {"divide": 1, "power": 256}[method]).all()
+    found[2] = 4
+    assert found.tobytes() == x.tobytes()
+
+
 def test_a_window_keeps_them():
     x = fragile((12, 3), "float8_e5m2")
     write = jax.jit(lambda x, start: jaxops.at(x)[jax.ds(start, 2)].set(1))

@@ -16,6 +16,7 @@ from jaxops._api.indexing.updates import updates_for
 from jaxops._core.arrays import accumulator_dtype, as_operand, cast, with_weak_type
 from jaxops._core.reductions import MUL
 from jaxops._core.sharding import as_named_sharding
+from jaxops._ops.index.bits import replaced
 from jaxops._ops.index.factors import is_normal, power_of_two
 
 _STRATEGIES = ("auto", "gather", "static_slice", "dynamic_slice")
@@ -62,6 +63,10 @@ class IndexedArray:
     def _into(self, start: jax.Array, values: Any, reduction: str, settings: Any) -> jax.Array:
         return IndexedArray(start, self.key)._reduce(values, reduction, settings)
 
+    def _where_touched(self, x: jax.Array, result: jax.Array, settings: Any) -> jax.Array:
+        """Even dividing by 1 changes the bits of a subnormal."""
+        return replaced(x, result, self._into(jnp.zeros_like(x, bool), True, "update", settings))
+
     def get(self, *, strategy: Any = "auto", **settings: Unpack[ReadSettings]) -> jax.Array:
         """`strategy` tells JAX which of its primitives to use. It has no effect here."""
         if getattr(strategy, "value", strategy) not in _STRATEGIES:
@@ -98,13 +103,17 @@ class IndexedArray:
         values = updates_for(
             "at", jnp.asarray(float(values) if type(values) is int else values), x.dtype, MUL
         )
-        return _quotient(x, values, functools.partial(self._into, settings=settings))
+        return self._where_touched(
+            x, _quotient(x, values, functools.partial(self._into, settings=settings)), settings
+        )
 
     def power(self, values: ArrayLike, **settings: Unpack[Settings]) -> jax.Array:
         """Where indices repeat, the exponent is the product of the values."""
         check_keywords("power", dict(settings), Settings)
         x = self._operand(settings)
-        return jnp.power(x, self._into(jnp.ones_like(x), values, "mul", settings))
+        return self._where_touched(
+            x, jnp.power(x, self._into(jnp.ones_like(x), values, "mul", settings)), settings
+        )
 
     def min(self, values: ArrayLike, **settings: Unpack[WriteSettings]) -> jax.Array:
         return self._reduce(values, "min", settings)

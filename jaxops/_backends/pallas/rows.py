@@ -20,7 +20,7 @@ from jaxops._backends.pallas.launch import (
 from jaxops._backends.xla import rows as xla
 from jaxops._backends.xla.long_sums import empty_bucket, is_empty, scatter_bucket_length
 from jaxops._core.arrays import ArrayType, accumulator_dtype, align, cast, ceil_div, types_of
-from jaxops._core.backend import Kernel, tilings_unless
+from jaxops._core.backend import Family, Kernel, tilings_unless
 from jaxops._core.devices import LINE_BYTES, Gpu
 from jaxops._core.labels import Term, volume
 from jaxops._core.operation import Problem
@@ -201,5 +201,12 @@ def _scatter(
     return cast(result, old.dtype) if spec.blank else narrowed_onto(old, result)
 
 
-GATHER = Kernel(tilings_unless(_declines, _tilings), lambda problem, gpu: UNMEASURED, _gather)
-SCATTER = Kernel(tilings_unless(_scatter_declines, _tilings), lambda problem, gpu: UNMEASURED, _scatter)
+GATHER = Kernel(
+    tilings_unless(_declines, _tilings), lambda problem, gpu: UNMEASURED, _gather, lambda *_: Family.GATHER
+)
+SCATTER = Kernel(
+    tilings_unless(_scatter_declines, _tilings),
+    lambda problem, gpu: UNMEASURED,
+    _scatter,
+    lambda problem, _: Family.ATOMICS if problem.spec.reduction is ADD else Family.STORES,
+)

@@ -6,7 +6,7 @@ from jaxops._backends.triton.rows import launches
 from jaxops._backends.triton.rows.launches import ATOMICS, RUNS, SORTED_RUNS, STORES, total_dtype
 from jaxops._backends.triton.rows.tiling import Tiles, copy_tilings, run_tilings
 from jaxops._backends.triton.turing import ONLY_DETERMINISTIC, is_turing, turing_refusal
-from jaxops._core.backend import Kernel, Verdict, tilings_unless
+from jaxops._core.backend import Family, Kernel, Verdict, tilings_unless
 from jaxops._core.devices import Gpu
 from jaxops._core.operation import Problem
 from jaxops._core.reductions import ADD, ARGMAX, ARGMIN, EXP, MAX, MIN, MUL, UPDATE
@@ -100,6 +100,11 @@ def _scatter_verdict(problem: Problem[Scatter], gpu: Gpu) -> Verdict:
     return Verdict(False, "XLA's atomics do as well, and fuse with their neighbours")
 
 
+def _scatter_family(problem: Problem[Scatter], tiles: Tiles) -> Family:
+    in_runs = Family.RUNS_OF_PAIRS if problem.spec.reduction.leader else Family.RUNS
+    return {STORES: Family.STORES, ATOMICS: Family.ATOMICS}.get(tiles.method, in_runs)
+
+
 def _gather_tilings(problem: Problem[Gather], gpu: Gpu) -> list[Tiles]:
     return copy_tilings(layout_of(problem), "loads")
 
@@ -108,5 +113,8 @@ GATHER = Kernel(
     tilings_unless(_declines, _gather_tilings),
     lambda problem, gpu: Verdict(False, "XLA fuses a gather with its neighbours"),
     launches.gather,
+    lambda *_: Family.GATHER,
 )
-SCATTER = Kernel(tilings_unless(_declines, scatter_tilings), _scatter_verdict, launches.scatter)
+SCATTER = Kernel(
+    tilings_unless(_declines, scatter_tilings), _scatter_verdict, launches.scatter, _scatter_family
+)
