@@ -11,7 +11,8 @@ import opt_einsum
 
 import jaxops
 from benchmarks.case import Case, Implementation, Input
-from jaxops._api.einsum.parse import ELLIPSIS, Term, apply_shapes, parse_text
+from jaxops._api.einsum.parse import ELLIPSIS, apply_shapes, parse_text
+from jaxops._ir.labels import Term
 
 # With at most this many products for each element, a fused multiply and sum can beat a matmul.
 FEW_PRODUCTS = 8

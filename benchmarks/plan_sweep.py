@@ -17,8 +17,8 @@ import numpy as np
 import jaxops
 from benchmarks.cross_compile import cross_compile
 from benchmarks.selection import positive_count
-from jaxops._api.einsum.limits import DEFAULT_BYTES, Limit, best_plan
-from jaxops._api.einsum.loops import Hot
+from jaxops._plan.limits import DEFAULT_BYTES, Limit, best_plan
+from jaxops._plan.loops import Hot
 from jaxops._tools.measure import Timed, time_in_turn
 
 LARGEST_ARRAY = 1 << 24

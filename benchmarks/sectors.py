@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._backends.triton.launch import TRITON_LOCK, Launch, fill_unused
-from jaxops._core.arrays import ArrayType
-from jaxops._core.backend import load_backend
+from jaxops._core.backend import BACKENDS
 from jaxops._core.devices import SECTOR_BYTES, named_target
+from jaxops._ir.types import ArrayType
 from jaxops._tools.explain import Site, sites, trace
 
 SAMPLED_PROGRAMS = 8
@@ -43,7 +43,7 @@ def _launches(site: Site) -> list[tuple[Launch, list[ArrayType]]]:
         captured.append((launch, [ArrayType(array.shape, array.dtype) for array in fill_unused(inputs)]))
         return [jnp.zeros(*output) for output in launch.outputs]
 
-    run = load_backend(choice.backend).kernels[site.operation.name].run
+    run = BACKENDS[choice.backend].kernels[site.operation.work].run
     types = (jax.ShapeDtypeStruct(*operand) for operand in problem.operands)
     jax.eval_shape(lambda *operands: run(problem, choice.tiles, capture, *operands), *types)
     return captured

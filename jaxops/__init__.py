@@ -1,5 +1,6 @@
 """einsum, gather and scatter as JAX primitives that lower to GPU and CPU kernels."""
 
+from jaxops import _backends  # noqa: F401  (registers them)
 from jaxops._api import autoray_backend as _autoray_backend  # noqa: F401  (registers itself)
 from jaxops._api.einsum.api import einsum, matmul
 from jaxops._api.einsum.by_axes import dot_general, tensordot, transpose
@@ -21,9 +22,10 @@ from jaxops._api.segments.api import (
     segment_sum,
     segment_var,
 )
-from jaxops._core.backend import load_eager_backends as _load_eager_backends
 from jaxops._core.options import options
 from jaxops._ops import taylor as _taylor  # noqa: F401  (registers the rules for jet)
+from jaxops._ops.index import derivatives as _derivatives  # noqa: F401  (registers the scatter's JVP)
+from jaxops._ops.index import products as _products  # noqa: F401  (registers the scatter's lowering)
 from jaxops._tools import trials as _trials  # noqa: F401  (registers itself)
 from jaxops._tools.autotune.api import autotune
 from jaxops._tools.checkpoint import dots_saveable
@@ -31,7 +33,6 @@ from jaxops._tools.explain import ExplainedOperation, Explanation, explain
 
 __version__ = "0.2.0"
 
-_load_eager_backends()
 
 __all__ = [
     "COO",

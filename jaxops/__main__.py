@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from jaxops._core.options import BACKENDS
+from jaxops._core.options import backend_names
 from jaxops._tools.cli.compare import compare
 from jaxops._tools.cli.self_check import self_check
 
@@ -18,7 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("equation", nargs="?", help="an einsum equation, in quotes")
     parser.add_argument("sizes", nargs="*", metavar="LABEL=SIZE", help="one for each label")
     parser.add_argument("--dtype", default="float32", choices=("float16", "bfloat16", "float32", "float64"))
-    parser.add_argument("--backend", default="auto", choices=BACKENDS)
+    parser.add_argument("--backend", default="auto", choices=backend_names())
     parser.add_argument("--device", help="also show the plan for this device, such as H100")
     given = parser.parse_intermixed_args(arguments)
     if given.equation is None:

@@ -5,7 +5,7 @@ import graphlib
 import pathlib
 
 import jaxops
-from jaxops._core.backend import FALLBACK, KERNEL_BACKENDS
+from jaxops._core.backend import BACKENDS, FALLBACK
 
 PACKAGE = pathlib.Path(jaxops.__file__).parent
 # A layer may import those after it. The command line is a user of the public names.
@@ -55,7 +55,7 @@ def test_layers_import_only_those_below():
 
 def test_each_backend_is_a_folder():
     folders = {path.parent.name for path in PACKAGE.glob("_backends/*/__init__.py")}
-    assert folders == {FALLBACK, *KERNEL_BACKENDS}
+    assert folders == {FALLBACK, *BACKENDS}
 
 
 def test_below_the_tools_only_the_list_of_backends_names_one():
@@ -65,7 +65,7 @@ def test_below_the_tools_only_the_list_of_backends_names_one():
         for node in ast.walk(ast.parse(path.read_text("utf-8")))
         if layer_of(module) in ("_api", "_ops", "_core")
         and isinstance(node, ast.Constant)
-        and node.value in (FALLBACK, *KERNEL_BACKENDS)
+        and node.value in (FALLBACK, *BACKENDS)
     }
     assert naming == {"jaxops._core.backend"}
 

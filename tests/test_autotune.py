@@ -17,7 +17,7 @@ import jaxops
 from benchmarks.cross_compile import gpu_mesh
 from jaxops._backends.xla import LOWERINGS
 from jaxops._core import tuning_cache
-from jaxops._core.backend import load_backend
+from jaxops._core.backend import BACKENDS
 from jaxops._core.devices import GPUS, Target
 from jaxops._core.tuning_cache import Tuned, TuningCache
 from jaxops._tools.autotune import api, timing
@@ -105,7 +105,7 @@ def test_the_whole_function_also_decides_where_a_kernel_was_the_default(clock, t
     ],
 )
 def test_a_wrong_or_broken_candidate_is_reported_and_never_chosen(clock, monkeypatch, capsys, spoil, fault):
-    kernels = load_backend("pallas").kernels
+    kernels = BACKENDS["pallas"].kernels
     run = kernels["gather"].run
     monkeypatch.setitem(
         kernels, "gather", dataclasses.replace(kernels["gather"], run=lambda *a: spoil(run(*a)))
@@ -116,7 +116,7 @@ def test_a_wrong_or_broken_candidate_is_reported_and_never_chosen(clock, monkeyp
 
 def test_skewed_indices_raise_no_false_alarm(clock, monkeypatch):
     """A right kernel that rounds its factors to TF32, where one row gets nearly all the edges."""
-    kernels = load_backend("triton").kernels
+    kernels = BACKENDS["triton"].kernels
 
     def rounding(problem, tiles, launcher, *operands):
         factors = (jax.lax.reduce_precision(x, 8, 10) for x in operands[:-1])

@@ -22,7 +22,7 @@ from benchmarks.sectors import launch_sector_use, sector_use
 from benchmarks.tables import summary
 from benchmarks.workloads import built_in_cases
 from jaxops._backends.triton.launch import Launch
-from jaxops._core.arrays import ArrayType
+from jaxops._ir.types import ArrayType
 from jaxops._tools import measure as timing
 
 with contextlib.suppress(ImportError):

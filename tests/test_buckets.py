@@ -6,8 +6,8 @@ import pytest
 
 from jaxops._backends.triton import BACKEND
 from jaxops._backends.triton.sparse import buckets
+from jaxops._compat.versions import Primitive
 from jaxops._core.devices import GPUS
-from jaxops._core.versions import Primitive
 from jaxops._tools.explain import target_of
 
 

@@ -9,7 +9,7 @@ import triton.language as tl  # noqa: E402
 
 from jaxops._backends.triton import interpret  # noqa: E402
 from jaxops._backends.triton.launch import Launch  # noqa: E402
-from jaxops._core.arrays import ArrayType  # noqa: E402
+from jaxops._ir.types import ArrayType  # noqa: E402
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from jax.ad_checkpoint import print_saved_residuals
 
 import jaxops
 from jaxops._backends.xla.ordered_scatter import ordered_scatter
-from jaxops._core.reductions import ADD
+from jaxops._ir.reductions import ADD
 from tests import training_step
 from tests.backends import Backend, assert_close, normal, widened
 from tests.training_step import loss, plain_loss

@@ -18,10 +18,10 @@ import jaxops
 from jaxops._backends.llvm import launch
 from jaxops._backends.llvm.dense import backend as dense
 from jaxops._backends.llvm.toolchain import is_tested_platform, toolchain_fault
-from jaxops._core.arrays import types_of
 from jaxops._core.operation import Problem
 from jaxops._core.tuning_cache import key_of
-from jaxops._ops.dense.spec import Contraction, StoredProduct
+from jaxops._ir.contraction import Contraction
+from jaxops._ir.types import types_of
 from jaxops._tools.explain import target_of
 from tests.backends import abstract, assert_close, has_gpu, normal, operands_of, shapes_of, widened
 

@@ -13,10 +13,10 @@ from jaxops._backends.llvm.cpus import AVX2, FAMILIES
 from jaxops._backends.llvm.grouped import kernel
 from jaxops._backends.llvm.grouped.backend import KERNEL
 from jaxops._backends.llvm.grouped.blocks import Cut, blocks_of
-from jaxops._backends.llvm.grouped.work import MATRIX, RIGHT, SCORE, Work
+from jaxops._backends.llvm.grouped.work import MATRIX, RIGHT, SCORE, GroupedWork
 from jaxops._backends.llvm.toolchain import launch_kernel
-from jaxops._core.arrays import accumulator_dtype
 from jaxops._core.devices import Cpu
+from jaxops._ir.types import accumulator_dtype
 from jaxops._tools.explain import sites, target_of, trace
 from tests.backends import Backend, abstract, assert_close, normal, widened
 from tests.guarded import run_guarded
@@ -147,7 +147,7 @@ def random_work(random, form, processor):
     result_last = sorted(["left", MATRIX, RIGHT], key=form.__eq__)
     names = dict(zip(result_last, random_dtypes(random, processor)))
     total = np.result_type(*map(accumulator_dtype, names.values())).name
-    return Work(
+    return GroupedWork(
         form,
         pooled * rights or rows,
         *(lefts, groups, rights, depth, width),
@@ -238,7 +238,7 @@ def test_random_plans_between_guard_pages(vectors, form, seed):
 @pytest.mark.parametrize("form", [RIGHT, MATRIX, SCORE])
 def test_no_missing_row_is_read_even_if_it_is_not_marked_as_padding(rng, form):
     dtypes = dict.fromkeys(["left", MATRIX, RIGHT, "total"], "float32")
-    work = Work(form, 100, 5, 1, 7, 9, 10, dtypes, is_scaled=False, is_transposed=False, pooled=0)
+    work = GroupedWork(form, 100, 5, 1, 7, 9, 10, dtypes, is_scaled=False, is_transposed=False, pooled=0)
     arrays, _ = random_operands(rng, work)
     arrays["left"][-1], arrays["group"][:] = 1, 0
     if form != RIGHT:
@@ -255,7 +255,7 @@ def test_no_missing_row_is_read_even_if_it_is_not_marked_as_padding(rng, form):
 @pytest.mark.parametrize("form", [RIGHT, MATRIX, SCORE])
 def test_temporaries_are_a_few_words_a_row(form, rows, groups, side, pooled):
     dtypes, places = dict.fromkeys(["left", MATRIX, RIGHT, "total"], "float32"), rows // (pooled or 8)
-    work = Work(
+    work = GroupedWork(
         form, rows, places, groups, places, side, side, dtypes, False, False, pooled * (form == RIGHT)
     )
     program = kernel.generate(work, blocks_of(work, AVX2))

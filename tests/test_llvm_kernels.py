@@ -15,7 +15,7 @@ from jaxops._backends.llvm.cpus import AVX2, AVX512, BITS128, Processor
 from jaxops._backends.llvm.dense.cost import complete
 from jaxops._backends.llvm.dense.kernel import generate
 from jaxops._backends.llvm.dense.tiling import _panels, _smallest_blocks, tilings
-from jaxops._backends.llvm.dense.work import OUT, Work, strided_axes
+from jaxops._backends.llvm.dense.work import OUT, DenseWork, strided_axes
 from jaxops._core.arrays import ceil_div
 from tests.guarded import run_guarded
 
@@ -95,7 +95,7 @@ def check_kernel(random, vectors, terms, sizes, choose_tiles):
     dtypes = tuple(
         None if term is None else name for term, name in zip(terms, random_dtypes(random, processor))
     )
-    work = Work(strided_axes([term or "" for term in terms], sizes), dtypes, random.random() < 0.3)
+    work = DenseWork(strided_axes([term or "" for term in terms], sizes), dtypes, random.random() < 0.3)
     tiles = choose_tiles(random, work, vectors)
 
     def array(tensor):
@@ -144,7 +144,7 @@ def test_the_blocks_of_a_matmul(vectors):
 
 def test_a_matmul_of_awkward_extents_wastes_little_on_overlapping_tiles():
     axes = strided_axes(["kp", "nk", "pn", ""], {"k": 146, "p": 292, "n": 730})
-    work = Work(axes, ("float64", "float64", "float64", None))
+    work = DenseWork(axes, ("float64", "float64", "float64", None))
     tiles = tilings(work, AVX2)[0]
     blocks, sums = tiles.blocks, math.prod([*tiles.tile, *tiles.tile_counts.values()])
     assert math.prod(blocks.counts) * sums * blocks.width * blocks.lengths["K"] < 1.04 * work.products

@@ -13,8 +13,8 @@ import pytest
 import jaxops
 from jaxops._backends.llvm.cpus import FAMILIES
 from jaxops._backends.llvm.rows import kernel, sort
-from jaxops._backends.llvm.rows.backend import KERNELS, sorted_table
-from jaxops._backends.llvm.rows.work import Work
+from jaxops._backends.llvm.rows.backend import sorted_table
+from jaxops._backends.llvm.rows.work import RowWork
 from jaxops._core.devices import Cpu
 from jaxops._tools.explain import sites, target_of, trace
 from tests.backends import Backend, abstract, assert_close, normal
@@ -41,7 +41,7 @@ def guarded_launcher(vectors, random):
         if name == "sort":
             program = sort.generate(sort.Sort(*json.loads(text), block=37, narrowest=4))
         else:
-            program = kernel.generate(Work.parse(text), processor, length=11)
+            program = kernel.generate(RowWork.parse(text), processor, length=11)
         start = operands[-1] if in_place else None
         before, after = run_guarded(program, processor, result, operands, random, start)
         assert before.tobytes() == after.tobytes()

@@ -9,13 +9,11 @@ import numpy as np
 import pytest
 
 from jaxops._backends.llvm.rows import describe, tiling
-from jaxops._backends.llvm.rows.backend import KERNELS
-from jaxops._core.arrays import types_of
 from jaxops._core.devices import Cpu
 from jaxops._core.operation import Problem
 from jaxops._core.precision import resolve_precision
-from jaxops._core.reductions import ADD, EXP, MAX, MIN, MUL
-from jaxops._ops.sparse.scored import Extreme
+from jaxops._ir.reductions import ADD, EXP, MAX, MIN, MUL
+from jaxops._ir.types import types_of
 from tests.backends import Backend, assert_close, normal, widened
 from tests.test_llvm_rows import each_width, guarded_launcher
 

@@ -95,7 +95,7 @@ def test_a_claim_is_checked_on_each_shard(ids, claim):
 @pytest.mark.parametrize("ids", [[0, 1, 1, -1, -1], [9, -5, 0, 2, -1], [-1, 9, -1, 9, -1]])
 def test_what_xla_is_promised_covers_the_padding(monkeypatch, ids):
     from jaxops._backends.xla.ordered_scatter import SCATTERS
-    from jaxops._core.reductions import ADD
+    from jaxops._ir.reductions import ADD
 
     def checking(x, starts, updates, numbers, indices_are_sorted, **flags):
         assert indices_are_sorted

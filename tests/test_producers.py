@@ -6,7 +6,6 @@ import pytest
 
 import jaxops
 from jaxops._core import primitive
-from jaxops._core.consumers import Fate
 from jaxops._tools.explain import sites, target_of, trace
 from tests.backends import abstract
 

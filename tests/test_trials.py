@@ -10,7 +10,7 @@ import pytest
 
 import jaxops
 from jaxops._core import dispatch
-from jaxops._core.backend import Family, load_backend
+from jaxops._core.backend import BACKENDS, Family
 from jaxops._tools import trials
 from jaxops._tools.explain import sites, target_of, trace
 from tests.backends import Backend, abstract, assert_close, normal
@@ -33,7 +33,7 @@ def test_each_trial_reaches_its_family_and_passes(name, family):
     backend, trial = Backend.or_skip(name), trials.TRIALS[family]
     with backend.options(deterministic=trial.deterministic):
         (site,) = sites(*trace(trial.run, trials.arguments_of(trial)), target_of(None))
-    kernel = load_backend(name).kernels[site.operation.name]
+    kernel = BACKENDS[name].kernels[site.operation.work]
     assert kernel.family(site.decision.problem, site.decision.choice.tiles) is family
     assert trials.trial_fault(name, family, jax.devices()[0], backend.interpreted) is None
 
@@ -46,7 +46,7 @@ def crash(*arguments):
     ("spoil", "message"), [(lambda x: x.at[2, 3].add(1), "1 of 448 values disagree"), (crash, "an illegal")]
 )
 def test_a_broken_family_warns_once_and_leaves_its_work_to_xla(triton, rng, monkeypatch, spoil, message):
-    kernels, runs = load_backend("triton").kernels, []
+    kernels, runs = BACKENDS["triton"].kernels, []
 
     def broken(run, *arguments):
         runs.append(arguments)

@@ -11,7 +11,6 @@ from benchmarks.compiled import moved_bytes
 from benchmarks.cross_compile import cross_compile
 from benchmarks.workloads.layouts import random_layout
 from jaxops._backends.triton.dense.rival import copied_by_xla
-from jaxops._ops.dense.layout import layout_of
 from jaxops._tools.explain import sites, target_of, trace
 from tests.backends import abstract, shapes_of
 

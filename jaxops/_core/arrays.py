@@ -1,7 +1,5 @@
 """Small facts about arrays and dtypes that every operation needs."""
 
-import math
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,23 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._core.labels import Term
-
-
-class ArrayType(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: np.dtype
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    def __str__(self) -> str:
-        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
-
-
-def types_of(arrays: Iterable[Any]) -> tuple[ArrayType, ...]:
-    return tuple(ArrayType(array.shape, array.dtype) for array in arrays)
+from jaxops._ir.labels import Term
+from jaxops._ir.types import accumulator_dtype
 
 
 def as_operand(value: Any, name: str) -> Any:
@@ -40,12 +23,6 @@ def as_operand(value: Any, name: str) -> Any:
         return convert()
     advice = "; convert it with jnp.asarray" if isinstance(value, list | tuple) else ""
     raise TypeError(f"{name} must be an array or a scalar, not {type(value).__name__}{advice}")
-
-
-def accumulator_dtype(dtype: Any) -> np.dtype:
-    """The dtype in which sums of `dtype` are formed: floats of under 32 bits widen."""
-    dtype = jnp.dtype(dtype)
-    return np.dtype("float32") if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
 
 
 def cotangent_dtype(aval: Any, cotangent: Any) -> np.dtype:

@@ -1,9 +1,8 @@
-"""What a backend hands to the core, and how it is found by name."""
+"""What a backend hands to the core, and where the core finds it."""
 
 import contextlib
 import dataclasses
 import enum
-import importlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Concatenate, Generic, NamedTuple, TypeVar
 
@@ -12,11 +11,7 @@ import jax
 from jaxops._core.devices import Cpu, Gpu
 from jaxops._core.operation import Operation, Problem, SpecT
 
-# Each is a folder of `jaxops._backends`. The fallback serves every problem on every device.
-FALLBACK = "xla"
-KERNEL_BACKENDS = ("triton", "pallas", "llvm")  # in the order in which "auto" asks them
-# Loaded when jaxops is imported: XLA cannot load a serialised executable before it has their handlers.
-EAGER_BACKENDS = ("llvm",)
+FALLBACK = "xla"  # it serves every problem on every device
 
 TilesT = TypeVar("TilesT")
 DeviceT = TypeVar("DeviceT", Cpu, Gpu)
@@ -57,8 +52,6 @@ class Kernel(Generic[SpecT, TilesT, DeviceT]):
     run: Callable[Concatenate[Problem[SpecT], TilesT, ...], jax.Array]
     # Which trial it must pass on a device before "auto" takes it there, if any.
     family: Callable[[Problem[SpecT], TilesT], Family | None] = lambda problem, tiles: None
-    # It follows `Problem.wraps`, so XLA need not store a wrapped copy of the indices.
-    wraps_indices: bool = False
 
 
 def tilings_unless(
@@ -78,7 +71,7 @@ class Backend(Generic[DeviceT]):
     """The `BACKEND` of a backend's folder. The flag that its functions take is `interpret`."""
 
     runs_on: type[DeviceT]
-    kernels: Mapping[str, Kernel[Any, Any, DeviceT]]  # by the operation's name
+    kernels: Mapping[str, Kernel[Any, Any, DeviceT]]  # by the kind of work
     # Why no kernel runs on this device, or None.
     device_refusal: Callable[[DeviceT], str | None]
     # What the kernels' `run` is given to launch with.
@@ -91,30 +84,19 @@ class Backend(Generic[DeviceT]):
     )
 
 
-def _folder(name: str) -> Any:
-    return importlib.import_module(f"jaxops._backends.{name}")
+class Fallback(NamedTuple):
+    """The lowerings that always work. Each takes the problem and the operands."""
+
+    lowerings: Mapping[str, Callable[..., jax.Array]]  # by the kind of work
+    # Takes the problem, any lowering of it, the terms of some masks, the operands and then those masks.
+    with_masks: Callable[..., jax.Array]
 
 
-def load_backend(name: str) -> Backend[Any]:
-    return _folder(name).BACKEND
-
-
-def load_eager_backends() -> None:
-    for name in EAGER_BACKENDS:
-        load_backend(name)
+# `jaxops._backends` fills these, so that nothing below it names or imports a backend.
+BACKENDS: dict[str, Backend[Any]] = {}  # in the order in which "auto" asks them
+FALLBACKS: dict[str, Fallback] = {}
 
 
 def backends_for(operation: Operation) -> dict[str, Backend[Any]]:
     """Those that have a kernel for it."""
-    backends = {name: load_backend(name) for name in KERNEL_BACKENDS}
-    return {name: backend for name, backend in backends.items() if operation.name in backend.kernels}
-
-
-def masked_lowering() -> Callable[..., jax.Array]:
-    """It takes the problem, its lowering, the terms of the masks, the operands and then the masks."""
-    return _folder(FALLBACK).with_masks
-
-
-def fallback_lowering(operation: Operation) -> Callable[..., jax.Array]:
-    """It takes the problem and the operands."""
-    return _folder(FALLBACK).LOWERINGS[operation.name]
+    return {name: backend for name, backend in BACKENDS.items() if operation.work in backend.kernels}

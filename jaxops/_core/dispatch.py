@@ -42,7 +42,7 @@ def device_for(backends: Collection[Backend], target: Target, interpret: bool = 
 def tilings_by_backend(operation: Operation, problem: Problem, device: Device) -> dict[str, Iterable | str]:
     """For each backend that runs on this device, its tilings or its reason for none."""
     return {
-        name: backend.kernels[operation.name].tilings(problem, device)
+        name: backend.kernels[operation.work].tilings(problem, device)
         for name, backend in backends_for(operation).items()
         if isinstance(device, backend.runs_on) and not backend.device_refusal(device)
     }
@@ -85,7 +85,7 @@ def _choose_automatically(
     if tuned and tuned.winner == FALLBACK:
         return Choice(FALLBACK, f"autotune chose it ({tuned})", device=device)
     for name, tilings in tilings_by_backend(operation, problem, device).items():
-        kernel = backends[name].kernels[operation.name]
+        kernel = backends[name].kernels[operation.work]
         if isinstance(tilings, str):
             wins, reason = False, tilings
         elif tuned:
@@ -113,7 +113,7 @@ def _choose_as_named(
         can_interpret = backend.runs_on is Gpu and not (target.gpu or options.interpret or obstacle)
         return device + "; interpret=True runs kernels on the CPU" * can_interpret
     fault = _toolchain_fault(backend, device, options, target)
-    if isinstance(tilings := fault or backend.kernels[operation.name].tilings(problem, device), str):
+    if isinstance(tilings := fault or backend.kernels[operation.work].tilings(problem, device), str):
         return tilings
     tuned = _tuned(operation, problem, device)
     tiles = _tiles(tilings, options.tiles or (tuned.tiles.get(name) if tuned else None))

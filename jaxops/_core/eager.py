@@ -7,8 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops._core.versions import INLINE
-
 Function = Callable[..., jax.Array]
 
 _STATIC = (type(None), int, float, str, tuple, type, np.dtype, jax.lax.Precision)
@@ -34,7 +32,7 @@ def _jitted(function: Function, /, *static: Any, **keywords: Any) -> Function | 
         return function(*arrays, *static, **keywords)
 
     call.__name__ = call.__qualname__ = function.__name__
-    return jax.jit(call, inline=INLINE)
+    return jax.jit(call)
 
 
 def shortcut(function: Function, arrays: Sequence[Any], /, *static: Any, **keywords: Any) -> Function | None:

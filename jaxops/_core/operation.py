@@ -8,9 +8,10 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxops._core.arrays import ArrayType, types_of
-from jaxops._core.consumers import Fate
-from jaxops._core.labels import Label, Term, label_sizes
+from jaxops._ir.labels import Label, Term, label_sizes
+from jaxops._ir.types import ArrayType, types_of
+
+NEST = "nest"  # the kind of work of every operation that a `Nest` describes
 
 
 class Spec(Protocol):
@@ -49,11 +50,6 @@ class Problem(Generic[SpecT]):
     partitioned: bool = False
     # The positions of the operands that XLA could compute on the fly, but must store for a kernel.
     computed: frozenset[int] = frozenset()
-    # The positions of those that XLA would copy before it let anything write to them.
-    read_only: frozenset[int] = frozenset()
-    fate: Fate = Fate.UNKNOWN  # of the result
-    # For a kernel that `wraps_indices`: what it must add to each operand's negative elements.
-    wraps: tuple[int, ...] = ()
 
     def part(self, spec: OtherT, operands: Iterable[Any]) -> "Problem[OtherT]":
         """Another problem that is solved on the way to this one, under the same conditions."""
@@ -83,6 +79,7 @@ def _sum_across(spec: Any, axes: tuple[str, ...], run: Callable[..., jax.Array],
 @dataclasses.dataclass(frozen=True)
 class Operation:
     name: str
+    work: str  # the kind of description that it hands to a backend
     # On an explicit mesh, whether the XLA lowering runs on each shard, as kernels do.
     xla_runs_per_shard: bool = False
     # Runs it on each shard and combines the results, where these mesh axes split labels that it reduces.

@@ -8,9 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops._core.backend import FALLBACK, KERNEL_BACKENDS
-
-BACKENDS = ("auto", FALLBACK, *KERNEL_BACKENDS)
+from jaxops._core.backend import BACKENDS, FALLBACK
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +25,10 @@ class Options:
 
 # Unlike a ContextVar, a user context is part of jit's cache key.
 _active = jax.make_user_context(Options())
+
+
+def backend_names() -> tuple[str, ...]:
+    return ("auto", FALLBACK, *BACKENDS)
 
 
 def check_flag(name: str, value: Any) -> bool:
@@ -60,8 +62,10 @@ def options(
     """
     chosen = current_options(deterministic)
     if backend is not None:
-        if backend not in BACKENDS:
-            raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {backend!r}")
+        if backend not in backend_names():
+            raise ValueError(
+                f"backend must be one of {', '.join(map(repr, backend_names()))}, not {backend!r}"
+            )
         chosen = dataclasses.replace(chosen, backend=backend)
     if interpret is not None:
         chosen = dataclasses.replace(chosen, interpret=check_flag("interpret", interpret))

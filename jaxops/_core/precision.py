@@ -8,8 +8,8 @@ import numpy as np
 from jax import lax
 
 from jaxops._core.devices import Gpu
+from jaxops._ir.types import Precision
 
-Precision = tuple[lax.Precision, lax.Precision] | lax.DotAlgorithm | lax.DotAlgorithmPreset
 _Preset = lax.DotAlgorithmPreset
 
 

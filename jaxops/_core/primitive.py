@@ -5,23 +5,25 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-from jax.interpreters import mlir, xla
+from jax.interpreters import batching, mlir, xla
 from jax.sharding import NamedSharding
 
-from jaxops._core import producers, sharding
-from jaxops._core.arrays import Labelled, types_of
-from jaxops._core.backend import FALLBACK, fallback_lowering, load_backend, masked_lowering
-from jaxops._core.consumers import Fate, fate_when_lowered
+from jaxops._compat.versions import Primitive
+from jaxops._core import sharding
+from jaxops._core.arrays import Labelled
+from jaxops._core.backend import BACKENDS, FALLBACK, FALLBACKS
 from jaxops._core.devices import Target, gpu_target, platform_target
 from jaxops._core.dispatch import Choice, choose, first_line, warn_of_fallback
-from jaxops._core.labels import Label, Term, with_label
 from jaxops._core.operation import Operation, Problem, Spec
 from jaxops._core.options import Options
+from jaxops._core.producers import computed_positions
 from jaxops._core.recording import Sighting, is_recording, record
-from jaxops._core.versions import Primitive, equations_being_lowered
+from jaxops._ir.labels import Label, Term, fresh_label, with_label
+from jaxops._ir.nest import Nest
+from jaxops._ir.types import types_of
 
 OPERATIONS: dict[Primitive, Operation] = {}
 
@@ -35,14 +37,6 @@ class Decision:
     partition: sharding.Partition | None
 
 
-class Surroundings(NamedTuple):
-    """What the rest of the program says of a `Problem`."""
-
-    computed: frozenset[int]
-    read_only: frozenset[int]
-    fate: Fate
-
-
 def decide(
     operation: Operation,
     spec: Spec,
@@ -51,12 +45,12 @@ def decide(
     result: Any,
     target: Target,
     devices: int,
-    surroundings: Surroundings,
+    computed: Sequence[int],
     obstacle: str | None = None,
 ) -> Decision:
     """`devices` counts those that share the operation; inside shard_map each has its own, so it is 1."""
     whole = local = Problem(
-        spec, types_of(avals), options.deterministic, target.platform, devices > 1, *surroundings
+        spec, types_of(avals), options.deterministic, target.platform, devices > 1, frozenset(computed)
     )
     mesh, partition = result.sharding.mesh, None
     if devices > math.prod(mesh.shape[axis] for axis in mesh.explicit_axes):
@@ -80,10 +74,10 @@ def implementation(
 ) -> Callable[..., jax.Array]:
     """The chosen backend as a function of the operands."""
     if choice.backend == FALLBACK:
-        return functools.partial(fallback_lowering(operation), problem)
-    backend = load_backend(choice.backend)
+        return functools.partial(FALLBACKS[FALLBACK].lowerings[operation.work], problem)
+    backend = BACKENDS[choice.backend]
     launcher = backend.launcher(choice.device, interpret)
-    return functools.partial(backend.kernels[operation.name].run, problem, choice.tiles, launcher)
+    return functools.partial(backend.kernels[operation.work].run, problem, choice.tiles, launcher)
 
 
 def _sharing_devices(context: Any) -> int:
@@ -92,13 +86,14 @@ def _sharing_devices(context: Any) -> int:
     return context.num_devices
 
 
-def _lower(
+def lower_operation(
     operation: Operation,
     ctx: Any,
     *operands: Any,
     spec: Spec,
     options: Options,
     masks: tuple[Term, ...],
+    computed: tuple[int, ...],
     **_: Any,
 ) -> Any:
     module, (result,) = ctx.module_context, ctx.avals_out
@@ -109,21 +104,7 @@ def _lower(
     )
     obstacle = "jax.export cannot hold a kernel call" if module.lowering_parameters.for_export else None
     devices = _sharing_devices(module.axis_context)
-    surroundings = Surroundings(
-        producers.computed_values(module, operands),
-        producers.read_only_values(operands),
-        fate_when_lowered(module, equations_being_lowered(ctx.primitive)),
-    )
-    question = (
-        operation,
-        spec,
-        options,
-        ctx.avals_in[: len(spec.inputs)],
-        result,
-        target,
-        devices,
-        surroundings,
-    )
+    question = (operation, spec, options, ctx.avals_in[: len(spec.inputs)], result, target, devices, computed)
     decision = decide(*question, obstacle)
     try:
         return _lower_as_decided(operation, ctx, operands, options, masks, decision)
@@ -146,15 +127,11 @@ def _lower_as_decided(
     choice, (result,) = decision.choice, ctx.avals_out
     mesh = result.sharding.mesh
     problem = decision.problem
-    kernel = choice.backend != FALLBACK and load_backend(choice.backend).kernels[operation.name]
-    if kernel and kernel.wraps_indices and not is_recording():
-        operands, wraps = zip(*map(producers.before_wrapping, operands))
-        problem = dataclasses.replace(problem, wraps=wraps)
     run = implementation(operation, problem, choice, options.interpret)
     if choice.device and is_recording():
         run = record(Sighting(operation, decision.problem, options, choice.device, choice.backend), run)
     if masks:
-        run = functools.partial(masked_lowering(), problem, run, masks)
+        run = functools.partial(FALLBACKS[FALLBACK].with_masks, problem, run, masks)
     if decision.partition:
         run = decision.partition.per_shard(run, masks, operation.across_shards, result.sharding)
     elif mesh.explicit_axes:
@@ -168,14 +145,12 @@ def _lower_as_decided(
         if mesh.explicit_axes:
             stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
         if choice.backend != FALLBACK:
-            stack.enter_context(load_backend(choice.backend).lowering(choice.device, options.interpret))
+            stack.enter_context(BACKENDS[choice.backend].lowering(choice.device, options.interpret))
         # The caller's promotion rules were applied to the operands; they do not bind the lowering.
         stack.enter_context(jax.numpy_dtype_promotion("standard"))
         stack.enter_context(jax.numpy_rank_promotion("allow"))
         ctx = ctx.replace(avals_in=invariant(ctx.avals_in), avals_out=invariant(ctx.avals_out))
-        results = mlir.lower_fun(run, multiple_results=False)(ctx, *operands)
-    producers.note_results(ctx.module_context, ctx.primitive.name, results)
-    return results
+        return mlir.lower_fun(run, multiple_results=False)(ctx, *operands)
 
 
 def _abstract_eval(
@@ -193,13 +168,18 @@ def _abstract_eval(
     return jax.core.ShapedArray(shape, dtype, weak_type, sharding=placed, manual_axis_type=manual)
 
 
+class _Primitive(Primitive):
+    def bind(self, *operands: Any, **params: Any) -> Any:
+        return super().bind(*operands, **params | {"computed": computed_positions(operands)})
+
+
 def define_primitive(operation: Operation) -> Primitive:
     """The primitive `jaxops_<name>`, complete but for its derivative and batching rules."""
-    primitive = Primitive(f"jaxops_{operation.name}")
+    primitive = _Primitive(f"jaxops_{operation.name}")
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(functools.partial(_abstract_eval, operation))
     # Not cacheable: an interpreted kernel's host callback belongs to the module that it was lowered in.
-    mlir.register_lowering(primitive, functools.partial(_lower, operation), cacheable=False)
+    mlir.register_lowering(primitive, functools.partial(lower_operation, operation), cacheable=False)
     OPERATIONS[primitive] = operation
     return primitive
 
@@ -212,10 +192,12 @@ def bind(
     out_sharding: NamedSharding | None = None,
     weak_type: bool = False,
     masks: Sequence[Labelled] = (),
+    computed: Any = None,
 ) -> jax.Array:
     """A product may have `masks`, which follow its operands. A term counts only where they all hold.
 
     They only keep out infinities and NaNs: the caller promises that they change no finite value that is used.
+    `computed` is found anew, and is here so that a rule can pass on all its parameters.
     """
     operands, terms = [*operands, *(mask.array for mask in masks)], tuple(mask.term for mask in masks)
     name = OPERATIONS[primitive].name
@@ -242,3 +224,33 @@ def batched_masks(masks: Sequence[Labelled], axes: Sequence[Any], label: Label |
         else Labelled(array.any(axis), term)
         for (array, term), axis in zip(masks, axes[len(axes) - len(masks) :])
     ]
+
+
+def batch_by_label(
+    primitive: Primitive,
+    axis_data: Any,
+    operands: Sequence[Any],
+    axes: Sequence[Any],
+    *,
+    spec: Nest,
+    out_sharding: Any,
+    masks: Any,
+    **params: Any,
+) -> Any:
+    """The batching rule of every primitive whose spec is a nest: the mapped axis becomes one more label."""
+    own, masks = split_masks(operands, masks)
+    own, own_axes = list(own), list(axes[: len(own)])
+    if all(axis is None for axis in own_axes):
+        masks = batched_masks(masks, axes, None)
+        return bind(primitive, own, spec, out_sharding=out_sharding, masks=masks, **params), None
+    if spec.old:  # every member of the batch writes to an array of its own
+        own[0], own_axes[0] = (
+            batching.bdim_at_front(own[0], axes[0], axis_data.size, axis_data.explicit_mesh_axis),
+            0,
+        )
+    label, placed = (
+        fresh_label("vmap", spec.given, *spec.inputs),
+        sharding.batched_sharding(out_sharding, axis_data),
+    )
+    masks = batched_masks(masks, axes, label)
+    return bind(primitive, own, spec.mapped(label, own_axes), out_sharding=placed, masks=masks, **params), 0

@@ -14,6 +14,7 @@ from jaxops._core.devices import Device
 from jaxops._core.operation import Operation, Problem
 from jaxops._core.options import Options
 from jaxops._core.tuning_cache import key_of
+from jaxops._ir.nest import Old
 
 
 @dataclasses.dataclass
@@ -30,7 +31,7 @@ class Sighting:
     @property
     def needed(self) -> list[int]:
         """Indices, and the identities in a blank scatter's x."""
-        is_blank = getattr(self.problem.spec, "blank", False)
+        is_blank = getattr(self.problem.spec, "old", None) is Old.BLANK
         return [
             position
             for position, operand in enumerate(self.problem.operands)

@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jaxops._core.arrays import ArrayType, Labelled
-from jaxops._core.labels import Label, Term
+from jaxops._core.arrays import Labelled
 from jaxops._core.operation import Spec
+from jaxops._ir.labels import Label, Term
+from jaxops._ir.types import ArrayType
 
 MeshAxes = tuple[str, ...]
 Split = tuple[Label, MeshAxes]

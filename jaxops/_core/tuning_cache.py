@@ -14,11 +14,11 @@ import filelock
 
 from jaxops._core.devices import Device
 from jaxops._core.operation import Problem
-from jaxops._core.reductions import Reduction
+from jaxops._ir.reductions import Reduction
 
 FORMAT = 1
 # Raise it when a kernel, its tiles or a spec changes enough to outdate measurements.
-KERNEL_VERSION = 1
+KERNEL_VERSION = 2
 LOCK_SECONDS = 30
 
 

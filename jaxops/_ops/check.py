@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.interpreters import batching, mlir
 
-from jaxops._core.versions import Primitive
+from jaxops._compat.versions import Primitive
 
 
 @dataclasses.dataclass(frozen=True)

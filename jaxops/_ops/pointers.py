@@ -7,14 +7,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax.interpreters import batching
 
-from jaxops._core.arrays import ArrayType
-from jaxops._core.labels import Label, Term, fresh_label, show_equation
 from jaxops._core.operation import Operation
 from jaxops._core.primitive import bind, define_primitive
+from jaxops._ir.labels import Label, Term, fresh_label, show_equation
+from jaxops._ir.types import ArrayType
 
 POINTER, ENTRY = "pointer", "entry"
 
-row_ids_p = define_primitive(Operation("row_ids", is_optional=True))
+row_ids_p = define_primitive(Operation("row_ids", "row_ids", is_optional=True))
 
 
 @dataclasses.dataclass(frozen=True)

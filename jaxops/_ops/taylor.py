@@ -7,7 +7,6 @@ so linear and multilinear operations take a shorter way.
 import dataclasses
 import functools
 import itertools
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,21 +15,28 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import jet
 
-from jaxops._core.arrays import accumulator_dtype, cast
-from jaxops._core.reductions import ADD, MAX, MIN
-from jaxops._core.versions import Primitive
+from jaxops._compat.versions import Primitive, remat_p
+from jaxops._core.arrays import cast
+from jaxops._ir.body import OPERAND
+from jaxops._ir.nest import Nest
+from jaxops._ir.reductions import ADD, MAX, MIN, UPDATE
+from jaxops._ir.types import accumulator_dtype
 from jaxops._ops.check import check_p
 from jaxops._ops.dense.epilogue import apply_epilogue
 from jaxops._ops.dense.primitive import einsum_p
 from jaxops._ops.dense.unary import unary_p
 from jaxops._ops.index.primitive import gather_p, scatter_p
 from jaxops._ops.index.softmax import softmax_p
+from jaxops._ops.nest import sparse_p
 from jaxops._ops.pointers import row_ids_p
-from jaxops._ops.sparse.primitive import sparse_p
-from jaxops._ops.sparse.scored import Extreme, Scored
+from jaxops._ops.tangents import with_tangent_p
 
 Function = Callable[..., jax.Array]
 Series = Sequence[Any]  # x(t) = series[0] + series[1] t + series[2] t^2 + ...
+
+
+def _is_smooth(value: Any) -> bool:
+    return jnp.issubdtype(jax.typeof(value).dtype, jnp.inexact)
 
 
 def _by_derivatives(function: Function, *operands: Series) -> Series:
@@ -42,14 +48,19 @@ def _by_derivatives(function: Function, *operands: Series) -> Series:
 
         return [function(*(functools.reduce(horner, x[::-1]) for x in operands))]
 
-    def one_more(derivatives: Callable[..., Any], t: jax.Array) -> list[jax.Array]:
+    def one_more(derivatives: Callable[..., Any], k: int, t: jax.Array) -> list[Any]:
         values, tangents = jax.jvp(derivatives, [t], [jnp.ones_like(t)])
-        return [*values, tangents[-1]]
+        return [
+            *values,
+            jax.tree.map(
+                lambda y, dy: dy / k if _is_smooth(y) else jnp.zeros_like(y), values[0], tangents[-1]
+            ),
+        ]
 
     derivatives: Callable[..., Any] = at
-    for _ in operands[0][1:]:
-        derivatives = functools.partial(one_more, derivatives)
-    return [y / float(math.factorial(k)) for k, y in enumerate(derivatives(jnp.zeros(())))]
+    for k in range(1, len(operands[0])):
+        derivatives = functools.partial(one_more, derivatives, k)
+    return derivatives(jnp.zeros(()))
 
 
 def _piecewise_linear(function: Function, *operands: Series) -> Series:
@@ -69,28 +80,30 @@ def _multilinear(function: Function, *operands: Series) -> Series:
 
 
 def _method(primitive: Primitive, spec: Any) -> Callable[..., Series]:
-    if isinstance(spec, Scored):
-        return _piecewise_linear if isinstance(spec, Extreme) and spec.combine is ADD else _by_derivatives
-    if primitive in (einsum_p, sparse_p):
+    if primitive is einsum_p or (primitive is sparse_p and spec.is_product):
         return _multilinear
-    is_linear = primitive is scatter_p and (spec.reduction.is_linear or spec.reduction in (MIN, MAX))
-    return _piecewise_linear if is_linear or primitive in (gather_p, unary_p) else _by_derivatives
+    if primitive is unary_p:
+        return _piecewise_linear
+    only_adds = isinstance(spec, Nest) and all(op.name in (OPERAND, "add") for op in spec.body.ops)
+    return _piecewise_linear if only_adds and spec.reduction in (UPDATE, ADD, MIN, MAX) else _by_derivatives
 
 
 def _rule(primitive: Primitive, primals: Sequence[Any], series: Sequence[Any], **params: Any) -> Any:
-    moving = [at for at, x in enumerate(primals) if jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)]
+    moving = [at for at, x in enumerate(primals) if _is_smooth(x)]
 
     def function(*values: Any) -> jax.Array:
         return primitive.bind(*(dict(enumerate(primals)) | dict(zip(moving, values))).values(), **params)
 
-    result = primitive.abstract_eval(*map(jax.typeof, primals), **params)[0]
-    if not moving or not jnp.issubdtype(result.dtype, jnp.inexact):
-        return primitive.bind(*primals, **params), jet.zero_series
+    types = jax.tree.leaves(primitive.abstract_eval(*map(jax.typeof, primals), **params)[0])
+    if not moving or not any(jnp.issubdtype(each.dtype, jnp.inexact) for each in types):
+        return primitive.bind(*primals, **params), [jet.zero_series] * len(
+            types
+        ) if primitive.multiple_results else jet.zero_series
     # jet divides by factorials in float32, which may have promoted a term.
     arrays = {at: jnp.asarray(primals[at]) for at in moving}
     operands = [[x, *(cast(jnp.asarray(term), x.dtype) for term in series[at])] for at, x in arrays.items()]
-    value, *terms = _method(primitive, params["spec"])(function, *operands)
-    return value, terms
+    value, *terms = _method(primitive, params.get("spec"))(function, *operands)
+    return value, list(map(list, zip(*terms))) if primitive.multiple_results else terms
 
 
 def _einsum_rule(primals: Sequence[Any], series: Sequence[Any], /, *, spec: Any, **params: Any) -> Any:
@@ -109,3 +122,7 @@ _rules: dict[Any, Any] = jet.jet_rules
 for _primitive in (check_p, gather_p, row_ids_p, scatter_p, softmax_p, sparse_p, unary_p):
     _rules[_primitive] = functools.partial(_rule, _primitive)
 _rules[einsum_p] = _einsum_rule
+_rules[with_tangent_p] = lambda primals, series: (primals[0], [cast(x, primals[0].dtype) for x in series[1]])
+# A sliced plan is a loop of checkpoints, for which jet has no rules of its own.
+for _primitive in (jax.lax.scan_p, remat_p):
+    _rules.setdefault(_primitive, functools.partial(_rule, _primitive))

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from jaxops._ops.dense.primitive import einsum_p
-from jaxops._ops.sparse.primitive import sparse_p
+from jaxops._ops.nest import sparse_p
 
 
 def dots_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:

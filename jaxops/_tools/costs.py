@@ -7,16 +7,15 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxops._core.consumers import inner_jaxpr
-from jaxops._core.labels import Label, distinct, volume
 from jaxops._core.operation import Problem
 from jaxops._core.primitive import OPERATIONS
-from jaxops._core.reductions import UPDATE
-from jaxops._ops.dense.spec import Contraction
-from jaxops._ops.dense.unary import Unary
-from jaxops._ops.index.softmax import Softmax
-from jaxops._ops.index.spec import Gather, Scatter
-from jaxops._ops.sparse.spec import Sparse
+from jaxops._ir.body import CONSTANT, OPERAND
+from jaxops._ir.contraction import Contraction, Unary
+from jaxops._ir.labels import Label, distinct, volume
+from jaxops._ir.nest import Nest, Old
+from jaxops._ir.reductions import UPDATE
+
+_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2", "shard_map")
 
 
 def flops(problem: Problem) -> Any:
@@ -26,24 +25,20 @@ def flops(problem: Problem) -> Any:
         case Contraction():
             terms, results = volume(distinct(spec.lhs, spec.rhs), sizes), problem.result.size
             return terms * (1 + (terms != results)) + results * (spec.scaled + 2 * (spec.addend is not None))
-        case Sparse():  # a weight counts as one operation
-            looped = (*spec.entries, *spec.window)
-            sums = spec.scatters or not set(looped) <= set(spec.output)
-            return volume(looped, sizes) * (max(len(spec.factors) - 1, 0) + sums)
+        case Nest():
+            operations = sum(op.name not in (OPERAND, CONSTANT) for op in spec.body.plain.ops)
+            return volume((*spec.entries, *spec.window), sizes) * (
+                operations + (spec.reduces and spec.reduction is not UPDATE)
+            )
         case Unary() if set(spec.term) != set(spec.output):
             return volume(distinct(spec.term), sizes)
-        case Scatter() if spec.reduction is not UPDATE:
-            return volume(spec.addressing.read, sizes)
-        case Softmax():
-            return 3 * problem.result.size
     return 0
 
 
 def _elements_read(spec: Any, position: int, sizes: dict[Label, Any]) -> Any:
     """At most, of an operand that indices address. None for any other."""
-    if isinstance(spec, Sparse) and position < len(spec.factors):
-        return volume(spec.reach(spec.factors[position]), sizes)
-    return volume(spec.output, sizes) if isinstance(spec, Gather) and position == 0 else None
+    is_factor = isinstance(spec, Nest) and not spec.old and position < len(spec.factors)
+    return volume(spec.reach(spec.factors[position]), sizes) if is_factor else None
 
 
 def moved_bytes(problem: Problem) -> Any:
@@ -52,9 +47,14 @@ def moved_bytes(problem: Problem) -> Any:
     for position, operand in enumerate(problem.operands):
         read = _elements_read(problem.spec, position, problem.sizes)
         is_partly_read = isinstance(read, int) and isinstance(operand.size, int) and read < operand.size
-        if position or not (isinstance(problem.spec, Scatter) and problem.spec.blank):
+        if position or getattr(problem.spec, "old", None) is not Old.BLANK:
             total += (read if is_partly_read else operand.size) * operand.dtype.itemsize
     return total
+
+
+def inner_jaxpr(equation: Any) -> Any:
+    """The body of an equation that is a mere call, which XLA inlines, or None."""
+    return next(bodies(equation)) if equation.primitive.name in _CALLS else None
 
 
 def bodies(equation: Any) -> Iterator[Any]:

@@ -11,10 +11,8 @@ import numpy as np
 from jax.interpreters import partial_eval
 
 from jaxops._core import devices
-from jaxops._core.consumers import Scope
 from jaxops._core.operation import Operation
-from jaxops._core.primitive import OPERATIONS, Decision, Surroundings, decide
-from jaxops._core.producers import computed_variables
+from jaxops._core.primitive import OPERATIONS, Decision, decide
 from jaxops._tools import costs
 
 
@@ -92,19 +90,13 @@ class Site:
     callers: tuple[Any, ...] = ()  # the equations around it, outermost first
 
 
-def _callers(scope: Scope) -> tuple[Any, ...]:
-    return () if scope.outer is None else (*_callers(scope.outer), scope.caller)
-
-
-def _equations(scope: Scope) -> Iterator[tuple[Any, Scope, Surroundings]]:
-    """Each of a jaxops primitive."""
-    for equation in scope.jaxpr.eqns:
+def _equations(jaxpr: Any, callers: tuple[Any, ...] = ()) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+    """Each equation of a jaxops primitive, with the equations around it."""
+    for equation in jaxpr.eqns:
         if equation.primitive in OPERATIONS:
-            computed = computed_variables(scope.producers, equation.invars)
-            read_only = frozenset(at for at, x in enumerate(equation.invars) if scope.is_argument(x))
-            yield equation, scope, Surroundings(computed, read_only, scope.fate(equation.outvars[0]))
+            yield equation, callers
         for inner in costs.bodies(equation):
-            yield from _equations(Scope(inner, equation, scope))
+            yield from _equations(inner, (*callers, equation))
 
 
 def _is_array(leaf: Any) -> bool:
@@ -163,7 +155,7 @@ def target_of(device: Any) -> devices.Target:
 
 
 def sites(jaxpr: Any, inputs: Sequence[Any], target: devices.Target) -> Iterator[Site]:
-    for equation, scope, surroundings in _equations(Scope(jaxpr)):
+    for equation, callers in _equations(jaxpr):
         operation, params, result = OPERATIONS[equation.primitive], equation.params, equation.outvars[0].aval
         mesh = result.sharding.mesh  # type: ignore[attr-defined]
         shared_by = math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
@@ -172,8 +164,10 @@ def sites(jaxpr: Any, inputs: Sequence[Any], target: devices.Target) -> Iterator
         yield Site(
             equation,
             operation,
-            decide(operation, params["spec"], params["options"], avals, result, target, count, surroundings),
-            _callers(scope),
+            decide(
+                operation, params["spec"], params["options"], avals, result, target, count, params["computed"]
+            ),
+            callers,
         )
 
 

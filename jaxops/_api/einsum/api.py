@@ -10,23 +10,24 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._api.einsum.algebra import PLAIN, Algebra, algebra_of
 from jaxops._api.einsum.evaluate import Request, contraction_dtype, evaluate
 from jaxops._api.einsum.parse import Equation, parse_interleaved, parse_text
-from jaxops._api.einsum.plan import freeze_optimize
 from jaxops._api.indexing.fill import fill_array
+from jaxops._api.operands.operand import Multiplies
 from jaxops._api.operands.sparse import as_einsum_operand
 from jaxops._core.arrays import as_operand
 from jaxops._core.eager import shortcut
 from jaxops._core.options import check_flag, current_options
 from jaxops._core.precision import resolve_precision
+from jaxops._core.producers import jit_inline
 from jaxops._core.sharding import as_named_sharding
-from jaxops._core.versions import INLINE
+from jaxops._plan.algebra import PLAIN, Algebra, algebra_of
+from jaxops._plan.steps import freeze_optimize
 
 _parse_text = functools.lru_cache(4096)(parse_text)
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=INLINE)
+@jit_inline(static=1)
 def _einsum(request: Request, operands: Sequence[Any], *scalars: Any) -> jax.Array:
     with jax.named_scope(str(request.equation)):
         return evaluate(request, *jax.tree.map(jax.numpy.asarray, (operands, *scalars)))
@@ -217,3 +218,6 @@ def matmul(
         )
     equation = dataclasses.replace(_parse_text(f"{','.join(terms)}->...{free}"), caller="matmul")
     return call(equation, (a, b), precision, preferred_element_type)
+
+
+Multiplies._einsum, Multiplies._matmul = einsum, matmul

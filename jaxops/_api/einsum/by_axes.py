@@ -14,9 +14,10 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxops._api.einsum.api import call
 from jaxops._api.einsum.parse import Equation
 from jaxops._api.operands.sparse import as_einsum_operand
-from jaxops._core.arrays import ArrayType, as_operand, with_weak_type
+from jaxops._core.arrays import as_operand, with_weak_type
 from jaxops._core.eager import shortcut
 from jaxops._core.precision import resolve_precision
+from jaxops._ir.types import ArrayType
 
 Axes = tuple[int, ...]
 

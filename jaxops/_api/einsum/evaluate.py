@@ -1,6 +1,5 @@
 """Carry out an einsum whose arguments have been checked."""
 
-import collections
 import dataclasses
 import math
 from collections.abc import Hashable, Sequence
@@ -11,30 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jaxops._api.einsum.algebra import PLAIN, Algebra
-from jaxops._api.einsum.contract import Contractor
-from jaxops._api.einsum.epilogue import Epilogue, check_addend, scale_and_add, sharded_for, working_dtype
 from jaxops._api.einsum.expand import expand
-from jaxops._api.einsum.limits import DEFAULT_BYTES
 from jaxops._api.einsum.parse import Equation, apply_shapes
-from jaxops._api.einsum.reduce import Reducer
-from jaxops._api.einsum.sparse_step import Selector, hots_of
-from jaxops._api.einsum.unary import keep_only, spread_to
 from jaxops._api.operands.operand import Operand
-from jaxops._core.arrays import (
-    Labelled,
-    accumulator_dtype,
-    cast,
-    drop_broadcast_axes,
-    with_weak_type,
-)
-from jaxops._core.labels import Term, distinct, volume
+from jaxops._core.arrays import Labelled, broadcasts_to, cast, drop_broadcast_axes, with_weak_type
 from jaxops._core.options import Options
-from jaxops._core.precision import Precision
 from jaxops._core.sharding import (
     is_sharded,
     mesh_of,
 )
+from jaxops._ir.labels import distinct, volume
+from jaxops._ir.types import Precision, accumulator_dtype
+from jaxops._plan.algebra import PLAIN, Algebra
+from jaxops._plan.contract import Contractor
+from jaxops._plan.epilogue import Epilogue, scale_and_add, sharded_for, working_dtype
+from jaxops._plan.indexed_steps import Selector, hots_of
+from jaxops._plan.limits import DEFAULT_BYTES
+from jaxops._plan.reduce import Reducer
+from jaxops._plan.unary import spread_to
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,29 +47,28 @@ class Request:
     algebra: Algebra = PLAIN
 
 
-def _prepare(
-    request: Request, values: list[Any], output: Term, dtype: np.dtype, sums: np.dtype, keeps_terms: bool
-) -> list[Any]:
-    """Leave each dense operand with distinct labels. Those that nothing else needs may be summed."""
-    uses = collections.Counter(label for term in (*(v.term for v in values), output) for label in set(term))
-    needed = {label for label, count in uses.items() if count > 1 or keeps_terms}
+def _prepare(request: Request, values: list[Any], dtype: np.dtype, sums: np.dtype) -> list[Any]:
+    """Convert and conjugate the dense operands."""
     has_one_hots = bool(hots_of(values))
 
     def prepared(value: Labelled, conjugate: bool) -> Labelled:
-        order = output if len(values) == 1 and not keeps_terms else value.term
-        array, term = keep_only(value, needed, order, sums, request.options)
+        array, term = value
         # A kernel widens floats as it loads them; other mixtures meet in the result's dtype.
         mixes_kinds = jnp.issubdtype(dtype, jnp.floating) and not jnp.issubdtype(array.dtype, jnp.inexact)
         if mixes_kinds and request.dtype is None:
             array = cast(array, dtype)
         elif jax.typeof(array).weak_type or (mixes_kinds and dtype.itemsize < 4):
-            is_as_given = len(term) == len(distinct(value.term)) and not mixes_kinds
-            array = cast(array, dtype if is_as_given and jnp.issubdtype(dtype, jnp.inexact) else sums)
+            array = cast(array, dtype if not mixes_kinds and jnp.issubdtype(dtype, jnp.inexact) else sums)
         if has_one_hots and jax.dtypes.itemsize_bits(array.dtype) < 8:  # XLA's dot cannot widen such floats
             array = cast(array, accumulator_dtype(array.dtype))
         return Labelled(array.conj() if conjugate and jnp.iscomplexobj(array) else array, term)
 
     return [x if isinstance(x, Selector) else prepared(x, flag) for x, flag in zip(values, request.conj)]
+
+
+def check_addend(equation: Equation, addend: Any, shape: tuple[Any, ...]) -> None:
+    if not broadcasts_to(addend.shape, shape):
+        raise equation.error(f"addend of shape {addend.shape} does not broadcast to the result's, {shape}")
 
 
 def _memory_limit(request: Request, operands: Sequence[Operand], result_bytes: Any) -> float:
@@ -149,7 +141,7 @@ def evaluate(
     unrounded = dtype if not extras else np.finfo(working).dtype if drops_imaginary else working
     if one_hots and request.algebra == PLAIN and jax.dtypes.itemsize_bits(working) < 8:
         working = np.dtype("int8")  # XLA lacks some narrower dots, and the low bits come out the same
-    values = _prepare(request, values, output, dtype, working, keeps_terms=not is_plain)
+    values = _prepare(request, values, dtype, working)
     epilogue = None
     in_kernel = (
         len(values) > 1 and not one_hots and distinct(output) == output and request.memory_limit is None

@@ -5,11 +5,14 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from jaxops._api.einsum.parse import SizedEquation
-from jaxops._api.einsum.plan import checked_path
-from jaxops._api.einsum.sparse_step import Selector, selector_of
+from jaxops._api.operands.one_hot import OneHot
 from jaxops._api.operands.operand import Operand
 from jaxops._core.arrays import Labelled, drop_broadcast_axes
-from jaxops._core.labels import fresh_label
+from jaxops._core.sharding import is_sharded
+from jaxops._ir.labels import Label, Term, fresh_label
+from jaxops._plan.indexed_steps import Selector
+from jaxops._plan.loops import Hot
+from jaxops._plan.steps import checked_path
 
 
 class Expanded(NamedTuple):
@@ -34,6 +37,18 @@ class Expanded(NamedTuple):
         return tuple(path)
 
 
+def _selector(operand: OneHot, term: Term, sizes: dict[Label, Any]) -> Selector:
+    """A single class that broadcasts gets a label of its own, which is added to `sizes`."""
+    label = term[-1]
+    if sizes[label] != operand.num_classes:
+        sizes[label := fresh_label("class", sizes)] = 1
+    indices, entries = drop_broadcast_axes(Labelled(operand.indices, term[:-1]), sizes)
+    # The order of the whole says nothing of a shard.
+    is_prepared = operand.is_prepared and not is_sharded([indices])
+    order = operand.order.reshape(indices.shape) if is_prepared else None
+    return Selector(Hot(entries, label, operand.num_classes, operand.is_sorted, is_prepared), indices, order)
+
+
 def expand(operands: Sequence[Operand], equation: SizedEquation, trusts_order: Sequence[bool]) -> Expanded:
     """`trusts_order` has a flag for each one-hot. New labels are added to the equation's sizes."""
     sizes, trusted, expanded = equation.sizes, iter(trusts_order), Expanded([], [])
@@ -46,7 +61,7 @@ def expand(operands: Sequence[Operand], equation: SizedEquation, trusts_order: S
         parts: list[Labelled | Selector] = [
             *(drop_broadcast_axes(array, sizes) for array in arrays),
             *(
-                selector_of(hot.checked(next(trusted)), labels, sizes)
+                _selector(hot.checked(next(trusted)), labels, sizes)
                 for hot, labels in zip(operand.one_hots, hot_terms)
             ),
         ]

@@ -6,7 +6,8 @@ import numbers
 from collections.abc import Collection, Sequence
 from typing import Any
 
-Term = tuple[str, ...]
+from jaxops._ir.labels import Term
+
 ELLIPSIS = "..."
 
 

@@ -1,7 +1,6 @@
 """Read or write a selection: what every spelling of indexing does once it is parsed."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypedDict
 
@@ -24,19 +23,19 @@ from jaxops._core.arrays import (
     drop_broadcast_axes,
     with_weak_type,
 )
-from jaxops._core.labels import Term
 from jaxops._core.options import Options, check_flag, current_options
-from jaxops._core.reductions import ADD, EXP, MAX, MEAN, MIN, MUL, UPDATE, Reduction
+from jaxops._core.producers import jit_inline
 from jaxops._core.sharding import (
     as_named_sharding,
     in_agreement,
     restricted_sharding,
     shard_counts,
 )
-from jaxops._core.versions import INLINE
+from jaxops._ir.addressing import Addressing, Slice
+from jaxops._ir.labels import Term
+from jaxops._ir.reductions import ADD, EXP, MAX, MEAN, MIN, MUL, UPDATE, Reduction
 from jaxops._ops.index.keys import is_inside
 from jaxops._ops.index.primitive import Places
-from jaxops._ops.index.spec import Addressing, OrderedAddressing, Slice
 
 REDUCTIONS = {reduction.name: reduction for reduction in (UPDATE, ADD, MUL, MEAN, MIN, MAX)}
 REDUCTIONS |= {"sum": ADD, "logsumexp": EXP}
@@ -97,18 +96,17 @@ class Request:
         sizes = addressing.sizes(x, ())
         for term, array in zip(addressing.indices, indices):
             sizes |= {label: size for label, size in zip(term, array.shape) if sizes.get(label, 1) == 1}
-        values = []
-        for number, (term, array) in enumerate(zip(addressing.indices, indices)):
-            moded = apply_mode(
-                jnp.asarray(array), x.shape[addressing.picks.index(number)], self.mode, self.wrap
-            )
-            values.append(drop_broadcast_axes(Labelled(moded, term), sizes))
-        addressing = dataclasses.replace(addressing, indices=tuple(value.term for value in values))
-        if order := indices[len(values) :]:
-            addressing = dataclasses.replace(
-                OrderedAddressing(**vars(addressing)), indices=addressing.indices * 2
-            )
-        return Places(addressing, [*(value.array for value in values), *order], self.options), sizes
+        arrays = zip(map(jnp.asarray, indices), addressing.indices)
+        given = [drop_broadcast_axes(Labelled(*pair), sizes) for pair in arrays]
+        moded = [
+            apply_mode(array, x.shape[addressing.picks.index(number)], self.mode, self.wrap)
+            for number, (array, _) in enumerate(given)
+        ]
+        unwrapped = [(new, old.array) for new, old in zip(moded, given) if self.wrap and self.mode != "clip"]
+        addressing = dataclasses.replace(addressing, indices=tuple(index.term for index in given))
+        return Places(
+            addressing, moded, self.options, next(iter(indices[len(given) :]), None), unwrapped
+        ), sizes
 
 
 def check_selection(
@@ -181,7 +179,7 @@ def _read_block(caller: str, places: Places, x: jax.Array, fill: bytes | None, p
         )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=INLINE)
+@jit_inline(static=2)
 def _read(
     request: Request,
     fill: bytes | None,
@@ -219,7 +217,7 @@ def read(selection: Selection, x: Any, fill_value: Any = None, **settings: Any) 
     return _read(request, fill, x, indices, traced_fill, selection.block)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=INLINE)
+@jit_inline(static=3)
 def _write(
     request: Request,
     reduction: Reduction,

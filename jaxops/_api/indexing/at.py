@@ -13,9 +13,10 @@ from jaxops._api.indexing.access import ReadSettings, Settings, WriteSettings, c
 from jaxops._api.indexing.bounds import check_mode
 from jaxops._api.indexing.numpy_style import getitem, setitem
 from jaxops._api.indexing.updates import updates_for
-from jaxops._core.arrays import accumulator_dtype, as_operand, cast, with_weak_type
-from jaxops._core.reductions import MUL
+from jaxops._core.arrays import as_operand, cast, with_weak_type
 from jaxops._core.sharding import as_named_sharding
+from jaxops._ir.reductions import MUL
+from jaxops._ir.types import accumulator_dtype
 from jaxops._ops.index.bits import replaced
 from jaxops._ops.index.factors import is_normal, power_of_two
 

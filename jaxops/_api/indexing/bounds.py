@@ -6,6 +6,7 @@ import jax
 
 from jaxops._api.indices import clipped
 from jaxops._ops.check import Bounds, check_p, is_partly_manual
+from jaxops._ops.index.keys import wrapped
 
 MODES = ("fill", "drop", "clip", "raise", "promise_in_bounds")
 
@@ -38,7 +39,5 @@ def raise_if_outside(indices: Any, caller: str, axis: int, size: int, wrap: bool
 
 def apply_mode(indices: jax.Array, size: Any, mode: str, wrap: bool) -> jax.Array:
     """`indices` are signed and wide enough for `size`."""
-    if wrap:
-        # In this very form, a kernel can recognise it and do it on the fly.
-        indices = jax.lax.select(indices < 0, indices + size, indices)
+    indices = wrapped(indices, size) if wrap else indices
     return clipped(indices, 0, size - 1) if mode == "clip" else indices

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._core.arrays import accumulator_dtype, as_operand, cast
+from jaxops._core.arrays import as_operand, cast
+from jaxops._ir.types import accumulator_dtype
 from jaxops._ops.check import Bounds, check_p, is_partly_manual
 
 

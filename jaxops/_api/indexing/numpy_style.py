@@ -16,7 +16,7 @@ from jaxops._api.indexing.windows import Block, DynamicSlice, Window, dynamic_wi
 from jaxops._api.indices import as_indices, stacked
 from jaxops._core.arrays import as_operand
 from jaxops._core.options import check_flag, current_options
-from jaxops._ops.index.spec import Addressing, Slice
+from jaxops._ir.addressing import Addressing, Slice
 
 _BASIC = (slice, DynamicSlice, type(None), type(...))
 # An eager call that selects up to so many elements lists the positions of its slices, so as to compile once.

@@ -6,9 +6,9 @@ import jax
 
 from jaxops._api.indexing.bounds import check_mode
 from jaxops._api.operands.one_hot import OneHot
-from jaxops._api.operands.order import ascending
 from jaxops._core.options import check_flag
 from jaxops._core.sharding import mesh_of
+from jaxops._ops.index.keys import ascending
 
 _ascending = jax.jit(ascending, static_argnums=1)
 

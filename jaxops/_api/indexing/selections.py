@@ -10,8 +10,8 @@ from jaxops._api.indexing.one_hots import indices_of
 from jaxops._api.indices import as_indices
 from jaxops._api.operands.one_hot import OneHot
 from jaxops._core.arrays import as_operand
-from jaxops._core.labels import Term
-from jaxops._ops.index.spec import Addressing, Slice
+from jaxops._ir.addressing import Addressing, Slice
+from jaxops._ir.labels import Term
 
 
 def numbered(stem: str, count: int) -> Term:

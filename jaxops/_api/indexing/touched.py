@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._api.indexing.updates import reduce_into
-from jaxops._core.arrays import Labelled, accumulator_dtype, with_weak_type
-from jaxops._core.reductions import UPDATE, Reduction
+from jaxops._core.arrays import Labelled, with_weak_type
 from jaxops._core.sharding import shard_counts
+from jaxops._ir.nest import Old
+from jaxops._ir.reductions import UPDATE, Reduction
+from jaxops._ir.types import accumulator_dtype
 from jaxops._ops.index.bits import is_widened_to_move, replaced
 from jaxops._ops.index.compact import Compact, has_few_entries
 from jaxops._ops.index.primitive import Places
@@ -38,13 +40,14 @@ def _passes_through_arithmetic(places: Places, x: Any, updates: Labelled, reduct
 def reduce_touched(
     places: Places, x: Any, updates: Labelled, reduction: Reduction, placed: Any, include_self: bool
 ) -> jax.Array:
+    old = Old.COMBINED if include_self else Old.REPLACED
     is_direct = placed or _works_in_place(places, x, updates.array, reduction)
     if not is_direct and has_few_entries(places, x, updates.array):
         compact = Compact.of(places, x)
         x, rows = compact.take_out(x)
-        rows = reduce_into(compact.inner, rows, updates, reduction, None, include_self=include_self)
+        rows = reduce_into(compact.inner, rows, updates, reduction, None, old)
         return with_weak_type(compact.put_back(x, rows), jax.typeof(rows).weak_type)
-    result = reduce_into(places, x, updates, reduction, placed, include_self=include_self)
+    result = reduce_into(places, x, updates, reduction, placed, old)
     if not _passes_through_arithmetic(places, x, updates, reduction):
         return result
     like = jax.typeof(result)

@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import jaxops._ops.index.products  # noqa: F401  (registers the scatter's lowering)
-from jaxops._core.arrays import Labelled, accumulator_dtype, align, cast
-from jaxops._core.reductions import ADD, EXP, MAX, MEAN, MIN, MUL, UPDATE, Reduction
+from jaxops._core.arrays import Labelled, align, cast
 from jaxops._core.sharding import cotangent_sharding, infer_sharding, is_sharded, only_splits
-from jaxops._ops.index.exponentials import as_reference, logsumexp_of, shifted_exp, weight_against
+from jaxops._ir.addressing import PAIR
+from jaxops._ir.nest import Old
+from jaxops._ir.reductions import ADD, EXP, MAX, MEAN, MIN, MUL, UPDATE, Reduction
+from jaxops._ir.types import accumulator_dtype
+from jaxops._ops.index.exponentials import as_reference, weight_against
 from jaxops._ops.index.primitive import Places
-from jaxops._ops.index.spec import PAIR
 
 _OF_BOOLS = {ADD: MAX, MUL: MIN, MEAN: MIN}  # as in NumPy, a sum is "or" and a product "and"
 
@@ -61,7 +62,7 @@ def _integer_extreme(
     """For updates that x's dtype may not hold."""
     dtype, like = updates.array.dtype, jax.typeof(x)
     start = jnp.full_like(x, reduction.identity(dtype), dtype)
-    best = places.write(start, *updates, reduction, cotangent_sharding(like), blank=True)
+    best = places.write(start, *updates, reduction, cotangent_sharding(like), old=Old.BLANK)
     wins = (_is_less(x, best) if reduction is MAX else _is_less(best, x)) | (not include_self)
     return jnp.where(wins & (places.counts(like) > 0), cast(best, x.dtype), x)
 
@@ -69,12 +70,12 @@ def _integer_extreme(
 def _mean_into(places: Places, x: Any, updates: Labelled, include_self: bool) -> jax.Array:
     like, wide = jax.typeof(x), accumulator_dtype(x.dtype)
     landed = places.counts(like)
-    count = jnp.maximum(landed + int(include_self), 1)
+    count = landed + int(include_self)
     if jnp.issubdtype(x.dtype, jnp.inexact):
         total = places.total(like, *updates, wide)
-        mean = MEAN.finish(total + cast(x, wide) if include_self else total, count.astype(wide))
+        mean = MEAN.finish(total + cast(x, wide) if include_self else total, count)
         return jnp.where(landed > 0, cast(mean, x.dtype), x)
-    return jnp.where(landed > 0, _integer_mean(places, x, updates, count, include_self), x)
+    return jnp.where(landed > 0, _integer_mean(places, x, updates, jnp.maximum(count, 1), include_self), x)
 
 
 def maximum_and_sum(
@@ -85,7 +86,7 @@ def maximum_and_sum(
     start = jnp.stack([jnp.full(shape, value, wide, out_sharding=placed) for value in (-jnp.inf, 0)])
     addressing = places.addressing.mapped(PAIR, 0, [None] * len(places.indices))
     paired = dataclasses.replace(places, addressing=addressing)
-    return paired.write(start, *updates, EXP, placed and jax.typeof(start).sharding, blank=True)
+    return paired.write(start, *updates, EXP, placed and jax.typeof(start).sharding, old=Old.BLANK)
 
 
 def _logsumexp_into(places: Places, x: Any, updates: Labelled, include_self: bool) -> jax.Array:
@@ -98,20 +99,20 @@ def _logsumexp_into(places: Places, x: Any, updates: Labelled, include_self: boo
         old = jnp.where(is_touched, cast(x, highest.dtype), 0)
         peak = jnp.maximum(highest, jax.lax.stop_gradient(old))
         shift = as_reference(peak)
-        highest, total = peak, total * shifted_exp(highest, shift) + weight_against(old, shift)
-    return jnp.where(is_touched, cast(logsumexp_of(highest, total), x.dtype), x)
+        highest, total = peak, total * weight_against(highest, shift) + weight_against(old, shift)
+    return jnp.where(is_touched, cast(EXP.finish(highest, total), x.dtype), x)
 
 
 def reduce_into(
-    places: Places, x: Any, updates: Labelled, reduction: Reduction, placed: Any, **flags: bool
+    places: Places, x: Any, updates: Labelled, reduction: Reduction, placed: Any, old: Old
 ) -> jax.Array:
     if x.dtype == jnp.bool_ and reduction is not UPDATE:
         logical = _OF_BOOLS.get(reduction, reduction)
         as_bytes = Labelled(cast(updates.array, jnp.uint8), updates.term)
-        return reduce_into(places, cast(x, jnp.uint8), as_bytes, logical, placed, **flags) != 0
+        return reduce_into(places, cast(x, jnp.uint8), as_bytes, logical, placed, old) != 0
     is_exact, given = not jnp.issubdtype(x.dtype, jnp.inexact), updates.array.dtype
     if not is_exact and given not in (x.dtype, accumulator_dtype(x.dtype) if reduction.rounds else x.dtype):
-        return cast(reduce_into(places, cast(x, given), updates, reduction, placed, **flags), x.dtype)
+        return cast(reduce_into(places, cast(x, given), updates, reduction, placed, old), x.dtype)
     operands = [x, updates.array, *places.indices]
     if reduction is not ADD and (placed or is_sharded(operands)):
         # Means and derivatives combine the operands elementwise, with the result and with reads of it.
@@ -120,13 +121,13 @@ def reduce_into(
         x = jax.reshard(x, only_splits(sharding))
         places, updates = places.agreeing(updates, sharding)
     if reduction is MEAN:
-        result = _mean_into(places, x, updates, flags["include_self"])
+        result = _mean_into(places, x, updates, old is Old.COMBINED)
     elif reduction is EXP:
-        result = _logsumexp_into(places, x, updates, flags["include_self"])
+        result = _logsumexp_into(places, x, updates, old is Old.COMBINED)
     elif reduction.compares and given != x.dtype:
-        result = _integer_extreme(places, x, updates, reduction, flags["include_self"])
+        result = _integer_extreme(places, x, updates, reduction, old is Old.COMBINED)
     else:
-        return places.write(x, updates.array, updates.term, reduction, placed, **flags)
+        return places.write(x, updates.array, updates.term, reduction, placed, old)
     return jax.reshard(result, placed) if placed else result
 
 

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from jaxops._api.operands.one_hot import OneHot
-from jaxops._api.operands.operand import Expansion, Multiplies, contractions
+from jaxops._api.operands.operand import Expansion, Multiplies
 from jaxops._core.arrays import Labelled
-from jaxops._core.labels import Label, Term
+from jaxops._ir.labels import Label, Term
 
 
 @functools.partial(
@@ -75,7 +75,7 @@ class COO(Multiplies):
 
     def todense(self) -> jax.Array:
         """The array that this stands for."""
-        return contractions().einsum("...->...", self)
+        return Multiplies._einsum("...->...", self)
 
     def expand(self, term: Term, entry: Label) -> Expansion:
         term, batch = self._reordered(term), self._batch_rank

@@ -12,9 +12,9 @@ from jax.typing import DTypeLike
 from jaxops._api.indices import as_indices, narrowed
 from jaxops._api.operands.operand import Expansion, Multiplies
 from jaxops._api.operands.order import sorting_order, true_order
-from jaxops._core.labels import Label, Term
 from jaxops._core.options import check_flag
 from jaxops._core.sharding import is_sharded
+from jaxops._ir.labels import Label, Term
 
 _LEAVES, _STATIC = ("indices", "order"), ("num_classes", "sorted_rank", "prepared_shape")
 

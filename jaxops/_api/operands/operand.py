@@ -1,14 +1,13 @@
 """What every operand of an einsum can do: expand itself into values and one-hots."""
 
-import importlib
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import numpy as np
 
 from jaxops._core.arrays import Labelled
-from jaxops._core.labels import Label, Term
+from jaxops._ir.labels import Label, Term
 
 
 class Expansion(NamedTuple):
@@ -46,18 +45,16 @@ class Dense(NamedTuple):
         return Expansion([Labelled(self.array, term)], ())
 
 
-def contractions() -> Any:
-    """The module of `einsum` and `matmul`, by name, since it imports the operands."""
-    return importlib.import_module("jaxops._api.einsum.api")
-
-
 class Multiplies:
     """`@` as `matmul`."""
 
     __array_ufunc__ = None  # NumPy then leaves `array @ operand` to the operand
+    # The functions that take operands put themselves here, since they import the operands.
+    _einsum: ClassVar[Callable[..., jax.Array]]
+    _matmul: ClassVar[Callable[..., jax.Array]]
 
     def __matmul__(self, other: Any) -> jax.Array:
-        return contractions().matmul(self, other)
+        return Multiplies._matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> jax.Array:
-        return contractions().matmul(other, self)
+        return Multiplies._matmul(other, self)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._core.sharding import vary_together
-from jaxops._ops.index.keys import PADDING, sort_keys
+from jaxops._ops.index.keys import ascending, sort_keys
 
 
 def _positions(indices: jax.Array) -> jax.Array:
@@ -17,13 +17,6 @@ def _positions(indices: jax.Array) -> jax.Array:
 @jax.jit
 def sorting_order(indices: jax.Array) -> jax.Array:
     return sort_keys(indices.ravel())[1].reshape(indices.shape)
-
-
-def ascending(indices: jax.Array, classes: Any) -> jax.Array:
-    """Sorted indices whose padding, of any value and at either end, is in order too."""
-    is_live, positions = (indices >= 0) & (indices < classes), _positions(indices)
-    is_early = positions < jnp.min(jnp.where(is_live, positions, indices.size), initial=2**31 - 1)
-    return jnp.where(is_live, indices, jnp.where(is_early, PADDING, jnp.array(classes, indices.dtype)))
 
 
 def _sorts(order: jax.Array, indices: jax.Array) -> jax.Array:

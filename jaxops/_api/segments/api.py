@@ -6,7 +6,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxops._api.segments.reduce import SOFTMAX, VARIANCE, reduce_segments
-from jaxops._core.reductions import ADD, ARGMAX, ARGMIN, EXP, MAX, MEAN, MIN, MUL
+from jaxops._ir.reductions import ADD, ARGMAX, ARGMIN, EXP, MAX, MEAN, MIN, MUL
 
 # Each signature is written out, for editors and tracebacks.
 # fmt: off

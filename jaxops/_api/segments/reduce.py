@@ -1,7 +1,6 @@
 """The reductions behind the `segment_*` functions, as scatters into a blank array."""
 
 import dataclasses
-import functools
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -17,15 +16,15 @@ from jaxops._api.indexing.one_hots import indices_of
 from jaxops._api.indexing.updates import maximum_and_sum, reduce_into
 from jaxops._api.indices import as_indices
 from jaxops._api.operands.one_hot import OneHot
-from jaxops._core.arrays import Labelled, accumulator_dtype, as_operand, cast, ceil_div
-from jaxops._core.labels import fresh_label
-from jaxops._core.primitive import bind
-from jaxops._core.reductions import ADD, EXP, MEAN, MIN, MUL, Reduction
-from jaxops._core.versions import INLINE
-from jaxops._ops.index.exponentials import logsumexp_of
+from jaxops._core.arrays import Labelled, as_operand, cast, ceil_div
+from jaxops._core.producers import jit_inline
+from jaxops._ir.labels import fresh_label
+from jaxops._ir.nest import Old
+from jaxops._ir.reductions import ADD, EXP, MEAN, MIN, MUL, Reduction
+from jaxops._ir.types import accumulator_dtype
 from jaxops._ops.index.keys import is_inside
 from jaxops._ops.index.primitive import Places
-from jaxops._ops.index.softmax import Softmax, softmax_p
+from jaxops._ops.index.softmax import softmax_of
 
 # Each entry reads back the state of its segment.
 SOFTMAX = dataclasses.replace(EXP, name="softmax")
@@ -35,7 +34,7 @@ VARIANCE = dataclasses.replace(MEAN, name="variance")
 def _softmax(places: Places, shape: tuple[Any, ...], data: jax.Array) -> jax.Array:
     term = places.addressing.read
     state = maximum_and_sum(places, shape, Labelled(jax.lax.stop_gradient(data), term))
-    return bind(softmax_p, (state, data, *places.indices), Softmax(places.addressing, term), places.options)
+    return softmax_of(places, data, *jnp.unstack(state))
 
 
 def _in_buckets(
@@ -52,11 +51,12 @@ def _in_buckets(
     buckets = Places(apart, [*places.indices, jax.lax.iota(jnp.int32, rows) // size], places.options)
     each, wide = reduction.leader or reduction, accumulator_dtype(dtype)
     start = jnp.full((ceil_div(rows, size), *shape), each.identity(wide))
-    parts = reduce_into(buckets, start, Labelled(cast(data.array, wide), data.term), each, None, blank=True)
+    parts = reduce_into(
+        buckets, start, Labelled(cast(data.array, wide), data.term), each, None, old=Old.BLANK
+    )
     total = parts.sum(0)
     if reduction is MEAN:
-        counts = places.counts(jax.typeof(total))
-        total = MEAN.finish(total, jnp.maximum(counts, 1).astype(wide))
+        total = MEAN.finish(total, places.counts(jax.typeof(total)))
     return cast(total, dtype)
 
 
@@ -66,10 +66,8 @@ def _combined(
     rows = Labelled(data, places.addressing.read)
     if bucket_size and reduction.rounds and jnp.issubdtype(data.dtype, jnp.inexact):
         return _in_buckets(places, shape, rows, reduction, bucket_size)
-    flags = {"include_self": False} if reduction is MEAN else {"blank": True}
-    return reduce_into(
-        places, jnp.full(shape, reduction.identity(data.dtype)), rows, reduction, placed, **flags
-    )
+    old = Old.REPLACED if reduction is MEAN else Old.BLANK
+    return reduce_into(places, jnp.full(shape, reduction.identity(data.dtype)), rows, reduction, placed, old)
 
 
 def _variance(places: Places, shape: Any, data: Any, bucket_size: int | None, ddof: float) -> jax.Array:
@@ -96,7 +94,7 @@ def _result_dtype(reduction: Reduction, dtype: np.dtype) -> np.dtype:
     return jnp.finfo(dtype).dtype if reduction is VARIANCE else dtype
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4), inline=INLINE)
+@jit_inline(static=5)
 def _reduce(
     request: Request,
     reduction: Reduction,
@@ -115,14 +113,14 @@ def _reduce(
         places, (data, _) = places.agreeing(Labelled(data, term), alike=True)
     if reduction is EXP:
         highest, total = jnp.unstack(maximum_and_sum(places, shape, Labelled(cast(data, dtype), term)))
-        result = cast(logsumexp_of(jax.lax.stop_gradient(highest), total), dtype)
+        result = cast(EXP.finish(highest, total), dtype)
     elif reduction is SOFTMAX:
         result = _softmax(places, shape, cast(data, dtype))
     elif reduction is VARIANCE:
         result = cast(_variance(places, shape, data, bucket_size, ddof), dtype)
     elif reduction.gives_position:
         values = cast(data, jnp.uint8) if data.dtype == jnp.bool_ else jax.lax.stop_gradient(data)
-        result = places.write(jnp.full(shape, data.shape[0], dtype), values, term, reduction, blank=True)
+        result = places.write(jnp.full(shape, data.shape[0], dtype), values, term, reduction, old=Old.BLANK)
     else:
         result = _combined(places, shape, data, reduction, bucket_size, request.out_sharding)
     if fill is not None or ddof > 0:

@@ -3,10 +3,10 @@
 from jaxops._backends.llvm.dense import backend as dense
 from jaxops._backends.llvm.grouped import backend as grouped
 from jaxops._backends.llvm.pointers import backend as pointers
-from jaxops._backends.llvm.rows import backend as rows
 from jaxops._backends.llvm.toolchain import launch_kernel, toolchain_fault
 from jaxops._core.backend import Backend
 from jaxops._core.devices import Cpu
+from jaxops._core.operation import NEST
 
 BACKEND = Backend(
     runs_on=Cpu,
@@ -14,8 +14,7 @@ BACKEND = Backend(
         "einsum": dense.KERNEL,
         "unary_einsum": dense.KERNEL,
         "row_ids": pointers.KERNEL,
-        **rows.KERNELS,
-        "sparse_einsum": grouped.KERNEL,
+        NEST: grouped.KERNEL,
     },
     device_refusal=lambda cpu: None,
     launcher=lambda cpu, interpret: launch_kernel,

@@ -8,7 +8,6 @@ loaded, the handler asks Python to compile any description that it has not met.
 import ctypes
 import functools
 import hashlib
-import importlib
 import pathlib
 import re
 import threading
@@ -21,20 +20,19 @@ import numpy as np
 from jaxops._backends.llvm import structs
 from jaxops._backends.llvm.compiler import compile_module, host, immortal
 from jaxops._backends.llvm.cpus import Processor
+from jaxops._backends.llvm.dense import kernel as dense
+from jaxops._backends.llvm.grouped import kernel as grouped
 from jaxops._backends.llvm.handler import handler_module
+from jaxops._backends.llvm.pointers import kernel as pointers
 from jaxops._backends.llvm.program import Program
-from jaxops._core.versions import installed_version
+from jaxops._backends.llvm.rows import kernel as rows
+from jaxops._backends.llvm.rows import sort
+from jaxops._compat.versions import installed_version
 
 # The number changes when an old description would be misread.
-TARGET = "jaxops_llvm_1"
+TARGET = "jaxops_llvm_2"
 # A description is one of these names, a space, and what that module's `program(text, processor)` reads.
-GENERATORS = {
-    "dense": "jaxops._backends.llvm.dense.kernel",
-    "grouped": "jaxops._backends.llvm.grouped.kernel",
-    "row_ids": "jaxops._backends.llvm.pointers.kernel",
-    "rows": "jaxops._backends.llvm.rows.kernel",
-    "sort": "jaxops._backends.llvm.rows.sort",
-}
+GENERATORS = {"dense": dense, "grouped": grouped, "row_ids": pointers, "rows": rows, "sort": sort}
 
 _lock = threading.Lock()
 _published: set[int] = set()
@@ -57,7 +55,7 @@ def _prepare(description: str) -> None:
     with _lock:
         if (key := _key(description)) not in _published:
             name, text = description.split(" ", 1)
-            program = importlib.import_module(GENERATORS[name]).program(text, host())
+            program = GENERATORS[name].program(text, host())
             record = immortal(compiled(program, host()))
             record.key = key
             register()(ctypes.addressof(record))

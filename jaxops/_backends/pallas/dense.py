@@ -5,6 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxops._backends.common.contraction_layout import (
+    ADDEND,
+    LHS,
+    OUT,
+    RHS,
+    arithmetic_of,
+    contraction_layout,
+)
 from jaxops._backends.pallas.dense_tiling import SWIZZLES, WGMMA_ROWS, Frame, Tiles, frame_of, ranked_tiles
 from jaxops._backends.pallas.launch import (
     COPIED_FLOATS,
@@ -13,12 +21,12 @@ from jaxops._backends.pallas.launch import (
     MosaicLaunch,
     MosaicLauncher,
 )
-from jaxops._core.arrays import ArrayType, accumulator_dtype, align, cast
+from jaxops._core.arrays import align, cast
 from jaxops._core.backend import Family, Kernel, tilings_unless
 from jaxops._core.devices import Gpu
 from jaxops._core.operation import Problem
-from jaxops._ops.dense.layout import ADDEND, LHS, OUT, RHS, arithmetic_of, layout_of
-from jaxops._ops.dense.spec import Contraction
+from jaxops._ir.contraction import Contraction
+from jaxops._ir.types import ArrayType, accumulator_dtype
 
 # The copy engine counts a tensor's 32-byte pieces in int32.
 MOST_BYTES = SWIZZLES[-1] * 2**31
@@ -44,7 +52,7 @@ def _declines(problem: Problem[Contraction], gpu: Gpu) -> str | None:
         return f"the kernel converts no factor, and the product is to be in {arithmetic.dtype}"
     if arithmetic.dtype == jnp.float32 and arithmetic.mode != "tf32":
         return "the kernel multiplies float32 as TF32, which this precision rules out"
-    layout = layout_of(problem)
+    layout = contraction_layout(problem)
     if max(layout.nbytes) >= MOST_BYTES:
         return f"the kernel takes arrays of under {MOST_BYTES >> 30} GiB"
     if any(axis.size > LONGEST_AXIS for axis in layout.axes):
@@ -53,7 +61,7 @@ def _declines(problem: Problem[Contraction], gpu: Gpu) -> str | None:
 
 
 def _tilings(problem: Problem[Contraction], gpu: Gpu) -> list[Tiles]:
-    frame = frame_of(layout_of(_with_like_factors(problem)))
+    frame = frame_of(contraction_layout(_with_like_factors(problem)))
     assert isinstance(frame, Frame)
     return ranked_tiles(frame, gpu)
 

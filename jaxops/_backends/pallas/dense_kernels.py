@@ -11,14 +11,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxops._backends.common.contraction_layout import ADDEND, LHS, OUT, RHS, ContractionAxis
 from jaxops._backends.pallas.dense_tiling import SWIZZLED_ROWS, WGMMA_ROWS, Tiles, swizzle_of
-from jaxops._ops.dense.layout import ADDEND, LHS, OUT, RHS, Axis
 
 # Tiles are taken in bands of this many columns, so that those in flight share operands in the cache.
 BAND = 8
 COPYING_REGISTERS, MULTIPLYING_REGISTERS = 40, 232
 
-Position = Mapping[Axis, Any]  # the first element of a tile along each axis
+Position = Mapping[ContractionAxis, Any]  # the first element of a tile along each axis
 
 
 class Plan(NamedTuple):
@@ -89,7 +89,9 @@ def _for_each_tile(tiles: Tiles, body: Callable[[Any, Position], None]) -> Any:
     return mine * steps
 
 
-def _window(array: Any, axes: list[Axis], position: Position, extents: Mapping[Axis, int]) -> Any:
+def _window(
+    array: Any, axes: list[ContractionAxis], position: Position, extents: Mapping[ContractionAxis, int]
+) -> Any:
     """`axes` has stride 1 first. The copy engine reads zeros past an edge, and writes nothing there."""
     return array.at[
         tuple(

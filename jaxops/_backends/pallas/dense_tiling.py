@@ -5,9 +5,16 @@ import itertools
 import math
 from typing import NamedTuple
 
+from jaxops._backends.common.contraction_layout import (
+    LHS,
+    OUT,
+    RHS,
+    TENSORS,
+    ContractionAxis,
+    ContractionLayout,
+)
 from jaxops._core.arrays import ceil_div
 from jaxops._core.devices import CACHE_SPEEDUP, MEMORY_LATENCY, Gpu
-from jaxops._ops.dense.layout import LHS, OUT, RHS, TENSORS, Axis, Layout
 
 SWIZZLES = (128, 64, 32)  # bytes of a row of shared memory, as the tensor cores can read it
 SWIZZLED_ROWS = 8
@@ -20,19 +27,19 @@ MOST_STAGES = 6
 class Frame(NamedTuple):
     """The axes that tiles span, in a layout whose result has stride 1 along `n`."""
 
-    layout: Layout
+    layout: ContractionLayout
     swapped: bool
-    m: Axis
-    n: Axis
-    k: Axis
+    m: ContractionAxis
+    n: ContractionAxis
+    k: ContractionAxis
 
-    def spanned(self, tensor: int) -> tuple[Axis, Axis]:
+    def spanned(self, tensor: int) -> tuple[ContractionAxis, ContractionAxis]:
         """A tile's two axes as they lie in memory, stride 1 last."""
         first, second = ((self.m, self.k), (self.k, self.n), (self.m, self.n))[tensor]
         return (second, first) if first.strides[tensor] == 1 else (first, second)
 
 
-def frame_of(layout: Layout) -> Frame | str:
+def frame_of(layout: ContractionLayout) -> Frame | str:
     """The axes to tile, or why there are none."""
     if min(layout.extents[group] for group in "MNK") == 1:
         return "there is no matrix product in it"
@@ -78,10 +85,10 @@ class Tiles:
         """The columns that leave through shared memory at a time."""
         return min(self.columns, 64)
 
-    def extent(self, axis: Axis) -> int:
+    def extent(self, axis: ContractionAxis) -> int:
         return {self.frame.m: self.rows, self.frame.n: self.columns, self.frame.k: self.depth}.get(axis, 1)
 
-    def counts(self, group: str) -> dict[Axis, int]:
+    def counts(self, group: str) -> dict[ContractionAxis, int]:
         """The number of tiles along each axis of a group."""
         axes = (axis for axis in self.frame.layout.axes if axis.group == group)
         return {axis: ceil_div(axis.size, self.extent(axis)) for axis in axes}

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._core.arrays import ArrayType
+from jaxops._compat.versions import mosaic_interpreter_state
 from jaxops._core.backend import Verdict
 from jaxops._core.devices import Gpu
-from jaxops._core.versions import mosaic_interpreter_state
+from jaxops._ir.types import ArrayType
 
 COPIED_FLOATS = tuple(map(jnp.dtype, ("float16", "bfloat16", "float32")))
 LONGEST_BOX = 256  # the most elements that one copy spans along an axis

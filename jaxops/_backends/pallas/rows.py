@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._backends.common.wrapping import wrapped_first
 from jaxops._backends.pallas.launch import (
     COPIED_FLOATS,
     LONGEST_BOX,
@@ -19,15 +20,17 @@ from jaxops._backends.pallas.launch import (
 )
 from jaxops._backends.xla import rows as xla
 from jaxops._backends.xla.long_sums import empty_bucket, is_empty, scatter_bucket_length
-from jaxops._core.arrays import ArrayType, accumulator_dtype, align, cast, ceil_div, types_of
+from jaxops._core.arrays import align, cast, ceil_div
 from jaxops._core.backend import Family, Kernel, tilings_unless
 from jaxops._core.devices import LINE_BYTES, Gpu
-from jaxops._core.labels import Term, volume
 from jaxops._core.operation import Problem
-from jaxops._core.reductions import ADD, UPDATE
+from jaxops._ir.addressing import Addressing
+from jaxops._ir.labels import Term, volume
+from jaxops._ir.nest import Nest, Old
+from jaxops._ir.reductions import ADD, UPDATE
+from jaxops._ir.types import ArrayType, accumulator_dtype
 from jaxops._ops.index.bits import narrowed_onto, select_bits
 from jaxops._ops.index.keys import PADDING, is_last
-from jaxops._ops.index.spec import Addressing, Gather, Scatter
 
 # One thread issues the copies, and under this it cannot keep memory busy.
 NARROWEST_BYTES = 256
@@ -60,28 +63,23 @@ def _row(addressing: Addressing) -> Term:
     return tuple(label for label, _ in shared)[::-1]
 
 
-def _sizes(problem: Problem[Gather | Scatter]) -> dict[str, int]:
-    addressing = problem.spec.addressing
-    return addressing.sizes(problem.operands[0], problem.operands[-len(addressing.indices) :])
+def _width(problem: Problem[Nest]) -> int:
+    return volume(_row(problem.spec.addressing), problem.sizes)
 
 
-def _width(problem: Problem[Gather | Scatter]) -> int:
-    return volume(_row(problem.spec.addressing), _sizes(problem))
+def _moved_dtype(problem: Problem[Nest]) -> np.dtype:
+    return problem.operands[bool(problem.spec.old)].dtype
 
 
-def _moved_dtype(problem: Problem[Gather | Scatter]) -> np.dtype:
-    return problem.operands[isinstance(problem.spec, Scatter)].dtype
-
-
-def _buckets(problem: Problem[Gather | Scatter]) -> tuple[int, int]:
+def _buckets(problem: Problem[Nest]) -> tuple[int, int]:
     """Their number and length. Stores add row after row, so a long sum needs them as it does on XLA."""
-    spec, sizes = problem.spec, _sizes(problem)
-    count, adds = volume(spec.addressing.meeting, sizes), isinstance(spec, Scatter) and spec.reduction is ADD
+    spec, sizes = problem.spec, problem.sizes
+    count, adds = volume(spec.addressing.meeting, sizes), bool(spec.old) and spec.reduction is ADD
     length = (adds and scatter_bucket_length(spec.addressing, sizes, problem.operands[0])) or count
     return ceil_div(count, length), length
 
 
-def _declines(problem: Problem[Gather | Scatter], gpu: Gpu) -> str | None:
+def _rows_refusal(problem: Problem[Nest], gpu: Gpu) -> str | None:
     for dtype in (problem.result.dtype, _moved_dtype(problem)):
         if dtype not in (*COPIED_FLOATS, jnp.int32):
             return f"the kernels serve float16, bfloat16, float32 and int32, not {dtype}"
@@ -90,24 +88,26 @@ def _declines(problem: Problem[Gather | Scatter], gpu: Gpu) -> str | None:
         wanted = f"{NARROWEST_BYTES} bytes or more, in multiples of {LINE_BYTES}"
         return f"the kernels copy contiguous rows of {wanted}, and these have {row_bytes}"
     held = problem.operands[0].size * _buckets(problem)[0]
-    longest = max(held, volume(problem.spec.addressing.read, _sizes(problem)))
+    longest = max(held, volume(problem.spec.addressing.read, problem.sizes))
     if longest // math.gcd(_width(problem), LONGEST_BOX) >= 2**31 - MOST_ROWS:
         return "the copy engine counts pieces of rows in int32, and there are too many"
     return None
 
 
-def _scatter_declines(problem: Problem[Scatter], gpu: Gpu) -> str | None:
+def _declines(problem: Problem[Nest], gpu: Gpu) -> str | None:
     spec = problem.spec
+    if not (spec.is_gather or spec.old):
+        return "the kernels only gather and scatter"
     if spec.reduction not in _STORES:
         return f'the kernel can "update" and "add", but not "{spec.reduction}"'
-    if spec.reduction is ADD and not (spec.include_self or spec.blank):
+    if spec.reduction is ADD and spec.old is Old.REPLACED:
         return "the reducing store always includes the old value"
     if spec.reduction is ADD and problem.deterministic and not spec.addressing.is_unique:
         return "reducing stores land in no fixed order, and deterministic=True needs one"
-    return _declines(problem, gpu)
+    return _rows_refusal(problem, gpu)
 
 
-def _tilings(problem: Problem[Gather | Scatter], gpu: Gpu) -> list[Tiles]:
+def _tilings(problem: Problem[Nest], gpu: Gpu) -> list[Tiles]:
     width, itemsize = _width(problem), min(problem.result.dtype.itemsize, _moved_dtype(problem).itemsize)
     lengths = range(LINE_BYTES // itemsize, LONGEST_COPY_BYTES // itemsize + 1, LINE_BYTES // itemsize)
     piece = max(length for length in lengths if width % length == 0)
@@ -116,20 +116,19 @@ def _tilings(problem: Problem[Gather | Scatter], gpu: Gpu) -> list[Tiles]:
     return [Tiles(piece, count) for count in dict.fromkeys(counts)]
 
 
-def _row_numbers(problem: Problem[Gather | Scatter], indices: Sequence[Any]) -> jax.Array:
+def _row_numbers(problem: Problem[Nest], indices: Sequence[Any]) -> jax.Array:
     """For each row that is read or written, in order, its number among the rows of x, or PADDING."""
     narrow = problem.spec.addressing.without(_row(problem.spec.addressing))
-    if isinstance(problem.spec, Scatter):
+    if problem.spec.old:
         narrow = dataclasses.replace(narrow, in_bounds=False)
     shape = problem.operands[0].shape[: len(narrow.x)]
-    operands = (jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape), *indices)
-    reading = Problem(Gather(narrow, np.int32(PADDING).tobytes()), types_of(operands))
-    return xla.gather(reading, *operands).ravel()
+    numbers = jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape)
+    return xla.gather(narrow, numbers, indices, PADDING).ravel()
 
 
-def _in_buckets(problem: Problem[Scatter], rows: jax.Array) -> jax.Array:
+def _in_buckets(problem: Problem[Nest], rows: jax.Array) -> jax.Array:
     """Row numbers among copies of x, one for each bucket."""
-    addressing, sizes = problem.spec.addressing, _sizes(problem)
+    addressing, sizes = problem.spec.addressing, problem.sizes
     term, meeting = addressing.without(_row(addressing)).read, addressing.meeting
     entry = jnp.arange(volume(meeting, sizes), dtype=jnp.int32).reshape([sizes[label] for label in meeting])
     first = entry // _buckets(problem)[1] * (problem.operands[0].size // _width(problem))
@@ -148,7 +147,7 @@ def _piece_numbers(rows: jax.Array, width: int, tiles: Tiles) -> jax.Array:
 
 
 def _gather(
-    problem: Problem[Gather], tiles: Tiles, launcher: MosaicLauncher, x: Any, *indices: Any
+    problem: Problem[Nest], tiles: Tiles, launcher: MosaicLauncher, x: Any, *indices: Any
 ) -> jax.Array:
     from jaxops._backends.pallas.rows_kernels import Plan, gather_scratch, jaxops_gather_hopper
 
@@ -157,17 +156,17 @@ def _gather(
     output = ArrayType((result.size // tiles.piece, *shape), x.dtype)
     plan = Plan(tiles.pieces, shape, x.dtype)
     launch = MosaicLaunch(jaxops_gather_hopper, gather_scratch, plan, len(numbers), output)
-    fill = jnp.full(shape, problem.spec.fill_value(x.dtype))
+    fill = jnp.full(shape, problem.spec.empty)
     return launcher(launch, [numbers, fill, x.reshape(-1, *shape)]).reshape(result.shape)
 
 
 def _scatter(
-    problem: Problem[Scatter], tiles: Tiles, launcher: MosaicLauncher, x: Any, updates: Any, *indices: Any
+    problem: Problem[Nest], tiles: Tiles, launcher: MosaicLauncher, x: Any, updates: Any, *indices: Any
 ) -> jax.Array:
     from jaxops._backends.pallas.rows_kernels import Plan, jaxops_scatter_hopper, scatter_scratch
 
     spec = problem.spec
-    read, sizes, width = spec.addressing.read, _sizes(problem), _width(problem)
+    read, sizes, width = spec.addressing.read, problem.sizes, _width(problem)
     rows, adds = _row_numbers(problem, indices), spec.reduction is ADD
     if not (adds or spec.addressing.is_unique):
         rows = jnp.where(is_last(rows, x.size // width, is_sorted=False), rows, PADDING)
@@ -176,7 +175,7 @@ def _scatter(
     old, x = x, cast(x, accumulator_dtype(x.dtype)) if adds else x
     # The kernel widens 16-bit floats itself, which saves a copy of the updates.
     updates = updates if adds and accumulator_dtype(updates.dtype) == x.dtype else cast(updates, x.dtype)
-    updates = jnp.broadcast_to(align(updates, spec.updates, read), [sizes[label] for label in read])
+    updates = jnp.broadcast_to(align(updates, spec.factors[0], read), [sizes[label] for label in read])
     x, updates = x.reshape(-1, *tiles.shape), updates.reshape(-1, *tiles.shape)
 
     def send(numbers: jax.Array, into: jax.Array, reduction: str | None) -> jax.Array:
@@ -196,17 +195,27 @@ def _scatter(
         into = send(numbers, into, _STORES[spec.reduction])
     if buckets > 1:
         parts = into.reshape(buckets, *x.shape)
-        into = x + parts.sum(0) if spec.blank else select_bits(is_empty(parts).all(0), x, x + parts.sum(0))
+        into = x + parts.sum(0) if spec.is_blank else select_bits(is_empty(parts).all(0), x, x + parts.sum(0))
     result = into.reshape(old.shape)
-    return cast(result, old.dtype) if spec.blank else narrowed_onto(old, result)
+    return cast(result, old.dtype) if spec.is_blank else narrowed_onto(old, result)
 
 
-GATHER = Kernel(
-    tilings_unless(_declines, _tilings), lambda problem, gpu: UNMEASURED, _gather, lambda *_: Family.GATHER
-)
-SCATTER = Kernel(
-    tilings_unless(_scatter_declines, _tilings),
-    lambda problem, gpu: UNMEASURED,
-    _scatter,
-    lambda problem, _: Family.ATOMICS if problem.spec.reduction is ADD else Family.STORES,
-)
+def _run(problem: Problem[Nest], tiles: Tiles, launcher: MosaicLauncher, *given: Any) -> jax.Array:
+    problem, operands = wrapped_first(problem, given)
+    factors, indices, _ = problem.spec.unpack(operands)
+    if problem.spec.old:
+        return _scatter(problem, tiles, launcher, operands[0], *factors, *indices)
+    return _gather(problem, tiles, launcher, *factors, *indices)
+
+
+def _family(problem: Problem[Nest], tiles: Tiles) -> Family:
+    return (
+        Family.GATHER
+        if problem.spec.is_gather
+        else Family.ATOMICS
+        if problem.spec.reduction is ADD
+        else Family.STORES
+    )
+
+
+KERNEL = Kernel(tilings_unless(_declines, _tilings), lambda problem, gpu: UNMEASURED, _run, _family)

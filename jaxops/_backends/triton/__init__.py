@@ -6,10 +6,10 @@ import functools
 from jaxops._backends.triton import toolchain
 from jaxops._backends.triton.dense.backend import KERNEL as DENSE
 from jaxops._backends.triton.launch import Launcher, compiling_triton, launch_on_gpu
-from jaxops._backends.triton.rows.backend import GATHER, SCATTER
-from jaxops._backends.triton.sparse.backend import KERNEL as SPARSE
+from jaxops._backends.triton.nest import KERNEL as INDEXED
 from jaxops._core.backend import Backend
 from jaxops._core.devices import Gpu
+from jaxops._core.operation import NEST
 
 
 def _device_refusal(gpu: Gpu) -> str | None:
@@ -36,7 +36,7 @@ def _lowering(gpu: Gpu, interpret: bool) -> contextlib.AbstractContextManager[No
 
 BACKEND = Backend(
     runs_on=Gpu,
-    kernels={"einsum": DENSE, "gather": GATHER, "scatter": SCATTER, "sparse_einsum": SPARSE},
+    kernels={"einsum": DENSE, NEST: INDEXED},
     device_refusal=_device_refusal,
     launcher=_launcher,
     toolchain_fault=_toolchain_fault,

@@ -10,8 +10,8 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 
-from jaxops._core.arrays import ArrayType
 from jaxops._core.devices import Gpu
+from jaxops._ir.types import ArrayType
 
 KERNEL_FLOATS = tuple(map(jnp.dtype, ("float16", "bfloat16", "float32", "float64")))
 

@@ -9,9 +9,9 @@ import numpy as np
 from jax.interpreters import mlir
 
 from jaxops._backends.triton.launch import Launch, compiling_triton, launch_on_gpu
-from jaxops._core.arrays import ArrayType
+from jaxops._compat.versions import Primitive, installed_version
 from jaxops._core.devices import Gpu
-from jaxops._core.versions import Primitive, installed_version
+from jaxops._ir.types import ArrayType
 
 
 def _compile_a_copy(gpu: Gpu) -> None:

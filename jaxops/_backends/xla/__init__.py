@@ -1,16 +1,35 @@
 """Every operation in jax.lax: the lowering that always works."""
 
-from jaxops._backends.xla import dense, pointers, rows, softmax, sparse
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxops._backends.common.wrapping import wrapped_first
+from jaxops._backends.xla import dense, pointers, rows, sparse
 from jaxops._backends.xla.masks import with_masks
+from jaxops._core.backend import Fallback
+from jaxops._core.operation import NEST, Problem
+from jaxops._ir.nest import Nest
 
-__all__ = ["LOWERINGS", "with_masks"]
 
-LOWERINGS = {
+def _nest(problem: Problem[Nest], *given: Any) -> jax.Array:
+    problem, operands = wrapped_first(problem, given)
+    nest = problem.spec
+    (factors, indices, _) = nest.unpack(operands)
+    if nest.is_gather:
+        return rows.gather(nest.addressing, factors[0], indices, nest.empty)
+    return (
+        rows.scatter(problem, operands[0], factors[0], indices)
+        if nest.old
+        else sparse.contract(problem, *operands)
+    )
+
+
+LOWERINGS: dict[str, Callable[..., jax.Array]] = {
     "einsum": dense.contract,
     "unary_einsum": dense.unary,
-    "gather": rows.gather,
     "row_ids": pointers.row_ids,
-    "scatter": rows.scatter,
-    "softmax": softmax.softmax,
-    "sparse_einsum": sparse.contract,
+    NEST: _nest,
 }
+BACKEND = Fallback(LOWERINGS, with_masks)

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._core.arrays import accumulator_dtype, align, cast
-from jaxops._core.labels import Term
+from jaxops._core.arrays import align, cast
 from jaxops._core.operation import Problem
+from jaxops._ir.contraction import Contraction, Unary
+from jaxops._ir.labels import Term
+from jaxops._ir.types import accumulator_dtype
 from jaxops._ops.dense.epilogue import apply_epilogue
-from jaxops._ops.dense.spec import Contraction
-from jaxops._ops.dense.unary import Unary, in_lax
+from jaxops._ops.dense.unary import in_lax
 
 
 def _in_whole_bytes(dtype: np.dtype) -> np.dtype:

@@ -20,13 +20,13 @@ from jaxops._backends.xla.long_sums import (
     empty_bucket,
     plus_where_filled,
 )
-from jaxops._backends.xla.places import Places
+from jaxops._backends.xla.windows import Windows
 from jaxops._core.arrays import align, cast, ceil_div
-from jaxops._core.labels import Label, Term, volume
 from jaxops._core.operation import Problem
-from jaxops._core.reductions import ADD, UPDATE
+from jaxops._ir.addressing import Addressing
+from jaxops._ir.labels import Label, Term, volume
+from jaxops._ir.reductions import ADD, UPDATE
 from jaxops._ops.index.keys import MOST_ENTRIES
-from jaxops._ops.index.spec import Addressing
 
 STRIDE = 1 << 10  # one entry of so many is sampled
 HOT_SAMPLES = 48  # a place with SHORT_SUM entries can expect 64
@@ -48,7 +48,7 @@ def watches_for_hot_places(
     )
 
 
-def has_hot_place(places: Places, shape: tuple[int, ...]) -> jax.Array:
+def has_hot_place(places: Windows, shape: tuple[int, ...]) -> jax.Array:
     """Each sample lies elsewhere in its stride, by a hash, so that periodic indices do not escape."""
     sizes = [places.sizes[label] for label in places.addressing.entries]
     number = lax.iota(np.uint32, math.prod(sizes) // STRIDE)
@@ -64,7 +64,7 @@ def has_hot_place(places: Places, shape: tuple[int, ...]) -> jax.Array:
     return jnp.stack(conditions).all(0).any()
 
 
-def _add_bucket(x: jax.Array, updates: Any, own: Term, places: Places) -> jax.Array:
+def _add_bucket(x: jax.Array, updates: Any, own: Term, places: Windows) -> jax.Array:
     """Entries that share a place write the same value to it, so their order does not matter."""
     old = places.read(x, 0)
     # Plain zeros would not depend on the read, and XLA would copy x to keep the two in order.
@@ -73,7 +73,7 @@ def _add_bucket(x: jax.Array, updates: Any, own: Term, places: Places) -> jax.Ar
     return places.write(x, old + places.read(x, 0), places.term, UPDATE)
 
 
-def _add_short_buckets(x: jax.Array, updates: Any, own: Term, places: Places) -> jax.Array:
+def _add_short_buckets(x: jax.Array, updates: Any, own: Term, places: Windows) -> jax.Array:
     sizes = places.sizes
     if volume(places.addressing.meeting, sizes) <= SHORTEST_BUCKET:
         return _add_bucket(x, updates, own, places)
@@ -90,7 +90,7 @@ def _add_short_buckets(x: jax.Array, updates: Any, own: Term, places: Places) ->
     return lax.fori_loop(0, ceil_div(sizes[label], length), add_slice, x)
 
 
-def add_apart(x: jax.Array, updates: Any, own: Term, places: Places) -> jax.Array:
+def add_apart(x: jax.Array, updates: Any, own: Term, places: Windows) -> jax.Array:
     if volume(places.addressing.meeting, places.sizes) <= LONGEST_BUCKET:
         return _add_short_buckets(x, updates, own, places)
     # Within a long bucket a sum of ones is exact.

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._core.arrays import accumulator_dtype
-from jaxops._core.labels import Label, volume
-from jaxops._core.reductions import ADD
+from jaxops._ir.addressing import Addressing
+from jaxops._ir.labels import Label, volume
+from jaxops._ir.nest import Nest
+from jaxops._ir.reductions import ADD
+from jaxops._ir.types import accumulator_dtype
 from jaxops._ops.index.bits import same_bits, select_bits
-from jaxops._ops.index.spec import Addressing
-from jaxops._ops.sparse.spec import Sparse
 
 SHORT_SUM = 1 << 16  # left whole: it cannot drift by more than 1e-3, and launches would count
 SHORTEST_BUCKET = 1 << 12
@@ -45,7 +45,7 @@ def scatter_bucket_length(addressing: Addressing, sizes: dict[Label, Any], x: An
     return _bucket_length(x.dtype, volume(addressing.meeting, sizes), volume(addressing.read, sizes), x.size)
 
 
-def sparse_bucket_length(spec: Sparse, sizes: dict[Label, int]) -> int | None:
+def sparse_bucket_length(spec: Nest, sizes: dict[Label, int]) -> int | None:
     """In entries, for a contraction that scatters into one total."""
     if not spec.scatters or spec.reduction is not ADD:
         return None

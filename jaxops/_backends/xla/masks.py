@@ -14,27 +14,27 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._backends.xla.sparse import contract
-from jaxops._backends.xla.sparse_whole import gathered
-from jaxops._core.arrays import Labelled, align, cast
-from jaxops._core.labels import Term, fresh_label
+from jaxops._core.arrays import Labelled, align
 from jaxops._core.operation import Problem
-from jaxops._ops.dense.spec import Contraction
-from jaxops._ops.sparse.spec import Index, Sparse
+from jaxops._ir.labels import Term
+from jaxops._ir.nest import Nest
+from jaxops._ops.formulas import traced, where
 
 CACHED_ELEMENTS = 1 << 17  # a smaller array is masked in less time than a branch takes
 
 
-def _as_sparse(spec: Contraction | Sparse) -> Sparse:
-    is_dense = isinstance(spec, Contraction)
-    return Sparse(spec.inputs, (), spec.output, spec.dtype, spec.precision) if is_dense else spec  # type: ignore[return-value]
+def _as_nest(problem: Problem) -> Nest:
+    if isinstance(spec := problem.spec, Nest):
+        return spec
+    return Nest.sum_of_products(spec.inputs, (), spec.output, spec.dtype, spec.precision, problem.dtypes)
 
 
-def _lacking(spec: Sparse, mask: Term) -> list[int]:
+def _lacking(spec: Nest, mask: Term) -> list[int]:
     """The tensors that cannot hold the mask. If there are two, zeroing the others is not enough."""
     return [at for at, term in enumerate(spec.tensors) if not set(mask) <= set(term)]
 
 
-def _suspects(spec: Sparse, mask: Term) -> Sequence[int]:
+def _suspects(spec: Nest, mask: Term) -> Sequence[int]:
     """The factors whose infinities could show without the mask.
 
     Where only one of a pair holds the mask, its masked elements reach only the result's. They are 0, or
@@ -50,15 +50,13 @@ def _zeroed(array: Any, term: Term, masks: Sequence[Labelled]) -> jax.Array:
     return array
 
 
-def _term_by_term(problem: Problem[Sparse], operands: Sequence[Any], masks: Sequence[Labelled]) -> jax.Array:
-    """A mask becomes an index of one class, which is padding wherever the mask is false."""
-    spec, (factors, indices, orders) = problem.spec, problem.spec.unpack(operands)
-    for mask in masks:
-        keeps, term = gathered(problem, mask.term, mask.array, indices)
-        index = Index(fresh_label("mask", spec.given, *spec.inputs), term, 1)
-        spec = dataclasses.replace(spec, indices=(*spec.indices, index))
-        indices = [*indices, cast(keeps, jnp.int32) - 1]
-    operands = [*factors, *indices, *(order for order in orders if order is not None)]
+def _term_by_term(problem: Problem[Nest], operands: Sequence[Any], masks: Sequence[Labelled]) -> jax.Array:
+    spec, count = problem.spec, len(problem.spec.factors)
+    total = count + len(masks)
+    holds = traced(lambda *factors: functools.reduce(lax.bitwise_and, factors[count:]), [bool] * total)
+    terms = (*spec.factors, *(mask.term for mask in masks))
+    spec = dataclasses.replace(spec, factors=terms, body=where(holds, spec.body, total))
+    operands = [*operands[:count], *(mask.array for mask in masks), *operands[count:]]
     return contract(problem.part(spec, operands), *operands)
 
 
@@ -70,7 +68,7 @@ def with_masks(
     problem: Problem, run: Callable[..., jax.Array], terms: Sequence[Term], *given: Any
 ) -> jax.Array:
     """`given` holds the problem's operands, and then a mask for each of `terms`."""
-    spec, operands = _as_sparse(problem.spec), given[: len(problem.operands)]
+    spec, operands = _as_nest(problem), given[: len(problem.operands)]
     masks, factors = list(map(Labelled, given[len(operands) :], terms)), operands[: len(spec.factors)]
     spanning = [mask for mask in masks if len(_lacking(spec, mask.term)) > 1]
 

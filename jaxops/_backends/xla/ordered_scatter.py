@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._core.arrays import cast
-from jaxops._core.reductions import ADD, MAX, MIN, MUL, UPDATE, Reduction
+from jaxops._ir.reductions import ADD, MAX, MIN, MUL, UPDATE, Reduction
 
 CHUNK_ELEMENTS = 1 << 22
 SCATTERS: dict[Reduction, Any] = {

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxops._backends.xla.hot_places import add_apart, has_hot_place, watches_for_hot_places
@@ -19,27 +20,28 @@ from jaxops._backends.xla.long_sums import (
     scatter_bucket_length,
 )
 from jaxops._backends.xla.ordered_scatter import ordered_scatter
-from jaxops._backends.xla.places import Places
-from jaxops._core.arrays import accumulator_dtype, align, cast, ceil_div
-from jaxops._core.labels import Term, volume
+from jaxops._backends.xla.windows import Windows
+from jaxops._core.arrays import align, cast, ceil_div
 from jaxops._core.operation import Problem
-from jaxops._core.reductions import ADD, EXP, MAX, MIN, UPDATE, Reduction
+from jaxops._ir.addressing import PAIR, Addressing, Slice
+from jaxops._ir.labels import Term, volume
+from jaxops._ir.nest import Nest, Old
+from jaxops._ir.reductions import ADD, EXP, MAX, MIN, UPDATE, Reduction
+from jaxops._ir.types import accumulator_dtype
 from jaxops._ops.index.bits import is_widened_to_move, moved, narrowed_onto, select_bits
-from jaxops._ops.index.exponentials import finite_below, shifted_exp
+from jaxops._ops.index.exponentials import finite_below, weight_against
 from jaxops._ops.index.keys import KeySpace, clamped, is_last, last_entries
-from jaxops._ops.index.spec import PAIR, Addressing, Gather, Scatter, Slice
 
 
-def gather(problem: Problem[Gather], x: jax.Array, *indices: jax.Array) -> jax.Array:
-    spec = problem.spec
-    fill = spec.fill_value(x.dtype)
-    if 0 in (*x.shape, *problem.result.shape):
-        return jnp.full(problem.result.shape, fill)
-    places = Places.of(spec.addressing, x, indices)
-    return align(places.read(x, fill.item()), places.term, spec.output)
+def gather(addressing: Addressing, x: Any, indices: Sequence[Any], fill: Any = 0) -> jax.Array:
+    sizes, fill = addressing.sizes(x, indices), np.asarray(fill, x.dtype)
+    if 0 in sizes.values():
+        return jnp.full([sizes[label] for label in addressing.read], fill)
+    places = Windows.of(addressing, x, indices)
+    return align(places.read(x, fill.item()), places.term, addressing.read)
 
 
-def _keeps_order(problem: Problem[Scatter]) -> bool:
+def _keeps_order(problem: Problem[Nest]) -> bool:
     """XLA applies updates one after another on the CPU and the TPU, and all at once on a GPU."""
     return problem.spec.addressing.is_unique or set(problem.platform.split("/")) <= {"cpu", "tpu"}
 
@@ -56,10 +58,10 @@ def _only_winners(addressing: Addressing, x: Any, indices: Sequence[Any]) -> tup
     first = jnp.where(wins, align(indices[0], addressing.indices[0], space.entries), -1)
     terms = (space.entries, *addressing.indices[1:])
     promises = {"in_bounds": False, "is_sorted": False, "is_unique": True}
-    return dataclasses.replace(addressing.unordered(), indices=terms, **promises), [first, *indices[1:]]  # type: ignore[arg-type]
+    return dataclasses.replace(addressing, indices=terms, **promises), [first, *indices[1:]]  # type: ignore[arg-type]
 
 
-def _mostly_overwrites(spec: Scatter, space: KeySpace) -> bool:
+def mostly_overwrites(spec: Nest, space: KeySpace) -> bool:
     """Whether it is cheaper for each place to read its last update, than to write them all."""
     addressing, sizes = spec.addressing, space.sizes
     if addressing.is_unique or any(isinstance(pick, Slice) for pick in addressing.picks):
@@ -68,20 +70,20 @@ def _mostly_overwrites(spec: Scatter, space: KeySpace) -> bool:
         return False
     entries, width = (math.prod(map(sizes.__getitem__, term)) for term in (space.entries, addressing.window))
     # Under 8 elements a row, finding the winners costs as much as the writes that it saves.
-    return 2 * space.count <= entries < 2**31 and width >= 8 and set(space.entries) <= set(spec.updates)
+    return 2 * space.count <= entries < 2**31 and width >= 8 and set(space.entries) <= set(spec.factors[0])
 
 
-def _read_winners(spec: Scatter, space: KeySpace, x: Any, updates: Any, indices: Sequence[Any]) -> jax.Array:
+def _read_winners(spec: Nest, space: KeySpace, x: Any, updates: Any, indices: Sequence[Any]) -> jax.Array:
     window = spec.addressing.window
     last = last_entries(space.keys(indices, space.entries), space.count)
     last = last.reshape([size for _, size in space.axes])
-    rows = lax.collapse(align(updates, spec.updates, (*space.entries, *window)), 0, len(space.entries))
+    rows = lax.collapse(align(updates, spec.factors[0], (*space.entries, *window)), 0, len(space.entries))
     chosen = tuple(spec.output[axis] for axis, _ in space.axes)
     winners = align(jnp.take(rows, last, 0, mode="clip"), (*chosen, *window), spec.output)
     return jnp.where(align(last >= 0, chosen, spec.output), cast(winners, x.dtype), x)
 
 
-def _add_in_buckets(problem: Problem[Scatter], x: Any, updates: Any, own: Term, places: Places) -> jax.Array:
+def _add_in_buckets(problem: Problem[Nest], x: Any, updates: Any, own: Term, places: Windows) -> jax.Array:
     addressing, sizes, meeting = places.addressing, places.sizes, places.addressing.meeting
     count, length = volume(meeting, sizes), scatter_bucket_length(addressing, sizes, x)
     if length is None:
@@ -105,11 +107,11 @@ def _add_in_buckets(problem: Problem[Scatter], x: Any, updates: Any, own: Term, 
     parts = parts.reshape(*before, buckets, size + 2, *after)
     inner = functools.partial(lax.slice_in_dim, start_index=1, limit_index=size + 1, axis=axis)
     total = x + inner(parts.sum(axis))
-    return total if problem.spec.blank else select_bits(inner(is_empty(parts).all(axis)), x, total)
+    return total if problem.spec.is_blank else select_bits(inner(is_empty(parts).all(axis)), x, total)
 
 
 def accumulate(
-    problem: Problem[Scatter], x: Any, updates: Any, own: Term, reduction: Reduction, places: Places
+    problem: Problem[Nest], x: Any, updates: Any, own: Term, reduction: Reduction, places: Windows
 ) -> jax.Array:
     """Add or multiply into x, whose dtype is wide enough."""
     if not problem.deterministic or _keeps_order(problem) or not jnp.issubdtype(x.dtype, jnp.inexact):
@@ -124,7 +126,7 @@ def accumulate(
 
 
 def _accumulate_watchfully(
-    problem: Problem[Scatter], x: Any, updates: Any, own: Term, reduction: Reduction, places: Places
+    problem: Problem[Nest], x: Any, updates: Any, own: Term, reduction: Reduction, places: Windows
 ) -> jax.Array:
     def as_usual(x: Any) -> jax.Array:
         return accumulate(problem, x, updates, own, reduction, places)
@@ -139,18 +141,18 @@ def _accumulate_watchfully(
     return lax.fori_loop(hot, 1, lambda _, x: as_usual(x), x)
 
 
-def places_of(problem: Problem[Scatter], addressing: Addressing, x: Any, indices: Sequence[Any]) -> Places:
+def windows_of(problem: Problem[Nest], addressing: Addressing, x: Any, indices: Sequence[Any]) -> Windows:
     """The ordered scatter sorts all entries as one list."""
-    return Places.of(addressing, x, indices, not problem.deterministic or _keeps_order(problem))
+    return Windows.of(addressing, x, indices, not problem.deterministic or _keeps_order(problem))
 
 
-def _position_of_extreme(spec: Scatter, x: Any, updates: Any, places: Places) -> jax.Array:
+def _position_of_extreme(spec: Nest, x: Any, updates: Any, places: Windows) -> jax.Array:
     reduction, term = spec.reduction.leader, places.term
     assert reduction is not None
     best = places.write(
-        jnp.full(x.shape, reduction.identity(updates.dtype)), updates, spec.updates, reduction
+        jnp.full(x.shape, reduction.identity(updates.dtype)), updates, spec.factors[0], reduction
     )
-    values = align(updates, spec.updates, term)
+    values = align(updates, spec.factors[0], term)
     hit = (values == places.read(best, 0)) | (values != values)
     within = spec.addressing.meeting
     shape = [places.sizes[label] for label in within]
@@ -158,22 +160,20 @@ def _position_of_extreme(spec: Scatter, x: Any, updates: Any, places: Places) ->
     return places.write(x, jnp.where(hit, positions, jnp.iinfo(x.dtype).max), term, MIN)
 
 
-def _maximum_and_sum(problem: Problem[Scatter], x: Any, updates: Any, indices: Sequence[Any]) -> jax.Array:
+def _maximum_and_sum(problem: Problem[Nest], x: Any, updates: Any, indices: Sequence[Any]) -> jax.Array:
     spec = problem.spec
     axis = spec.output.index(PAIR)
     highest, total = jnp.unstack(x, axis=axis)
-    places = Places.of(spec.addressing.without([PAIR]), highest, indices, not problem.deterministic)
-    highest = places.write(highest, updates, spec.updates, MAX)
-    values = align(cast(updates, x.dtype), spec.updates, places.term)
+    places = Windows.of(spec.addressing.without([PAIR]), highest, indices, not problem.deterministic)
+    highest = places.write(highest, updates, spec.factors[0], MAX)
+    values = align(cast(updates, x.dtype), spec.factors[0], places.term)
     addressing, inside = clamped(places.addressing, highest.shape, indices)
-    weights = shifted_exp(values, Places.of(addressing, highest, inside).read(finite_below(highest), 0))
+    weights = weight_against(values, Windows.of(addressing, highest, inside).read(finite_below(highest), 0))
     total = _accumulate_watchfully(problem, total, weights, places.term, ADD, places)
     return jnp.stack([highest, total], axis)
 
 
-def _scatter(
-    problem: Problem[Scatter], x: jax.Array, updates: jax.Array, indices: Sequence[Any]
-) -> jax.Array:
+def _scatter(problem: Problem[Nest], x: jax.Array, updates: jax.Array, indices: Sequence[Any]) -> jax.Array:
     spec = problem.spec
     addressing, reduction = spec.addressing, spec.reduction
     if 0 in addressing.sizes(x, indices).values():
@@ -181,38 +181,37 @@ def _scatter(
     if reduction is EXP:
         return _maximum_and_sum(problem, x, updates, indices)
     space = KeySpace(addressing, addressing.sizes(x, indices))
-    if reduction is UPDATE and _mostly_overwrites(spec, space):
+    if reduction is UPDATE and mostly_overwrites(spec, space):
         return _read_winners(spec, space, x, updates, indices)
     operands: Sequence[Any] = indices
-    if reduction is UPDATE and spec.updates and addressing.entries and not _keeps_order(problem):
+    if reduction is UPDATE and spec.factors[0] and addressing.entries and not _keeps_order(problem):
         addressing, operands = _only_winners(addressing, x, indices)
-    places = places_of(problem, addressing, x, operands)
+    places = windows_of(problem, addressing, x, operands)
     if reduction.gives_position:
         return _position_of_extreme(spec, x, updates, places)
-    if not (spec.include_self or spec.blank or reduction is UPDATE):
+    if spec.old is Old.REPLACED and reduction is not UPDATE:
         x = places.write(x, reduction.identity(x.dtype), (), UPDATE)
     if not reduction.rounds:
-        return places.write(x, updates, spec.updates, reduction)
-    return _accumulate_watchfully(problem, x, updates, spec.updates, reduction, places)
+        return places.write(x, updates, spec.factors[0], reduction)
+    return _accumulate_watchfully(problem, x, updates, spec.factors[0], reduction, places)
 
 
-def _is_touched(problem: Problem[Scatter], x: Any, indices: Sequence[Any]) -> jax.Array:
+def _is_touched(problem: Problem[Nest], x: Any, indices: Sequence[Any]) -> jax.Array:
     """With axes of size 1 where that cannot vary."""
     whole = problem.spec.addressing
     narrow = whole.without([label for label in whole.window if label in whole.x])
     marks = jnp.zeros([size for label, size in zip(whole.x, x.shape) if label in narrow.x], jnp.int32)
-    spec, operands = Scatter(narrow, (), MAX), (marks, jnp.int32(1), *indices)
-    return align(_scatter(problem.part(spec, operands), marks, operands[1], indices) > 0, narrow.x, whole.x)
+    return align(Windows.of(narrow, marks, indices).write(marks, 1, (), MAX) > 0, narrow.x, whole.x)
 
 
-def scatter(problem: Problem[Scatter], x: jax.Array, updates: jax.Array, *indices: jax.Array) -> jax.Array:
+def scatter(problem: Problem[Nest], x: jax.Array, updates: jax.Array, indices: Sequence[Any]) -> jax.Array:
     spec = problem.spec
     if spec.reduction is UPDATE:
         return moved(functools.partial(_scatter, problem), x, cast(updates, x.dtype), indices)
     rounds_often = spec.reduction.rounds and not (spec.addressing.is_unique and updates.dtype == x.dtype)
     wide = cast(x, accumulator_dtype(x.dtype)) if rounds_often or is_widened_to_move(x.dtype) else x
     result = _scatter(problem, wide, updates, indices)
-    if spec.blank:
+    if spec.is_blank:
         return cast(result, x.dtype)
     if (
         problem.partitioned

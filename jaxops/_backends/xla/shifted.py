@@ -8,6 +8,7 @@ The first two are at most 1, so their product loses less than the smallest norma
 third is under that number's inverse square root, a weight loses less than 1e-19, where the best term's is 1.
 """
 
+import collections
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,12 +18,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._core.arrays import align, cast
-from jaxops._core.labels import Term, volume
 from jaxops._core.operation import Problem
-from jaxops._core.reductions import ADD, EXP
+from jaxops._ir.body import Body
+from jaxops._ir.labels import Term, volume
+from jaxops._ir.nest import Nest
+from jaxops._ir.reductions import ADD, MAX
 from jaxops._ops.index.exponentials import finite_below
-from jaxops._ops.sparse.scored import Weighted, negligible_gap
-from jaxops._ops.sparse.spec import Sparse
+from jaxops._ops.scores import exponentials, negligible_gap, score
 
 # The three arrays of exponentials must be this much smaller than that of the terms.
 LEAST_SAVING = 8
@@ -38,9 +40,25 @@ def _owner(terms: Sequence[Term], term: Term) -> int | None:
     return next((at for at, own in enumerate(terms) if set(own) == set(term)), None)
 
 
-def _is_matmul(problem: Problem[Sparse]) -> bool:
+def _is_weighted_sum(nest: Nest) -> bool:
+    """Whether a term is exp(a + b - reference), of the first three factors, times all the others."""
+    body = nest.body.plain
+    if (
+        nest.reduction is not ADD
+        or not (guard := body.guarded())
+        or not jnp.issubdtype(body.dtype, jnp.floating)
+    ):
+        return False
+    model = exponentials(score(ADD, MAX, 2, body.dtype), 2).plain
+    condition, weight = map(model.part, model.guarded() or ())
+    others = (Body.product((at,), body.dtype) for at in range(3, len(nest.factors)))
+    found = collections.Counter(map(body.part, body.multiplicands(guard[1])))
+    return body.part(guard[0]) == condition and found == collections.Counter([weight, *others])
+
+
+def _is_matmul(problem: Problem[Nest]) -> bool:
     spec, sizes = problem.spec, problem.sizes
-    if not isinstance(spec, Weighted) or (spec.judge, spec.combine, spec.scores) != (EXP, ADD, 2):
+    if not _is_weighted_sum(spec):
         return False
     if spec.indices or not all(isinstance(size, int) for size in sizes.values()):
         return False
@@ -69,7 +87,7 @@ def _exponentials(terms: Sequence[Term], a: Any, b: Any, reference: Any) -> tupl
 
 
 def through_matmul(
-    problem: Problem[Sparse], operands: Sequence[Any], term_by_term: Callable[[], jax.Array]
+    problem: Problem[Nest], operands: Sequence[Any], term_by_term: Callable[[], jax.Array]
 ) -> jax.Array:
     """Any problem's result. `term_by_term` gives it where a matmul cannot."""
     if not _is_matmul(problem):

@@ -8,20 +8,20 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxops._backends.common.ordering import Ordering, Pieces
 from jaxops._backends.xla.hot_places import has_hot_place, watches_for_hot_places
 from jaxops._backends.xla.long_sums import plus_bucket, sparse_bucket_length
-from jaxops._backends.xla.places import Places
 from jaxops._backends.xla.shifted import through_matmul
 from jaxops._backends.xla.sparse_whole import CHUNK_ELEMENTS, at_once, temporary_elements
-from jaxops._core.arrays import Labelled, accumulator_dtype, cast, ceil_div, ceil_power_of_two
-from jaxops._core.labels import Label, fresh_label, volume
+from jaxops._backends.xla.windows import Windows
+from jaxops._core.arrays import Labelled, cast, ceil_div, ceil_power_of_two
 from jaxops._core.operation import Problem
-from jaxops._core.reductions import ADD
+from jaxops._ir.labels import Label, fresh_label, volume
+from jaxops._ir.nest import Index, Nest
+from jaxops._ir.patterns import Grouping, grouping_of
+from jaxops._ir.reductions import ADD
+from jaxops._ir.types import accumulator_dtype
 from jaxops._ops.index.keys import MOST_ENTRIES
-from jaxops._ops.sparse.grouping import Grouping, grouping_of
-from jaxops._ops.sparse.ordering import Ordering, Pieces
-from jaxops._ops.sparse.scored import Scored
-from jaxops._ops.sparse.spec import Index, Sparse
 
 CPU_CHUNK_ELEMENTS = 1 << 17  # to stay in a core's cache
 # Within one trip of a loop, other cores can gather the next chunks while one scatters.
@@ -30,19 +30,17 @@ CPU_UNROLL = 4
 LONGEST_PIECE = 512
 
 
-def _chunk_elements(problem: Problem[Sparse]) -> int:
+def _chunk_elements(problem: Problem[Nest]) -> int:
     return CPU_CHUNK_ELEMENTS if problem.platform == "cpu" else CHUNK_ELEMENTS
 
 
-def _in_slices(
-    problem: Problem[Sparse], operands: Sequence[Any], is_hot: bool, total: Any = None
-) -> jax.Array:
+def _in_slices(problem: Problem[Nest], operands: Sequence[Any], is_hot: bool, total: Any = None) -> jax.Array:
     """Slice the longest label, and again if that is not enough. Add to `total` if there is one."""
     spec = problem.spec
     sizes = spec.sizes(operands)
     needed, allowed = temporary_elements(problem, sizes), _chunk_elements(problem)
     # A product's window is left whole for a matmul.
-    labels = (*spec.entries, *(spec.window if isinstance(spec, Scored) else ()))
+    labels = (*spec.entries, *(() if spec.is_product else spec.window))
     label = max(labels, key=sizes.__getitem__, default=None)
     if needed <= allowed or label is None or sizes[label] == 1:
         return at_once(problem, operands, is_hot, total)
@@ -82,7 +80,7 @@ def _in_slices(
 
 
 def _in_groups(
-    problem: Problem[Sparse], grouping: Grouping, operands: Sequence[Any], is_hot: bool
+    problem: Problem[Nest], grouping: Grouping, operands: Sequence[Any], is_hot: bool
 ) -> jax.Array:
     """Order the rows by their matrix, and multiply a piece of one group's rows at a time."""
     spec = problem.spec
@@ -122,7 +120,7 @@ def _in_groups(
     return lax.fori_loop(jnp.int32(0), ceil_div(steps, stride), add_bucket, zeros)
 
 
-def _in_parts(problem: Problem[Sparse], operands: Sequence[Any], is_hot: bool) -> jax.Array:
+def _in_parts(problem: Problem[Nest], operands: Sequence[Any], is_hot: bool) -> jax.Array:
     spec = problem.spec
     sizes = spec.sizes(operands)
     is_small = volume((*spec.entries, *spec.window), sizes) <= _chunk_elements(problem)
@@ -133,30 +131,31 @@ def _in_parts(problem: Problem[Sparse], operands: Sequence[Any], is_hot: bool) -
     return cast((at_once if is_modest else _in_slices)(problem, operands, is_hot), spec.dtype)
 
 
-def contract(problem: Problem[Sparse], *operands: jax.Array) -> jax.Array:
+def contract(problem: Problem[Nest], *operands: jax.Array) -> jax.Array:
     return through_matmul(problem, operands, lambda: _contract(problem, operands))
 
 
-def _contract(problem: Problem[Sparse], operands: Sequence[Any]) -> jax.Array:
+def _contract(problem: Problem[Nest], operands: Sequence[Any]) -> jax.Array:
     spec = problem.spec
     sizes = spec.sizes(operands)
     if any(isinstance(size, int) and size == 0 for size in sizes.values()):
         return jnp.full(problem.result.shape, spec.reduction.identity(spec.dtype))
     # XLA may skip the rounding of a narrow operand in a value, and not in its gradient.
-    if isinstance(spec, Scored):
+    if spec.reduces and not spec.is_product:
         operands = [
             x if x.dtype == accumulator_dtype(x.dtype) else lax.optimization_barrier(x) for x in operands
         ]
+    is_elementwise = not (spec.reduces or spec.is_product)  # the result holds every term in any case
     # A loop needs fixed sizes, and would make XLA's partitioner collect all entries on every device.
-    if problem.partitioned or not all(isinstance(size, int) for size in sizes.values()):
+    if problem.partitioned or is_elementwise or not all(isinstance(size, int) for size in sizes.values()):
         return cast(at_once(problem, operands, is_hot=False), spec.dtype)
-    addressing = spec.addressing(spec.output)
+    addressing = spec.place(spec.output)
     bucket = sparse_bucket_length(spec, sizes)
     if spec.reduction is not ADD or not watches_for_hot_places(
         problem, addressing, sizes, spec.dtype, bucket
     ):
         return _in_parts(problem, operands, is_hot=False)
-    places = Places.of(addressing, problem.result, spec.indices_of(spec.output, spec.unpack(operands)[1]))
+    places = Windows.of(addressing, problem.result, spec.indices_of(spec.output, spec.unpack(operands)[1]))
     return lax.cond(
         has_hot_place(places, problem.result.shape),
         lambda: _in_parts(problem, operands, is_hot=True),

@@ -12,14 +12,13 @@ from jax import lax
 
 from jaxops._backends.xla import rows as index_xla
 from jaxops._backends.xla.hot_places import add_apart
-from jaxops._backends.xla.scores import scored_terms
-from jaxops._core.arrays import Labelled, accumulator_dtype, align, cast, sum_to
-from jaxops._core.labels import Label, Term, distinct, volume
+from jaxops._core.arrays import Labelled, align, cast, sum_to
 from jaxops._core.operation import Problem
-from jaxops._core.reductions import ADD, MAX, MIN, Reduction
-from jaxops._ops.index.spec import Gather, Scatter
-from jaxops._ops.sparse.scored import Scored, Weighted
-from jaxops._ops.sparse.spec import Sparse
+from jaxops._ir.labels import Label, Term, distinct, volume
+from jaxops._ir.nest import Nest
+from jaxops._ir.reductions import ADD, MAX, MIN, Reduction
+from jaxops._ir.types import accumulator_dtype, arithmetic_dtype
+from jaxops._ops.formulas import evaluate
 
 CHUNK_ELEMENTS = 1 << 23  # what an accelerator takes at once, to be worth a launch
 # A product with this many times more terms than its largest tensor has elements is worth a matmul.
@@ -29,32 +28,32 @@ WRITTEN_OUT_TERMS = 8
 _REDUCE = {ADD: lax.reduce_sum, MAX: lax.reduce_max, MIN: lax.reduce_min}
 
 
-def _masked_labels(spec: Sparse) -> Term:
+def _masked_labels(spec: Nest) -> Term:
     """Those along which padding must be masked. A scatter itself drops the padding of its own indices."""
     return distinct(*(index.term for index in spec.indices if index.label not in spec.output))
 
 
-def _masks_factors(spec: Sparse) -> bool:
+def _masks_factors(spec: Nest) -> bool:
     masked = set(_masked_labels(spec))
     return all(masked <= set(spec.reach(term)) for term in spec.factors) and not masked <= set(
         spec.reach(spec.output)
     )
 
 
-def _largest_in_matmul(spec: Sparse, sizes: dict[Label, int]) -> int:
+def _largest_in_matmul(spec: Nest, sizes: dict[Label, int]) -> int:
     product = distinct(spec.reach(spec.output), () if _masks_factors(spec) else _masked_labels(spec))
     return max(volume(term, sizes) for term in (product, *map(spec.reach, spec.factors)))
 
 
-def _is_matrix_work(spec: Sparse, sizes: dict[Label, Any]) -> bool:
-    if isinstance(spec, Scored) or len(spec.factors) < 2:
+def _is_matrix_work(spec: Nest, sizes: dict[Label, Any]) -> bool:
+    if not spec.is_product or len(spec.factors) < 2:
         return False
     if not all(isinstance(size, int) for size in sizes.values()):
         return False
     return volume((*spec.entries, *spec.window), sizes) >= MATMUL_REUSE * _largest_in_matmul(spec, sizes)
 
 
-def _is_written_out(problem: Problem[Sparse], sizes: dict[Label, Any]) -> bool:
+def _is_written_out(problem: Problem[Nest], sizes: dict[Label, Any]) -> bool:
     spec = problem.spec
     terms = volume({*spec.entries, *spec.window} - set(spec.reach(spec.output)), sizes)
     return (
@@ -65,12 +64,12 @@ def _is_written_out(problem: Problem[Sparse], sizes: dict[Label, Any]) -> bool:
     )
 
 
-def gathered_elements(spec: Sparse, sizes: dict[Label, int]) -> int:
+def gathered_elements(spec: Nest, sizes: dict[Label, int]) -> int:
     indexed = (term for term in spec.factors if spec.given.keys() & term)
     return max((volume(spec.reach(term), sizes) for term in indexed), default=0)
 
 
-def temporary_elements(problem: Problem[Sparse], sizes: dict[Label, int]) -> int:
+def temporary_elements(problem: Problem[Nest], sizes: dict[Label, int]) -> int:
     """The size of the largest array that `at_once` can be expected to hold."""
     spec = problem.spec
     terms, written = volume((*spec.entries, *spec.window), sizes), volume(spec.reach(spec.output), sizes)
@@ -78,22 +77,20 @@ def temporary_elements(problem: Problem[Sparse], sizes: dict[Label, int]) -> int
         return _largest_in_matmul(spec, sizes)
     if problem.platform != "cuda":
         return max(gathered_elements(spec, sizes), written) if _is_written_out(problem, sizes) else terms
-    if isinstance(spec, Weighted):  # a gradient's sums share their weights, which XLA would store for them
+    if spec.reduction is ADD and not spec.is_product:  # a gradient's sums share values, which XLA would store
         return terms
     # On a GPU XLA fuses gathers and products into atomics or into a sum along rows, but not into both.
     held = written if spec.scatters and (terms > written or problem.deterministic) else 0
     return max(held, gathered_elements(spec, sizes) if spec.pools else 0)
 
 
-def gathered(problem: Problem[Sparse], term: Term, factor: Any, indices: Sequence[Any]) -> Labelled:
+def _gathered(spec: Nest, term: Term, factor: Any, indices: Sequence[Any]) -> Labelled:
     """Padding reads some row, which a mask then hides."""
-    spec = problem.spec
     if not (own := spec.indices_of(term, indices)):
         return Labelled(factor, term)
-    addressing = dataclasses.replace(spec.addressing(term), in_bounds=True)
+    addressing = dataclasses.replace(spec.place(term), in_bounds=True, is_sorted=False, is_unique=False)
     own = [jnp.clip(array, 0, factor.shape[addressing.picks.index(at)] - 1) for at, array in enumerate(own)]
-    gather = problem.part(Gather(addressing), [factor, *own])
-    return Labelled(index_xla.gather(gather, factor, *own), addressing.read)
+    return Labelled(index_xla.gather(addressing, factor, own), addressing.read)
 
 
 def _masked(value: Labelled, mask: Labelled, reduction: Reduction = ADD) -> Labelled:
@@ -106,7 +103,7 @@ def _masked(value: Labelled, mask: Labelled, reduction: Reduction = ADD) -> Labe
     return Labelled(jnp.where(align(*mask, term), array, reduction.identity(array.dtype)), term)
 
 
-def _by_matmul(spec: Sparse, rows: list[Labelled], live: Labelled, kept: Term, dtype: np.dtype) -> Labelled:
+def _by_matmul(spec: Nest, rows: list[Labelled], live: Labelled, kept: Term, dtype: np.dtype) -> Labelled:
     """0 * NaN is NaN, so padding is masked in every factor, or else in the product before it is summed."""
     if in_factors := _masks_factors(spec):
         rows = [_masked(row, live) for row in rows]
@@ -123,16 +120,14 @@ def _by_matmul(spec: Sparse, rows: list[Labelled], live: Labelled, kept: Term, d
 
 
 def _term_by_term(
-    spec: Sparse, rows: list[Labelled], live: Labelled, kept: Term, dtype: np.dtype, written_out: bool
+    spec: Nest, rows: list[Labelled], live: Labelled, kept: Term, dtype: np.dtype, written_out: bool
 ) -> Labelled:
     term = distinct(*sorted((row.term for row in rows), key=len, reverse=True), live.term)
     kept = tuple(label for label in kept if label in term)
-    factors = [align(cast(row.array, dtype), row.term, term) for row in rows]
-    ones, reduction = jnp.ones((1,) * len(term), dtype), spec.reduction
-    if isinstance(spec, Scored):
-        values = scored_terms(spec, factors, ones)
-    else:
-        values = functools.reduce(jnp.multiply, factors or [ones])
+    factors, reduction = [align(*row, term) for row in rows], spec.reduction
+    # A factor that the body does not read may still be what makes a label loop.
+    shape = jnp.broadcast_shapes((1,) * len(term), *(factor.shape for factor in factors))
+    values = jnp.broadcast_to(cast(evaluate(spec.body.plain, factors), dtype), shape)
     values, term = _masked(Labelled(values, term), live, reduction)
     for label in [label for label in term if label not in kept and written_out]:
         values = functools.reduce(reduction.joined, jnp.unstack(values, axis=term.index(label)))
@@ -142,7 +137,7 @@ def _term_by_term(
     return Labelled(align(values, tuple(x for x in term if x in kept), kept), kept)
 
 
-def at_once(problem: Problem[Sparse], operands: Sequence[Any], is_hot: bool, total: Any = None) -> jax.Array:
+def at_once(problem: Problem[Nest], operands: Sequence[Any], is_hot: bool, total: Any = None) -> jax.Array:
     """The unrounded result for `operands`, which may be parts of the problem's, plus any `total`.
 
     `is_hot` says that the whole problem has a place with very many entries.
@@ -157,12 +152,8 @@ def at_once(problem: Problem[Sparse], operands: Sequence[Any], is_hot: bool, tot
         if index.label not in spec.output
     )
     live = Labelled(functools.reduce(jnp.logical_and, inside, jnp.array(True)), entries)
-    rows = [gathered(problem, term, factor, indices) for term, factor in zip(spec.factors, factors)]
-    wide = (
-        jnp.result_type(dtype, *(accumulator_dtype(x.dtype) for x in factors))
-        if jnp.issubdtype(dtype, jnp.inexact)
-        else dtype
-    )
+    rows = [_gathered(spec, term, factor, indices) for term, factor in zip(spec.factors, factors)]
+    wide = arithmetic_dtype(dtype, spec.body.dtype)
     if _is_matrix_work(spec, sizes):
         values = _by_matmul(spec, rows, live, kept, wide)
     else:
@@ -173,11 +164,10 @@ def at_once(problem: Problem[Sparse], operands: Sequence[Any], is_hot: bool, tot
         return updates if total is None else spec.reduction.joined(total, updates)
     if total is None:
         total = jnp.full(spec.result(operands).shape, spec.reduction.identity(dtype))
-    addressing, own = spec.addressing(spec.output), spec.indices_of(spec.output, indices)
-    scatter = problem.part(Scatter(addressing, values.term, spec.reduction), [total, updates, *own])
-    places = index_xla.places_of(scatter, addressing, total, own)
+    addressing, own = spec.place(spec.output), spec.indices_of(spec.output, indices)
+    places = index_xla.windows_of(problem, addressing, total, own)
     if spec.reduction is not ADD:
         return places.write(total, updates, values.term, spec.reduction)
     if is_hot:
         return add_apart(total, updates, values.term, places)
-    return index_xla.accumulate(scatter, total, updates, values.term, ADD, places)
+    return index_xla.accumulate(problem, total, updates, values.term, ADD, places)

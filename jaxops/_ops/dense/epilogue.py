@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from jaxops._core.arrays import align, cast
-from jaxops._ops.dense.spec import Contraction
+from jaxops._ir.contraction import Contraction
 
 
 def apply_epilogue(spec: Contraction, total: Any, alpha: Any, beta: Any, addend: Any) -> jax.Array:

@@ -9,13 +9,14 @@ from typing import Any
 import jax
 from jax.interpreters import ad, batching
 
-from jaxops._core.arrays import accumulator_dtype, align, cast, sum_to, with_weak_type
-from jaxops._core.labels import fresh_label, with_label
+from jaxops._core.arrays import align, cast, sum_to, with_weak_type
 from jaxops._core.operation import Operation
 from jaxops._core.primitive import batched_masks, bind, define_primitive, split_masks
 from jaxops._core.sharding import MeshAxes, batched_sharding, cotangent_sharding, on_first_shard
+from jaxops._ir.contraction import Contraction
+from jaxops._ir.labels import fresh_label, with_label
+from jaxops._ir.types import accumulator_dtype
 from jaxops._ops.dense.epilogue import apply_epilogue
-from jaxops._ops.dense.spec import Contraction
 
 
 def _contract_across(spec: Contraction, axes: MeshAxes, run: Callable[..., Any], *shards: Any) -> jax.Array:
@@ -24,7 +25,7 @@ def _contract_across(spec: Contraction, axes: MeshAxes, run: Callable[..., Any],
     return jax.lax.psum(run(*shards), axes)
 
 
-einsum_p = define_primitive(Operation("einsum", across_shards=_contract_across))
+einsum_p = define_primitive(Operation("einsum", "einsum", across_shards=_contract_across))
 
 
 def contract(spec: Contraction, lhs: Any, rhs: Any, alpha: Any = None, **params: Any) -> jax.Array:

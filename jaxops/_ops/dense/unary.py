@@ -1,49 +1,21 @@
 """The primitive `jaxops_unary_einsum`: the diagonals, sums and permutation of one array."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.interpreters import ad, batching
 
-from jaxops._core.arrays import ArrayType, Labelled, accumulator_dtype, align, cast
-from jaxops._core.labels import Label, Term, distinct, fresh_label, label_sizes, show_equation, with_label
+from jaxops._core.arrays import Labelled, align, cast
 from jaxops._core.operation import Operation
 from jaxops._core.primitive import bind, define_primitive
 from jaxops._core.sharding import is_sharded
-
-
-@dataclasses.dataclass(frozen=True)
-class Unary:
-    """`term` may repeat a label, for its diagonal. `output` does not, and what it lacks is summed."""
-
-    term: Term
-    output: Term
-    dtype: np.dtype
-
-    @property
-    def inputs(self) -> tuple[Term, ...]:
-        return (self.term,)
-
-    @property
-    def own_sizes(self) -> dict[Label, int]:
-        return {}
-
-    @property
-    def unsplittable(self) -> frozenset[Label]:
-        return frozenset(label for label in self.term if self.term.count(label) > 1)
-
-    def result(self, operands: Sequence[Any]) -> ArrayType:
-        sizes = label_sizes(self.inputs, operands)
-        return ArrayType(tuple(sizes[label] for label in self.output), self.dtype)
-
-    def __str__(self) -> str:
-        return show_equation(self.inputs, self.output)
+from jaxops._ir.contraction import Unary
+from jaxops._ir.labels import Term, distinct, fresh_label, with_label
+from jaxops._ir.types import accumulator_dtype
 
 
 def on_diagonal(term: Term, shape: Sequence[Any]) -> jax.Array:
@@ -77,7 +49,7 @@ def in_lax(spec: Unary, array: Any) -> jax.Array:
     return align(cast(array, spec.dtype), tuple(label for label in term if label in spec.output), spec.output)
 
 
-unary_p = define_primitive(Operation("unary_einsum"))
+unary_p = define_primitive(Operation("unary_einsum", "unary_einsum"))
 
 
 def _transpose(cotangent: Any, operand: Any, *, spec: Unary, options: Any, **_: Any) -> Any:

@@ -16,18 +16,17 @@ from jax import lax
 from jax.experimental import jet
 from jax.interpreters import ad, batching, mlir, xla
 
-import jaxops._ops.index.derivatives  # noqa: F401  (registers the JVP that is wrapped here)
+from jaxops._compat.versions import Primitive
 from jaxops._core.arrays import align, cast
 from jaxops._core.backend import FALLBACK
-from jaxops._core.labels import fresh_label, volume
 from jaxops._core.options import Options
-from jaxops._core.reductions import ADD, UPDATE
 from jaxops._core.sharding import is_sharded, vary_together
-from jaxops._core.versions import Primitive
+from jaxops._ir.addressing import Addressing
+from jaxops._ir.labels import fresh_label, volume
+from jaxops._ir.reductions import UPDATE
 from jaxops._ops.index.firsts import first_with_key_p
 from jaxops._ops.index.keys import PADDING, KeySpace, is_inside
-from jaxops._ops.index.primitive import Places, scatter_p
-from jaxops._ops.index.spec import Addressing, Scatter
+from jaxops._ops.index.primitive import Places
 
 # Costs in elements of a pass over x: of the extra steps, of sorting an entry, and of moving an element twice.
 FIXED_COST, ENTRY_COST, ELEMENT_COST = 1 << 13, 256, 8
@@ -56,7 +55,7 @@ class Compact:
 
     @classmethod
     def of(cls, places: Places, x: Any) -> "Compact":
-        addressing, indices = places.addressing.unordered(), places.indices
+        addressing, indices = places.addressing, places.indices
         entries, window, sizes = addressing.entries, addressing.window, addressing.sizes(x, indices)
         shape = [sizes[label] for label in entries]
         slots = own = lax.iota(jnp.int32, volume(entries, sizes)).reshape(shape)
@@ -64,7 +63,7 @@ class Compact:
             slots = first_with_key_p.bind(KeySpace(addressing, sizes).keys(indices, entries)).reshape(shape)
         checked = dataclasses.replace(addressing, in_bounds=False)
         slots = jnp.where(is_inside(checked, x.shape, indices, entries), slots, PADDING)
-        terms, arrays = addressing.indices[: addressing.picking], list(indices[: addressing.picking])
+        terms, arrays = addressing.indices, list(indices)
         if arrays:
             arrays[0] = jnp.where(slots == own, align(arrays[0], terms[0], entries), PADDING)
             terms = (entries, *terms[1:])
@@ -160,32 +159,3 @@ def _define(name: str, function: Any) -> Primitive:
 take_out_p, put_back_p = _define("jaxops_take_out", _take_out), _define("jaxops_put_back", _put_back)
 ad.primitive_transposes[take_out_p] = functools.partial(_transpose, put_back_p)
 ad.primitive_transposes[put_back_p] = functools.partial(_transpose, take_out_p)
-
-_whole_jvp = ad.primitive_jvps[scatter_p]
-
-
-def _scatter_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Scatter, **params: Any) -> Any:
-    """Even where a scatter works in place, its derivative counts winners, ties or factors at every place."""
-    (x, updates, *indices), (d_x, d_updates, *_) = primals, tangents
-    places = Places(spec.addressing, indices, params["options"])
-    is_plain = spec.blank or (spec.reduction is ADD and spec.include_self) or params["out_sharding"]
-    if is_plain or not (jnp.issubdtype(x.dtype, jnp.inexact) and has_few_entries(places, x, updates)):
-        return _whole_jvp(primals, tangents, spec=spec, **params)
-    compact = Compact.of(places, x)
-    (x, rows), (slots,) = compact.take_out(x), compact.inner.indices
-    is_fixed, d_x = type(d_x) is ad.Zero, ad.instantiate_zeros(d_x)
-    d_x, d_rows = (d_x, _no_tangent(rows)) if is_fixed else compact.take_out(d_x)
-    rows, d_rows = _whole_jvp(
-        (rows, updates, slots),
-        (d_rows, d_updates, _no_tangent(slots)),
-        spec=dataclasses.replace(spec, addressing=compact.inner.addressing),
-        **params,
-    )
-    return compact.put_back(x, rows), compact.put_back(d_x, ad.instantiate_zeros(d_rows))
-
-
-def _no_tangent(array: Any) -> ad.Zero:
-    return ad.Zero(jax.typeof(array).to_tangent_aval())
-
-
-ad.primitive_jvps[scatter_p] = _scatter_jvp

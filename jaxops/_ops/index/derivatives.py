@@ -8,22 +8,25 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from jaxops._core.arrays import accumulator_dtype, align, cast
+from jaxops._core.arrays import align, cast
 from jaxops._core.primitive import bind
-from jaxops._core.reductions import EXP, MAX, MIN, MUL
 from jaxops._core.sharding import cotangent_sharding
-from jaxops._ops.index.exponentials import shifted_exp
+from jaxops._ir.addressing import PAIR
+from jaxops._ir.nest import Nest, Old
+from jaxops._ir.reductions import ADD, EXP, MAX, MIN, MUL
+from jaxops._ir.types import accumulator_dtype
+from jaxops._ops.index.compact import Compact, has_few_entries
+from jaxops._ops.index.exponentials import weight_against
 from jaxops._ops.index.keys import is_inside
 from jaxops._ops.index.others import others
 from jaxops._ops.index.primitive import Places, scatter_p
-from jaxops._ops.index.spec import PAIR, Scatter
 
 
 @dataclasses.dataclass(frozen=True)
 class _Primal:
     """A scatter's operands and result, with the updates laid out along what is read."""
 
-    spec: Scatter
+    spec: Nest
     places: Places
     x: jax.Array
     updates: jax.Array
@@ -42,8 +45,8 @@ class _Primal:
         return self.places.total(jax.typeof(self.result), values, term, dtype or self.wide)
 
     def x_takes_part(self) -> Any:
-        if self.spec.blank or self.spec.include_self:
-            return not self.spec.blank
+        if self.spec.old is not Old.REPLACED:
+            return not self.spec.is_blank
         return self.places.counts(jax.typeof(self.result)) == 0
 
 
@@ -103,7 +106,7 @@ def _maximum_and_sum_tangent(primal: _Primal, _: Any, d_updates: Any) -> jax.Arr
     counts = is_inside(addressing, like.shape, places.indices, addressing.read) & (shift != -jnp.inf)
     values = cast(primal.updates.squeeze(read_axis), primal.wide)
     # Masked on the way in too, so that no derivative holds a NaN.
-    weights = jnp.where(counts, shifted_exp(jnp.where(counts, values, 0), jnp.where(counts, shift, 0)), 0)
+    weights = jnp.where(counts, weight_against(jnp.where(counts, values, 0), jnp.where(counts, shift, 0)), 0)
     d_sum = places.total(
         like, weights * cast(d_updates.squeeze(read_axis), primal.wide), addressing.read, primal.wide
     )
@@ -118,25 +121,50 @@ _TANGENTS = {
 }
 
 
-def _scatter_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Scatter, **params: Any) -> Any:
+def _whole_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Nest, **params: Any) -> Any:
     result = bind(scatter_p, primals, spec, **params)
     x, updates, *indices = primals
     d_x, d_updates = (None if type(tangent) is ad.Zero else tangent for tangent in tangents[:2])
-    if not jnp.issubdtype(result.dtype, jnp.inexact) or (d_updates is None and (d_x is None or spec.blank)):
+    if not jnp.issubdtype(result.dtype, jnp.inexact) or (
+        d_updates is None and (d_x is None or spec.is_blank)
+    ):
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
     if spec.reduction.is_linear:
-        linear = dataclasses.replace(
-            spec, blank=d_x is None, updates=() if d_updates is None else spec.updates
-        )
+        term, old = () if d_updates is None else spec.factors[0], Old.BLANK if d_x is None else spec.old
+        linear = dataclasses.replace(spec, factors=(term,), old=old)
         d_updates = jnp.zeros((), updates.dtype) if d_updates is None else d_updates
         return result, bind(
             scatter_p, (ad.instantiate_zeros(tangents[0]), d_updates, *indices), linear, **params
         )
     read = spec.addressing.read
-    places = Places(spec.addressing, indices, params["options"])
-    primal = _Primal(spec, places, x, align(updates, spec.updates, read), result)
-    d_updates = None if d_updates is None else align(d_updates, spec.updates, read)
+    places = Places.of(spec, primals, params["options"])
+    primal = _Primal(spec, places, x, align(updates, spec.factors[0], read), result)
+    d_updates = None if d_updates is None else align(d_updates, spec.factors[0], read)
     return result, cast(_TANGENTS[spec.reduction](primal, d_x, d_updates), result.dtype)
+
+
+def _scatter_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Nest, **params: Any) -> Any:
+    """Even where a scatter works in place, its derivative counts winners, ties or factors at every place."""
+    (x, updates, *_), (d_x, d_updates, *_) = primals, tangents
+    places = Places.of(spec, primals, params["options"])
+    is_plain = (
+        spec.is_blank or (spec.reduction is ADD and spec.old is not Old.REPLACED) or params["out_sharding"]
+    )
+    if is_plain or not (jnp.issubdtype(x.dtype, jnp.inexact) and has_few_entries(places, x, updates)):
+        return _whole_jvp(primals, tangents, spec=spec, **params)
+    compact = Compact.of(places, x)
+    (x, rows), (slots,) = compact.take_out(x), compact.inner.indices
+    is_fixed, d_x = type(d_x) is ad.Zero, ad.instantiate_zeros(d_x)
+    d_x, d_rows = (d_x, _no_tangent(rows)) if is_fixed else compact.take_out(d_x)
+    inner, operands = compact.inner.scatter(
+        rows, updates, spec.factors[0], spec.reduction, spec.old or Old.BLANK
+    )
+    rows, d_rows = _whole_jvp(operands, (d_rows, d_updates, _no_tangent(slots)), spec=inner, **params)
+    return compact.put_back(x, rows), compact.put_back(d_x, ad.instantiate_zeros(d_rows))
+
+
+def _no_tangent(array: Any) -> ad.Zero:
+    return ad.Zero(jax.typeof(array).to_tangent_aval())
 
 
 ad.primitive_jvps[scatter_p] = _scatter_jvp

@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import jet
 from jax.interpreters import batching, mlir, xla
 
-from jaxops._core.versions import Primitive
+from jaxops._compat.versions import Primitive
 from jaxops._ops.index.keys import sort_keys
 
 MOST_COMPARED = 64  # up to here, comparing all pairs takes fewer steps than a sort

@@ -12,11 +12,16 @@ import numpy as np
 from jax import lax
 
 from jaxops._core.arrays import align
-from jaxops._core.labels import Label, Term
-from jaxops._ops.index.spec import Addressing, Slice
+from jaxops._ir.addressing import Addressing, Slice
+from jaxops._ir.labels import Label, Term
 
 PADDING = -1
 MOST_ENTRIES = 2**31 - 2**16  # counted in int32, with room for the last tile
+
+
+def wrapped(index: Any, size: Any) -> jax.Array:
+    """With a negative index counted from the end. Its dtype is signed, and wide enough for `size`."""
+    return lax.select(index < 0, index + size, index)
 
 
 def is_inside(addressing: Addressing, shape: Sequence[Any], indices: Sequence[Any], term: Term) -> jax.Array:
@@ -33,10 +38,10 @@ def clamped(
     addressing: Addressing, shape: Sequence[Any], indices: Sequence[Any]
 ) -> tuple[Addressing, list[Any]]:
     """For reads whose padding is discarded later. On the CPU, filling it would cost more than the read."""
-    sizes = (shape[addressing.picks.index(number)] for number in range(addressing.picking))
+    sizes = (shape[addressing.picks.index(number)] for number in range(len(addressing.indices)))
     inside = [jnp.clip(array, 0, size - 1) for array, size in zip(indices, sizes)]
-    plain = dataclasses.replace(addressing.unordered(), in_bounds=True, is_sorted=False, is_unique=False)
-    return plain, [*inside, *indices[len(inside) :]]
+    plain = dataclasses.replace(addressing, in_bounds=True, is_sorted=False, is_unique=False)
+    return plain, inside
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +64,11 @@ class KeySpace:
         return batch + [
             (axis, self.sizes[labels[axis]]) for axis, label in enumerate(walked) if label is None
         ]
+
+    @property
+    def labels(self) -> Term:
+        """The label of each of those."""
+        return tuple(self.addressing.walked[axis] or self.addressing.x[axis] for axis, _ in self.axes)
 
     @property
     def count(self) -> int:
@@ -115,3 +125,13 @@ def is_last(keys: jax.Array, count: int, is_sorted: bool) -> jax.Array:
         ordered, origin = sort_keys(keys)
         return jnp.zeros(keys.shape, bool).at[origin].set(ends_a_run(ordered), unique_indices=True)
     return last_entries(keys, count).at[keys].get(mode="clip") == lax.iota(jnp.int32, keys.size)
+
+
+def ascending(indices: jax.Array, classes: Any) -> jax.Array:
+    """Sorted indices whose padding, of any value and at either end, is in order too."""
+    is_live, positions = (
+        (indices >= 0) & (indices < classes),
+        lax.iota(jnp.int32, indices.size).reshape(indices.shape),
+    )
+    is_early = positions < jnp.min(jnp.where(is_live, positions, indices.size), initial=2**31 - 1)
+    return jnp.where(is_live, indices, jnp.where(is_early, PADDING, jnp.array(classes, indices.dtype)))

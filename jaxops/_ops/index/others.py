@@ -19,14 +19,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad, batching, mlir, xla
 
-from jaxops._core.labels import fresh_label
-from jaxops._core.reductions import UPDATE
+from jaxops._compat.versions import Primitive
 from jaxops._core.sharding import cotangent_sharding, vary_together
-from jaxops._core.versions import Primitive
+from jaxops._ir.addressing import Addressing
+from jaxops._ir.labels import fresh_label
+from jaxops._ir.reductions import UPDATE
 from jaxops._ops.index.factors import Extended, is_normal, multiply, polynomial
 from jaxops._ops.index.keys import clamped, is_inside
 from jaxops._ops.index.runs import Runs, lower_with_xla, plain_places
-from jaxops._ops.index.spec import Addressing
 
 Pair = Sequence[Any]
 

@@ -1,6 +1,7 @@
 """The primitives `jaxops_gather` and `jaxops_scatter`, which transpose into each other."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,21 +12,24 @@ from jax import lax
 from jax.interpreters import ad, batching
 
 from jaxops._core.arrays import Labelled, align, cast, cotangent_dtype, sum_to
-from jaxops._core.labels import Term, fresh_label, with_label
-from jaxops._core.operation import Operation
+from jaxops._core.operation import NEST, Operation
 from jaxops._core.options import Options
-from jaxops._core.primitive import bind, define_primitive
-from jaxops._core.reductions import ADD, MAX, MUL, UPDATE, Reduction
-from jaxops._core.sharding import batched_sharding, cotangent_sharding, in_agreement, restricted_sharding
-from jaxops._ops.index.shards import scatter_across
-from jaxops._ops.index.spec import Addressing, Gather, Scatter
+from jaxops._core.primitive import batch_by_label, bind, define_primitive
+from jaxops._core.sharding import cotangent_sharding, in_agreement, restricted_sharding
+from jaxops._ir.addressing import Addressing
+from jaxops._ir.labels import Term
+from jaxops._ir.nest import Nest, Old
+from jaxops._ir.reductions import ADD, MAX, MUL, UPDATE, Reduction
+from jaxops._ops.index.keys import wrapped
+from jaxops._ops.index.shards import join_shards
 
-gather_p = define_primitive(Operation("gather"))
+gather_p = define_primitive(Operation("gather", NEST))
 scatter_p = define_primitive(
     Operation(
         "scatter",
+        NEST,
         xla_runs_per_shard=True,  # XLA's partitioner would gather the shards into an unsharded x
-        across_shards=scatter_across,
+        across_shards=join_shards,
     )
 )
 
@@ -37,16 +41,57 @@ class Places:
     addressing: Addressing
     indices: Sequence[Any]
     options: Options
+    order: Any = None  # for one array of indices, the entry at each rank of its stable sort
+    # The indices, each paired with the array that was wrapped to make it. A kernel can wrap that as it reads.
+    unwrapped: Sequence[tuple[Any, Any]] = ()
+
+    @classmethod
+    def of(
+        cls, nest: Nest, operands: Sequence[Any], options: Options, addressing: Addressing | None = None
+    ) -> "Places":
+        """Those of the array that a nest gathers from or scatters to."""
+        _, given, orders = nest.unpack(operands)
+        indices = [wrapped(x, index.classes) if index.wraps else x for x, index in zip(given, nest.indices)]
+        # vmap leaves an order for each member, which says nothing of all of them together.
+        is_whole = any(index.order == index.sorted_along == index.term for index in nest.indices)
+        pairs = [pair for pair, index in zip(zip(indices, given), nest.indices) if index.wraps]
+        return cls(addressing or nest.addressing, indices, options, orders[0] if is_whole else None, pairs)
+
+    def _operands(self) -> tuple[list[Any], dict[str, Any]]:
+        """Those that follow the data, and what a nest must know of them."""
+        wraps = bool(self.unwrapped) and [*map(id, self.indices)] == [id(pair[0]) for pair in self.unwrapped]
+        indices, has_order = (
+            [pair[1] for pair in self.unwrapped] if wraps else self.indices,
+            self.order is not None,
+        )
+        return [*indices, *[self.order] * has_order], {"wraps": wraps, "has_order": has_order}
 
     def read(self, x: Any, fill: bytes | None = None, out_sharding: Any = None) -> jax.Array:
-        spec, weak_type = Gather(self.addressing, fill), jax.typeof(x).weak_type
-        return bind(gather_p, (x, *self.indices), spec, self.options, out_sharding, weak_type)
+        (indices, known), like = self._operands(), jax.typeof(x)
+        nest = Nest.gather(self.addressing, like, fill, **known)
+        return bind(gather_p, (x, *indices), nest, self.options, out_sharding, like.weak_type)
+
+    def scatter(
+        self, x: Any, updates: Any, term: Term, reduction: Reduction, old: Old
+    ) -> tuple[Nest, list[Any]]:
+        """The nest of a write, and its operands."""
+        indices, known = self._operands()
+        nest = Nest.scatter(
+            self.addressing, jax.typeof(x), term, jax.typeof(updates).dtype, reduction, old, **known
+        )
+        return nest, [x, updates, *indices]
 
     def write(
-        self, x: Any, updates: Any, term: Term, reduction: Reduction, out_sharding: Any = None, **flags: bool
+        self,
+        x: Any,
+        updates: Any,
+        term: Term,
+        reduction: Reduction,
+        out_sharding: Any = None,
+        old: Old = Old.COMBINED,
     ) -> jax.Array:
-        spec, weak_type = Scatter(self.addressing, term, reduction, **flags), jax.typeof(x).weak_type
-        return bind(scatter_p, (x, updates, *self.indices), spec, self.options, out_sharding, weak_type)
+        nest, operands = self.scatter(x, updates, term, reduction, old)
+        return bind(scatter_p, operands, nest, self.options, out_sharding, jax.typeof(x).weak_type)
 
     def agreeing(
         self, updates: Labelled, placed: Any = None, alike: bool = False
@@ -62,7 +107,7 @@ class Places:
         """The sum of the updates at each place of an array with the shape and sharding of the type `like`."""
         placed = cotangent_sharding(like)
         zeros = jnp.zeros(like.shape, dtype, out_sharding=placed)
-        return self.write(zeros, updates, term, ADD, placed, blank=True)
+        return self.write(zeros, updates, term, ADD, placed, old=Old.BLANK)
 
     def without(self, labels: Sequence[str], like: Any) -> tuple["Places", Any]:
         """The same places with some window labels left out, and the type of x without them."""
@@ -88,48 +133,32 @@ class Places:
         return align(narrow.read(last) == positions, entries, self.addressing.read)
 
 
-def _gather_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Gather, **params: Any) -> Any:
+def _gather_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Nest, **params: Any) -> Any:
     result = bind(gather_p, primals, spec, **params)
     if type(tangents[0]) is ad.Zero:
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
-    return result, bind(gather_p, (tangents[0], *primals[1:]), Gather(spec.addressing), **params)
+    return result, bind(gather_p, (tangents[0], *primals[1:]), dataclasses.replace(spec, fill=None), **params)
 
 
-def _gather_transpose(cotangent: Any, x: Any, *indices: Any, spec: Gather, options: Options, **_: Any) -> Any:
+def _gather_transpose(cotangent: Any, x: Any, *indices: Any, spec: Nest, options: Options, **_: Any) -> Any:
     if type(cotangent) is ad.Zero:
         return [None] * (1 + len(indices))
-    places, dtype = Places(spec.addressing, indices, options), cotangent_dtype(x.aval, cotangent)
+    places, dtype = Places.of(spec, (x, *indices), options), cotangent_dtype(x.aval, cotangent)
     total = places.total(x.aval, cotangent, spec.output, dtype)
     return [total, *[None] * len(indices)]
-
-
-def _gather_batch(
-    axis_data: Any,
-    operands: Sequence[Any],
-    axes: Sequence[Any],
-    *,
-    spec: Gather,
-    out_sharding: Any,
-    **params: Any,
-) -> Any:
-    if all(axis is None for axis in axes):
-        return bind(gather_p, operands, spec, out_sharding=out_sharding, **params), None
-    label = fresh_label("vmap", *spec.inputs)
-    spec = Gather(spec.addressing.mapped(label, axes[0], axes[1:]), spec.fill)
-    return bind(gather_p, operands, spec, out_sharding=batched_sharding(out_sharding, axis_data), **params), 0
 
 
 # "add" and "update" are linear in x and the updates together. An update's cotangent is read from its
 # place, if it counted there; x keeps its cotangent wherever its value survived.
 # "mul" is linear in x alone, and where no indices repeat its landing places are linear in the updates.
 def _scatter_transpose(
-    cotangent: Any, x: Any, updates: Any, *indices: Any, spec: Scatter, options: Options, **_: Any
+    cotangent: Any, x: Any, updates: Any, *indices: Any, spec: Nest, options: Options, **_: Any
 ) -> Any:
     cotangents: list[Any] = [None] * (2 + len(indices))
     of_x, of_updates = map(ad.is_undefined_primal, (x, updates))
     scales = (
         spec.reduction is MUL
-        and spec.reads_x
+        and spec.reads_old
         and (not of_updates or (spec.addressing.is_unique and not of_x))
     )
     if not (spec.reduction.is_linear or scales):
@@ -137,11 +166,11 @@ def _scatter_transpose(
     if type(cotangent) is ad.Zero:
         return cotangents
     addressing = spec.addressing
-    places = Places(addressing, indices, options)
+    places = Places.of(spec, (x, updates, *indices), options)
     if of_x:
         if scales:
-            kept = places.write(cotangent, updates, spec.updates, MUL)
-        elif spec.reduction is ADD and spec.include_self:
+            kept = places.write(cotangent, updates, spec.factors[0], MUL)
+        elif spec.reduction is ADD and spec.old is not Old.REPLACED:
             kept = cotangent
         else:
             kept = places.write(cotangent, jnp.zeros((), cotangent.dtype), (), UPDATE)
@@ -151,39 +180,19 @@ def _scatter_transpose(
         placed = cotangent_sharding(updates.aval)
         each = places.read(
             cotangent * x if scales else cotangent,
-            out_sharding=restricted_sharding(placed, spec.updates, addressing.read)
-            if len(spec.updates) == len(addressing.read)
+            out_sharding=restricted_sharding(placed, spec.factors[0], addressing.read)
+            if len(spec.factors[0]) == len(addressing.read)
             else None,
         )
         if spec.reduction is UPDATE and not addressing.is_unique:
             each = jnp.where(places.winners(jax.typeof(cotangent)), each, 0)
-        total = cast(sum_to(each, addressing.read, spec.updates), cotangent_dtype(updates.aval, cotangent))
+        total = cast(sum_to(each, addressing.read, spec.factors[0]), cotangent_dtype(updates.aval, cotangent))
         cotangents[1] = jax.reshard(total, placed) if placed else total
     return cotangents
 
 
-def _scatter_batch(
-    axis_data: Any,
-    operands: Sequence[Any],
-    axes: Sequence[Any],
-    *,
-    spec: Scatter,
-    out_sharding: Any,
-    **params: Any,
-) -> Any:
-    if all(axis is None for axis in axes):
-        return bind(scatter_p, operands, spec, out_sharding=out_sharding, **params), None
-    # Every member of the batch writes to an x of its own.
-    x = batching.bdim_at_front(operands[0], axes[0], axis_data.size, axis_data.explicit_mesh_axis)
-    label = fresh_label("vmap", *spec.inputs)
-    addressing = spec.addressing.mapped(label, 0, axes[2:])
-    spec = dataclasses.replace(spec, addressing=addressing, updates=with_label(spec.updates, axes[1], label))
-    placed = batched_sharding(out_sharding, axis_data)
-    return bind(scatter_p, (x, *operands[1:]), spec, out_sharding=placed, **params), 0
-
-
 ad.primitive_jvps[gather_p] = _gather_jvp
 ad.primitive_transposes[gather_p] = _gather_transpose
-batching.fancy_primitive_batchers[gather_p] = _gather_batch
+batching.fancy_primitive_batchers[gather_p] = functools.partial(batch_by_label, gather_p)
 ad.primitive_transposes[scatter_p] = _scatter_transpose
-batching.fancy_primitive_batchers[scatter_p] = _scatter_batch
+batching.fancy_primitive_batchers[scatter_p] = functools.partial(batch_by_label, scatter_p)

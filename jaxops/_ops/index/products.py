@@ -14,15 +14,18 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import mlir
 
-from jaxops._core.arrays import accumulator_dtype, align, cast
-from jaxops._core.labels import volume
-from jaxops._core.primitive import OPERATIONS, _lower
-from jaxops._core.reductions import MUL, UPDATE
+from jaxops._core.arrays import align, cast
+from jaxops._core.options import Options
+from jaxops._core.primitive import OPERATIONS, lower_operation
+from jaxops._ir.addressing import Addressing
+from jaxops._ir.labels import volume
+from jaxops._ir.nest import Nest
+from jaxops._ir.reductions import MUL, UPDATE
+from jaxops._ir.types import accumulator_dtype
 from jaxops._ops.index.factors import Extended, is_normal
 from jaxops._ops.index.keys import KeySpace, clamped, is_inside
 from jaxops._ops.index.primitive import Places, scatter_p
 from jaxops._ops.index.runs import Runs, lower_with_xla, plain_places
-from jaxops._ops.index.spec import Addressing, Scatter
 
 _STEPS_PER_BIT = 1024
 
@@ -50,17 +53,19 @@ def _covering(places: Places, x: jax.Array) -> jax.Array:
     return _touched(places, x) if _is_sparse(places.addressing, x, places.indices) else x
 
 
-def _spread(spec: Scatter, places: Places, x: Any, updates: Any) -> jax.Array:
+def _spread(spec: Nest, places: Places, x: Any, updates: Any) -> jax.Array:
     """The updates in the shape of what is read, and in a dtype that holds x too."""
     read, sizes = spec.addressing.read, spec.addressing.sizes(x, places.indices)
     wide = jnp.promote_types(accumulator_dtype(x.dtype), accumulator_dtype(updates.dtype))
-    return jnp.broadcast_to(align(cast(updates, wide), spec.updates, read), [sizes[label] for label in read])
+    return jnp.broadcast_to(
+        align(cast(updates, wide), spec.factors[0], read), [sizes[label] for label in read]
+    )
 
 
-def _stays_in_range(spec: Scatter, places: Places, x: jax.Array, updates: jax.Array) -> jax.Array:
+def _stays_in_range(spec: Nest, places: Places, x: jax.Array, updates: jax.Array) -> jax.Array:
     """Whether it is certain that the order of multiplication changes only the rounding."""
     addressing, updates = spec.addressing, _spread(spec, places, x, updates)
-    old = cast(_covering(places, x) if spec.reads_x else jnp.ones(()), updates.dtype)
+    old = cast(_covering(places, x) if spec.reads_old else jnp.ones(()), updates.dtype)
     space = KeySpace(addressing, addressing.sizes(x, places.indices))
     keys = space.keys(places.indices, space.entries)
     steps = align(_steps_from_one(updates), addressing.read, (*space.entries, *addressing.window))
@@ -74,32 +79,36 @@ def _stays_in_range(spec: Scatter, places: Places, x: jax.Array, updates: jax.Ar
     return only_shrinks | ((sums + _steps_from_one(old).max()) < limit).all()
 
 
-def _products(spec: Scatter, places: Places, x: jax.Array, updates: jax.Array) -> jax.Array:
+def _products(spec: Nest, places: Places, x: jax.Array, updates: jax.Array) -> jax.Array:
     """For each entry, the product so far at its place. Under UPDATE the last, which is whole, wins."""
     runs, updates = Runs.of(places, x), _spread(spec, places, x, updates)
     (totals,) = runs.products([Extended.of(runs.sort(updates))], -1)
-    if spec.reads_x:
+    if spec.reads_old:
         totals = totals.times(Extended.of(runs.sort(cast(_touched(places, x), updates.dtype))))
     return cast(runs.unsort(totals.rounded()), x.dtype)
 
 
-def _before_backend(spec: Scatter, x: Any, updates: Any, *indices: Any) -> list[jax.Array]:
+def _places(spec: Nest, indices: Sequence[Any]) -> Places:
+    return plain_places(spec.addressing, Places.of(spec, (None, None, *indices), Options()).indices)
+
+
+def _before_backend(spec: Nest, x: Any, updates: Any, *indices: Any) -> list[jax.Array]:
     """An x and updates with the same product, which any order gets right."""
-    places = plain_places(spec.addressing, indices)
+    places = _places(spec, indices)
     is_right = _stays_in_range(spec, places, x, updates)
 
     def mend(step: jax.Array, x: jax.Array) -> jax.Array:
         # Tied to the step, or XLA would move the sort out of the loop, where it always runs.
         _, tied = lax.optimization_barrier((step, indices))
-        places = plain_places(spec.addressing, tied)
+        places = _places(spec, tied)
         return places.write(x, _products(spec, places, x, updates), spec.addressing.read, UPDATE)
 
     # A loop of one step or none: for a `cond`, jax 0.10 would copy x.
     return [lax.fori_loop(is_right.astype(jnp.int32), 1, mend, x), jnp.where(is_right, updates, 1)]
 
 
-def _after_backend(spec: Scatter, flushes: bool, result: Any, x: Any, updates: Any, *indices: Any) -> Any:
-    places = plain_places(spec.addressing, indices)
+def _after_backend(spec: Nest, flushes: bool, result: Any, x: Any, updates: Any, *indices: Any) -> Any:
+    places = _places(spec, indices)
     # An overflow leaves an infinity or a NaN for good. Where subnormals are flushed, an underflow leaves 0.
     is_plain = flushes and is_normal(_covering(places, result)).all()
     is_right = lax.cond(is_plain, lambda: True, lambda: _stays_in_range(spec, places, x, updates))
@@ -110,13 +119,13 @@ def _after_backend(spec: Scatter, flushes: bool, result: Any, x: Any, updates: A
     return [lax.cond(is_right, lambda: result, mend)]
 
 
-def _lower_scatter(ctx: Any, *operands: Any, spec: Scatter, **params: Any) -> Any:
-    by_backend = functools.partial(_lower, OPERATIONS[scatter_p], ctx, spec=spec, **params)
+def _lower_scatter(ctx: Any, *operands: Any, spec: Nest, **params: Any) -> Any:
+    by_backend = functools.partial(lower_operation, OPERATIONS[scatter_p], ctx, spec=spec, **params)
     (x, updates, *indices), addressing = ctx.avals_in, spec.addressing
     is_one_step = addressing.is_unique or 0 in addressing.sizes(x, indices).values()
     if spec.reduction is not MUL or is_one_step or not jnp.issubdtype(x.dtype, jnp.inexact):
         return by_backend(*operands)
-    if spec.reads_x and _is_sparse(addressing, x, indices):  # keeping x for afterwards would copy all of it
+    if spec.reads_old and _is_sparse(addressing, x, indices):  # keeping x for afterwards would copy all of it
         before = functools.partial(_before_backend, spec)
         safe = lower_with_xla(ctx.replace(avals_out=[x, updates]), before, operands)
         return by_backend(*safe, *operands[2:])

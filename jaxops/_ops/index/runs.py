@@ -13,17 +13,17 @@ from jax.interpreters import mlir
 
 from jaxops._core.arrays import align
 from jaxops._core.backend import FALLBACK
-from jaxops._core.labels import Term
 from jaxops._core.options import Options
+from jaxops._ir.addressing import Addressing
+from jaxops._ir.labels import Term
 from jaxops._ops.index.factors import Polynomial, multiply, polynomial
 from jaxops._ops.index.keys import KeySpace, sort_keys
 from jaxops._ops.index.primitive import Places
-from jaxops._ops.index.spec import Addressing
 
 
 def plain_places(addressing: Addressing, indices: Sequence[Any]) -> Places:
     """Read and written by XLA, which fuses with what is around it and works on an automatic mesh."""
-    return Places(addressing.unordered(), indices, Options(backend=FALLBACK))
+    return Places(addressing, indices, Options(backend=FALLBACK))
 
 
 def lower_with_xla(ctx: Any, function: Callable[..., Any], operands: Sequence[Any]) -> Sequence[Any]:

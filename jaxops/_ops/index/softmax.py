@@ -4,6 +4,7 @@ It is the second half of a softmax. Its derivative is that of the whole, so the 
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,85 +12,42 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
-from jaxops._core.arrays import ArrayType, accumulator_dtype, align, cast
-from jaxops._core.labels import Label, Term, fresh_label, label_sizes, show, with_label
-from jaxops._core.operation import Operation
-from jaxops._core.primitive import bind, define_primitive
-from jaxops._core.reductions import ADD
-from jaxops._core.sharding import batched_sharding
+from jaxops._core.arrays import align, cast
+from jaxops._core.operation import NEST, Operation
+from jaxops._core.primitive import batch_by_label, bind, define_primitive
+from jaxops._ir.nest import Nest, Old
+from jaxops._ir.reductions import ADD
+from jaxops._ops.index.exponentials import finite_below
 from jaxops._ops.index.primitive import Places
-from jaxops._ops.index.spec import PAIR, Addressing
+from jaxops._ops.scores import softmax_weights
 
-softmax_p = define_primitive(Operation("softmax", xla_runs_per_shard=True, is_optional=True))
+softmax_p = define_primitive(Operation("softmax", NEST, xla_runs_per_shard=True))
 
 
-@dataclasses.dataclass(frozen=True)
-class Softmax:
-    """exp(value - m) / s, or 0 for padding and where m is -inf.
-
-    The operands are m and s, stacked along a leading axis, then the values, then the indices.
-    """
-
-    addressing: Addressing
-    values: Term
-
-    @property
-    def inputs(self) -> tuple[Term, ...]:
-        return ((PAIR, *self.addressing.x), self.values, *self.addressing.indices)
-
-    @property
-    def output(self) -> Term:
-        return self.addressing.read
-
-    @property
-    def unsplittable(self) -> frozenset[Label]:
-        return self.addressing.picked.union([PAIR])
-
-    @property
-    def own_sizes(self) -> dict[Label, int]:
-        return {}
-
-    def result(self, operands: Sequence[Any]) -> ArrayType:
-        sizes = label_sizes(self.inputs, operands)
-        return ArrayType(tuple(sizes[label] for label in self.output), operands[1].dtype)
-
-    def __str__(self) -> str:
-        return f"{show(self.output)} against {self.addressing}"
+def softmax_of(places: Places, values: Any, highest: Any, total: Any) -> jax.Array:
+    """exp(value - highest) / total, or 0 for padding and where `highest` is -inf."""
+    has_order, body = places.order is not None, softmax_weights(highest.dtype)
+    nest = Nest.softmax(places.addressing, highest, values.dtype, body, has_order)
+    state = finite_below(highest), jnp.where(highest == -jnp.inf, 1, total)
+    return bind(
+        softmax_p, (values, *state, *places.indices, *[places.order] * has_order), nest, places.options
+    )
 
 
 # dy = y * (dx - the segment's sum of y * dx), which needs no second exponential.
-def _softmax_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Softmax, **params: Any) -> Any:
-    state, values, *indices = primals
-    y = bind(softmax_p, (state, cast(values, accumulator_dtype(values.dtype)), *indices), spec, **params)
-    result = cast(y, values.dtype)
-    if type(tangents[1]) is ad.Zero:
+def _softmax_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Nest, **params: Any) -> Any:
+    values, shift, *rest = primals
+    y = bind(softmax_p, (values, shift, *rest), dataclasses.replace(spec, dtype=shift.dtype), **params)
+    result = cast(y, spec.dtype)
+    if type(tangents[0]) is ad.Zero:
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
-    places = Places(spec.addressing, indices, params["options"])
+    places = Places.of(spec, primals, params["options"], spec.place(spec.factors[1]))
     # Where y is 0, not even a NaN passes, in either direction.
-    moves = jnp.where(y == 0, 0, align(cast(tangents[1], y.dtype), spec.values, spec.output))
-    mean = places.write(jnp.zeros(state.shape[1:], y.dtype), y * moves, spec.output, ADD, blank=True)
+    moves = jnp.where(y == 0, 0, align(cast(tangents[0], y.dtype), spec.factors[0], spec.output))
+    mean = places.write(jnp.zeros(shift.shape, y.dtype), y * moves, spec.output, ADD, old=Old.BLANK)
     centred = moves + places.read(-mean)  # a gradient then negates the segments, and not every entry
-    return result, cast(jnp.where(y == 0, 0, y * centred), values.dtype)
-
-
-def _softmax_batch(
-    axis_data: Any,
-    operands: Sequence[Any],
-    axes: Sequence[Any],
-    *,
-    spec: Softmax,
-    out_sharding: Any,
-    **params: Any,
-) -> Any:
-    if all(axis is None for axis in axes):
-        return bind(softmax_p, operands, spec, out_sharding=out_sharding, **params), None
-    label = fresh_label("vmap", *spec.inputs)
-    state = operands[0] if axes[0] is None else jnp.moveaxis(operands[0], axes[0], 1)
-    addressing = spec.addressing.mapped(label, None if axes[0] is None else 0, axes[2:])
-    spec = Softmax(addressing, with_label(spec.values, axes[1], label))
-    placed = batched_sharding(out_sharding, axis_data)
-    return bind(softmax_p, (state, *operands[1:]), spec, out_sharding=placed, **params), 0
+    return result, cast(jnp.where(y == 0, 0, y * centred), spec.dtype)
 
 
 ad.primitive_jvps[softmax_p] = _softmax_jvp
-batching.fancy_primitive_batchers[softmax_p] = _softmax_batch
+batching.fancy_primitive_batchers[softmax_p] = functools.partial(batch_by_label, softmax_p)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._core.backend import KERNEL_BACKENDS, load_backend
+from jaxops._core.backend import BACKENDS
 from jaxops._core.devices import default_device
 from jaxops._core.dispatch import device_for
 from jaxops._core.recording import recording
@@ -92,7 +92,7 @@ def autotune(fn: Callable[..., Any], *args: Any) -> Tuning:
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args)):
         raise TypeError("autotune runs fn, so call it outside jit, vmap and grad, and put those inside fn")
     target = target_of(default_device())  # an abstract mesh may name a GPU that is not here
-    if isinstance(device := device_for(list(map(load_backend, KERNEL_BACKENDS)), target), str):
+    if isinstance(device := device_for(BACKENDS.values(), target), str):
         reason = device if target.gpu else f"jaxops uses XLA on {target.kind}"
         tuning = Tuning(f"There is nothing to tune: {reason}.")
     else:

@@ -11,7 +11,8 @@ import numpy as np
 from jaxops._core.operation import Problem
 from jaxops._core.precision import Arithmetic, kernel_arithmetic
 from jaxops._core.recording import Sighting
-from jaxops._core.reductions import ADD, UPDATE
+from jaxops._ir.nest import Nest
+from jaxops._ir.reductions import ADD, UPDATE
 
 SUM_TOLERANCE = 1e-3  # what a long float32 sum's order can change
 
@@ -22,6 +23,12 @@ def random_array(shape: tuple[int, ...], dtype: np.dtype, seed: int, in_eighths:
     return (jnp.round(8 * values) / 8 if in_eighths else values).astype(dtype)
 
 
+def _precision_of(spec: Any) -> Any:
+    """None for work that only moves and reduces its values."""
+    is_plain = isinstance(spec, Nest) and (spec.old or spec.is_gather)
+    return None if is_plain else getattr(spec, "precision", None)
+
+
 def operands_for(sighting: Sighting) -> list[jax.Array]:
     """The real indices, and random floats.
 
@@ -29,7 +36,7 @@ def operands_for(sighting: Sighting) -> list[jax.Array]:
     Eighths add up exactly. Factors that must be multiplied in full keep every bit, so that a loss shows.
     """
     problem = sighting.problem
-    if hasattr(problem.spec, "precision"):
+    if _precision_of(problem.spec):
         in_eighths = bool(sighting.values) and tolerance_of(problem) > SUM_TOLERANCE
     else:
         in_eighths = getattr(problem.spec, "reduction", None) is ADD
@@ -45,7 +52,7 @@ def tolerance_of(problem: Problem) -> float:
     if not jnp.issubdtype(dtype, jnp.floating):
         return 0
     roundings = [float(jnp.finfo(dtype).eps)]
-    if precision := getattr(spec, "precision", None):
+    if precision := _precision_of(spec):
         floats = [each for each in problem.dtypes[:-1] if jnp.issubdtype(each, jnp.floating)]
         if isinstance(arithmetic := kernel_arithmetic(precision, floats, dtype), Arithmetic):
             roundings.append(

@@ -11,8 +11,8 @@ import numpy as np
 import opt_einsum
 
 import jaxops
-from jaxops._api.einsum.parse import ELLIPSIS, Equation, Term, apply_shapes, parse_text
-from jaxops._core.labels import distinct
+from jaxops._api.einsum.parse import ELLIPSIS, Equation, apply_shapes, parse_text
+from jaxops._ir.labels import Term, distinct
 from jaxops._tools.measure import Timed, relative_error, time_in_turn
 
 MOST_ELEMENTS = 2**31  # in all: the float64 reference alone then takes 16 GiB

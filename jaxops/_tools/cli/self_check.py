@@ -11,7 +11,7 @@ import numpy as np
 import jaxops
 from jaxops._backends.llvm import toolchain as llvm
 from jaxops._backends.triton.toolchain import compiler_fault, interpreter_fault
-from jaxops._core.versions import installed_version
+from jaxops._compat.versions import installed_version
 from jaxops._tools.cli.speed_check import speed_check
 from jaxops._tools.explain import target_of
 from jaxops._tools.measure import relative_error

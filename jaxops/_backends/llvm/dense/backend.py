@@ -9,26 +9,25 @@ from jax import lax
 from jaxops._backends.llvm.dense.tiles import Tiles
 from jaxops._backends.llvm.dense.tiling import tilings
 from jaxops._backends.llvm.dense.verdict import verdict
-from jaxops._backends.llvm.dense.work import Work, strided_axes
+from jaxops._backends.llvm.dense.work import DenseWork, strided_axes
 from jaxops._backends.llvm.toolchain import UNTESTED, is_tested_platform, processor
 from jaxops._core.backend import Kernel, Verdict, tilings_unless
 from jaxops._core.devices import Cpu
 from jaxops._core.operation import Problem
-from jaxops._ops.dense.spec import Contraction, StoredProduct
-from jaxops._ops.dense.unary import Unary
+from jaxops._ir.contraction import Contraction, Unary
 
 DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 
 
-def work_of(problem: Problem[Contraction | Unary]) -> Work:
+def work_of(problem: Problem[Contraction | Unary]) -> DenseWork:
     spec = problem.spec
     if isinstance(spec, Unary):
-        axes = strided_axes((spec.term, (), spec.output), problem.sizes)
-        return Work(axes, (problem.operands[0].dtype.name, None, spec.dtype.name, None))
+        axes = strided_axes((spec.term, (), spec.output, ()), problem.sizes)
+        return DenseWork(axes, (problem.operands[0].dtype.name, None, spec.dtype.name, None))
     lhs, rhs, _, _, addend = spec.unpack(problem.operands)
     axes = strided_axes((spec.lhs, spec.rhs, spec.output, spec.addend or ()), problem.sizes)
     dtypes = (array and array.dtype.name for array in (lhs, rhs, problem.result, addend))
-    return Work(axes, tuple(dtypes), spec.scaled)
+    return DenseWork(axes, tuple(dtypes), spec.scaled)
 
 
 def declines(problem: Problem[Contraction | Unary], cpu: Cpu) -> str | None:
@@ -52,7 +51,7 @@ def _tilings(problem: Problem[Contraction | Unary], cpu: Cpu) -> list[Tiles]:
 def _verdict(problem: Problem[Contraction | Unary], cpu: Cpu) -> Verdict:
     if not is_tested_platform():
         return UNTESTED
-    return verdict(work_of(problem), processor(), problem.computed, isinstance(problem.spec, StoredProduct))
+    return verdict(work_of(problem), processor(), problem.computed, getattr(problem.spec, "is_stored", False))
 
 
 def run(

@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from jaxops._backends.llvm.cpus import LINE_BYTES, PAGE_BYTES
-from jaxops._backends.llvm.dense.work import Work
+from jaxops._backends.llvm.dense.work import DenseWork
 
 # Addresses this far apart share a set of the first cache.
 WAY_BYTES = 4096
@@ -20,7 +20,7 @@ class Footprint(NamedTuple):
     pages: float
 
 
-def footprint(work: Work, tensor: int, extents: Sequence[float]) -> Footprint:
+def footprint(work: DenseWork, tensor: int, extents: Sequence[float]) -> Footprint:
     box = [(extents[at], stride) for at, stride in work.axes_of[tensor] if extents[at] != 1]
     return _box_footprint(work.itemsizes[tensor], *box)
 
@@ -47,7 +47,9 @@ def _box_footprint(itemsize: int, *box: tuple[float, int]) -> Footprint:
     return Footprint(runs, runs * nbytes / LINE_BYTES, room, pages)
 
 
-def piece_length(work: Work, tensor: int, extents: Sequence[int], axes: Sequence[int], width: int) -> int:
+def piece_length(
+    work: DenseWork, tensor: int, extents: Sequence[int], axes: Sequence[int], width: int
+) -> int:
     """How many lanes at a time are contiguous in `tensor`, of vectors along `axes`, innermost first."""
     run = 1
     for at in axes:
@@ -57,7 +59,7 @@ def piece_length(work: Work, tensor: int, extents: Sequence[int], axes: Sequence
     return width
 
 
-def neighbours(work: Work, tensor: int, extents: Sequence[int], axes: Container[int], piece: int) -> int:
+def neighbours(work: DenseWork, tensor: int, extents: Sequence[int], axes: Container[int], piece: int) -> int:
     """How many pieces lie side by side along `axes`."""
     run = piece
     for at, stride in work.axes_of[tensor]:

@@ -14,7 +14,7 @@ from jaxops._backends.llvm.dense.packing import pack
 from jaxops._backends.llvm.dense.tiles import Tiles
 from jaxops._backends.llvm.dense.tiling import tilings
 from jaxops._backends.llvm.dense.views import View, line_offsets, packed_view, view_in_place
-from jaxops._backends.llvm.dense.work import ADDEND, HOLDERS, OUT, Axis, Work
+from jaxops._backends.llvm.dense.work import ADDEND, HOLDERS, OUT, DenseAxis, DenseWork
 from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
 from jaxops._backends.llvm.program import Program, Stage
 from jaxops._backends.llvm.vectors import Arithmetic, Pieces
@@ -245,6 +245,6 @@ def generate(tiles: Tiles) -> Program:
 def program(description: str, processor: Processor) -> Program:
     """The kernel for what `backend.run` described."""
     axes, dtypes, scaled, tuned = json.loads(description)
-    work = Work(tuple(Axis(size, tuple(strides)) for size, strides in axes), tuple(dtypes), scaled)
+    work = DenseWork(tuple(DenseAxis(size, tuple(strides)) for size, strides in axes), tuple(dtypes), scaled)
     plans = tilings(work, processor.vectors)
     return generate(next((tiles for tiles in plans if str(tiles) == tuned), plans[0]))

@@ -12,7 +12,7 @@ import math
 from functools import cached_property
 
 from jaxops._backends.llvm.cpus import Vectors
-from jaxops._backends.llvm.dense.work import LHS, OUT, RHS, Work
+from jaxops._backends.llvm.dense.work import LHS, OUT, RHS, DenseWork
 from jaxops._core.arrays import ceil_div
 
 # A thread keeps its packed blocks of an operand for its next task, if they take no more than this.
@@ -23,7 +23,7 @@ KEPT_BYTES = 2**21
 class Blocks:
     """Lanes are never columns: where they would be, `work` has its operands `swapped`."""
 
-    work: Work
+    work: DenseWork
     swapped: bool
     vectors: Vectors
     lanes: tuple[int, ...]  # axes, innermost first; a block holds the whole of all but the last

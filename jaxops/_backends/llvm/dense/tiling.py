@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from jaxops._backends.llvm.cpus import Vectors
 from jaxops._backends.llvm.dense.cost import complete, register_tile
 from jaxops._backends.llvm.dense.tiles import Blocks, Tiles
-from jaxops._backends.llvm.dense.work import HOLDERS, OUT, Work
+from jaxops._backends.llvm.dense.work import HOLDERS, OUT, DenseWork
 from jaxops._core.arrays import ceil_div
 
 # A block's lists become tables in the kernel, and its packed copies scratch memory.
@@ -62,7 +62,7 @@ def _unit(blocks: Blocks, at: int) -> int:
     return blocks.width // math.gcd(blocks.width, blocks.lane_length // blocks.extents[at])
 
 
-def _smallest_blocks(work: Work, swapped: bool, vectors: Vectors) -> Iterator[Blocks]:
+def _smallest_blocks(work: DenseWork, swapped: bool, vectors: Vectors) -> Iterator[Blocks]:
     """One for each choice of lanes: a group's first few axes, in the order of a tensor that holds them."""
     full, found = vectors.nbytes // work.arithmetic.itemsize, {}
     for group in "M" if swapped else "MBK":
@@ -96,7 +96,7 @@ def _resized(blocks: Blocks, at: int, extent: int) -> Blocks:
     return Blocks(blocks.work, blocks.swapped, blocks.vectors, blocks.lanes, blocks.width, extents)
 
 
-def _directions(work: Work) -> list[list[int]]:
+def _directions(work: DenseWork) -> list[list[int]]:
     """Lists of axes, innermost first: a block grows along a tensor's runs, or along a group's list."""
     return [*([at for at, _ in work.axes_of[x]] for x in (*work.operands, OUT)), *work.list_order.values()]
 
@@ -190,7 +190,7 @@ def _improved(tiles: Tiles, rounds: int) -> Tiles:
 
 
 @functools.lru_cache(4096)
-def tilings(work: Work, vectors: Vectors) -> list[Tiles]:
+def tilings(work: DenseWork, vectors: Vectors) -> list[Tiles]:
     """A plan for each choice of lanes, most promising first. Only the best few are searched to the end."""
     starts = [*_smallest_blocks(work, False, vectors)]
     if work.groups["N"]:

@@ -1,7 +1,7 @@
 """Whether "auto" takes the CPU kernel. It asks only about shapes, so it costs a small step nothing."""
 
 from jaxops._backends.llvm.cpus import LINE_BYTES, Processor
-from jaxops._backends.llvm.dense.work import LHS, OUT, RHS, Work
+from jaxops._backends.llvm.dense.work import LHS, OUT, RHS, DenseWork
 from jaxops._core.backend import Verdict
 
 # About a million float32 multiplications. Below it, a kernel saves microseconds and takes 0.1 s to compile.
@@ -14,13 +14,13 @@ MATRIX_WORK = 16
 FEW_AXES = 4
 
 
-def _is_matrix(work: Work, tensor: int) -> bool:
+def _is_matrix(work: DenseWork, tensor: int) -> bool:
     """Whether a batched matmul could take the tensor as it lies."""
     groups = [work.axes[at].group for at, _ in work.axes_of[tensor]]
     return "B" not in groups[:-1] and all(len(work.groups[group]) <= 1 for group in groups)
 
 
-def _elementwise_verdict(work: Work) -> Verdict:
+def _elementwise_verdict(work: DenseWork) -> Verdict:
     """XLA fuses this with its neighbours, and may never store the result, so only a bad layout pays."""
     largest = max((OUT, LHS, RHS), key=work.nbytes.__getitem__)
     large = [tensor for tensor in (LHS, RHS, OUT) if 4 * work.nbytes[tensor] >= work.nbytes[largest]]
@@ -39,7 +39,7 @@ def _elementwise_verdict(work: Work) -> Verdict:
     return Verdict(False, "XLA fuses elementwise work and plain sums with their neighbours")
 
 
-def verdict(work: Work, processor: Processor, computed: frozenset[int], is_stored: bool) -> Verdict:
+def verdict(work: DenseWork, processor: Processor, computed: frozenset[int], is_stored: bool) -> Verdict:
     """`computed` holds the operands that XLA could make on the fly. `is_stored` is known of the result."""
     extents, nbytes = work.extents, sum(work.nbytes)
     if work.rough_cycles < LEAST_CYCLES:

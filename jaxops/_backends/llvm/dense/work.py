@@ -9,12 +9,15 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._ir.axes import axes_along, strides_of
+from jaxops._ir.labels import Label, Term, distinct
+
 LHS, RHS, OUT, ADDEND = range(4)
 # Which tensors vary with each group of axes: the batch, rows, columns and the sum.
 HOLDERS = {"B": (LHS, RHS, OUT), "M": (LHS, OUT), "N": (RHS, OUT), "K": (LHS, RHS)}
 
 
-class Axis(NamedTuple):
+class DenseAxis(NamedTuple):
     size: int
     strides: tuple[int, ...]  # in lhs, rhs, the result and the addend; 0 where it is absent
 
@@ -25,10 +28,10 @@ class Axis(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Work:
+class DenseWork:
     """result = alpha * sum(lhs * rhs) + beta * addend. A dtype of None stands for no rhs, or no addend."""
 
-    axes: tuple[Axis, ...]
+    axes: tuple[DenseAxis, ...]
     dtypes: tuple[str | None, ...]
     scaled: bool = False
 
@@ -104,26 +107,18 @@ class Work:
         kept = [at for at, _ in self.axes_of[OUT]]
         return sorted(kept, key=lambda at: self.axes[at].strides[largest])
 
-    def swapped(self) -> "Work":
+    def swapped(self) -> "DenseWork":
         """The same work with lhs and rhs exchanged."""
-        axes = (Axis(size, (rhs, lhs, *others)) for size, (lhs, rhs, *others) in self.axes)
-        return Work(tuple(axes), (self.dtypes[RHS], self.dtypes[LHS], *self.dtypes[OUT:]), self.scaled)
+        axes = (DenseAxis(size, (rhs, lhs, *others)) for size, (lhs, rhs, *others) in self.axes)
+        return DenseWork(tuple(axes), (self.dtypes[RHS], self.dtypes[LHS], *self.dtypes[OUT:]), self.scaled)
 
 
-def strided_axes(terms: Sequence[Sequence[str]], sizes: Mapping[str, int]) -> tuple[Axis, ...]:
-    """The axes of row-major lhs, rhs, result and addend, joined where they follow each other in all four.
-
-    A label that repeats in a term walks its diagonal.
-    """
-    strides = {label: [0] * 4 for term in terms for label in term if sizes[label] > 1}
-    for tensor, term in enumerate(terms):
-        stride = 1
-        for label in reversed(term):
-            if label in strides:
-                strides[label][tensor] += stride
-            stride *= sizes[label]
-    axes = {tuple(found): sizes[label] for label, found in strides.items()}
-    for inner in sorted(axes):
-        while inner in axes and (outer := tuple(stride * axes[inner] for stride in inner)) in axes:
-            axes[inner] *= axes.pop(outer)
-    return tuple(Axis(axes[found], found) for found in sorted(axes))
+def strided_axes(terms: Sequence[Term], sizes: Mapping[Label, int]) -> tuple[DenseAxis, ...]:
+    """Those of row-major lhs, rhs, result and addend, in an order that does not depend on the labels' names."""
+    arrays = [strides_of(term, sizes) for term in terms]
+    labels = sorted(
+        distinct(*terms), key=lambda label: [array.get(label, 0) for array in arrays], reverse=True
+    )
+    return tuple(
+        DenseAxis(size, tuple(strides)) for size, strides in reversed(axes_along(labels, sizes, arrays))
+    )

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._backends.llvm.dense.backend import DTYPES
-from jaxops._backends.llvm.grouped.describe import Layout
-from jaxops._backends.llvm.grouped.work import RIGHT, SCORE, Work
+from jaxops._backends.llvm.grouped.describe import GroupedOperands
+from jaxops._backends.llvm.grouped.work import RIGHT, SCORE, GroupedWork
 from jaxops._backends.llvm.rows import backend as rows
 from jaxops._backends.llvm.toolchain import UNTESTED, is_tested_platform, processor
 from jaxops._backends.xla.sparse import contract
@@ -18,17 +18,18 @@ from jaxops._core.arrays import align, cast, sum_to
 from jaxops._core.backend import Kernel, Verdict
 from jaxops._core.devices import Cpu
 from jaxops._core.operation import Problem
-from jaxops._ops.sparse.grouping import grouping_of
-from jaxops._ops.sparse.spec import Sparse
+from jaxops._ir.body import Body
+from jaxops._ir.nest import Nest
+from jaxops._ir.patterns import grouping_of
 
 Launcher = Callable[..., jax.Array]
-ROW_KERNEL = rows.KERNELS["sparse_einsum"]
+ROW_KERNEL = rows.KERNEL
 MOST_COUNTED = 2**31 - 2  # rows are numbered and sorted in int32
 # With fewer, XLA gathers a matrix for each row, which is as quick as a kernel and quicker to compile.
 FEWEST_PRODUCTS = 1 << 17
 
 
-def _layout(problem: Problem[Sparse]) -> Layout | None:
+def _layout(problem: Problem[Nest]) -> GroupedOperands | None:
     """None where the row kernels must serve."""
     spec = problem.spec
     sizes, dtypes = spec.sizes(problem.operands), [*problem.dtypes[: len(spec.factors)], spec.dtype]
@@ -40,18 +41,18 @@ def _layout(problem: Problem[Sparse]) -> Layout | None:
         or not (isinstance(spec.precision, tuple) or spec.precision == lax.DotAlgorithmPreset.DEFAULT)
     ):
         return None
-    layout = Layout(problem, grouping)
+    layout = GroupedOperands(problem, grouping)
     work, scales = layout.work, (problem.operands[at].size for at in layout.scales)
     counts = (work.rows + work.targets, work.lefts, work.rights, *scales, *sizes.values())
     return layout if max(counts) <= MOST_COUNTED else None
 
 
-def _tilings(problem: Problem[Sparse], cpu: Cpu) -> Any:
+def _tilings(problem: Problem[Nest], cpu: Cpu) -> Any:
     layout = _layout(problem)
     return ROW_KERNEL.tilings(problem, cpu) if layout is None else [layout.work]
 
 
-def _verdict(problem: Problem[Sparse], cpu: Cpu) -> Verdict:
+def _verdict(problem: Problem[Nest], cpu: Cpu) -> Verdict:
     if (layout := _layout(problem)) is None:
         return ROW_KERNEL.verdict(problem, cpu)
     if not is_tested_platform():
@@ -61,12 +62,13 @@ def _verdict(problem: Problem[Sparse], cpu: Cpu) -> Verdict:
     return Verdict(True, "rows that share a matrix are gathered, multiplied and summed in one pass")
 
 
-def _from_scores(layout: Layout, launch: Launcher, scores: jax.Array, *operands: Any) -> jax.Array:
+def _from_scores(layout: GroupedOperands, launch: Launcher, scores: jax.Array, *operands: Any) -> jax.Array:
     """What is left is a contraction of one number for each row."""
     problem, spec = layout.problem, layout.problem.spec
     if not layout.scales and not spec.scatters:
         return cast(sum_to(scores, layout.rows, spec.output), spec.dtype)
-    rest = dataclasses.replace(spec, factors=(layout.rows, *(spec.factors[at] for at in layout.scales)))
+    terms = (layout.rows, *(spec.factors[at] for at in layout.scales))
+    rest = dataclasses.replace(spec, factors=terms, body=Body.product(len(terms), spec.body.dtype))
     arrays = [scores, *(operands[at] for at in layout.scales), *operands[layout.output :]]
     part = problem.part(rest, arrays)
     if isinstance(tilings := ROW_KERNEL.tilings(part, Cpu("any")), str):
@@ -74,8 +76,8 @@ def _from_scores(layout: Layout, launch: Launcher, scores: jax.Array, *operands:
     return ROW_KERNEL.run(part, next(iter(tilings)), launch, *arrays)
 
 
-def _run(problem: Problem[Sparse], work: Any, launch: Launcher, *operands: Any) -> jax.Array:
-    if not isinstance(work, Work):
+def _run(problem: Problem[Nest], work: Any, launch: Launcher, *operands: Any) -> jax.Array:
+    if not isinstance(work, GroupedWork):
         return ROW_KERNEL.run(problem, work, launch, *operands)
     layout, spec = _layout(problem), problem.spec
     assert layout is not None
@@ -97,5 +99,5 @@ def _run(problem: Problem[Sparse], work: Any, launch: Launcher, *operands: Any) 
     return align(launched(layout.shape(labels), spec.dtype), labels, spec.output)
 
 
-# For any one-hot contraction: the row kernels take what is not matrix work.
-KERNEL: Kernel[Sparse, Any, Cpu] = Kernel(_tilings, _verdict, _run)
+# For any nest: the row kernels take what is not matrix work.
+KERNEL: Kernel[Nest, Any, Cpu] = Kernel(_tilings, _verdict, _run)

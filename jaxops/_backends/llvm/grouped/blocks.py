@@ -4,7 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 from jaxops._backends.llvm.cpus import Vectors
-from jaxops._backends.llvm.grouped.work import MATRIX, SCORE, Work
+from jaxops._backends.llvm.grouped.work import MATRIX, SCORE, GroupedWork
 from jaxops._core.arrays import ceil_div
 
 # Work is cut into at least so many tasks, where that leaves each efficient, and large work into more.
@@ -58,7 +58,7 @@ class Blocks(NamedTuple):
         return self.vectors * self.lanes
 
 
-def _tile(work: Work, family: Vectors, lanes: int) -> tuple[int, int]:
+def _tile(work: GroupedWork, family: Vectors, lanes: int) -> tuple[int, int]:
     """The one that takes the fewest instructions, with its padding."""
     parts = 2 if work.total.kind == "c" else 1  # a complex sum takes two registers
     tall = work.depth if work.form == MATRIX else max(min(work.rows // work.groups, CACHED_SHARING), 1)
@@ -73,16 +73,16 @@ def _tile(work: Work, family: Vectors, lanes: int) -> tuple[int, int]:
     return min(((vectors, max(height // parts, 1)) for vectors, height in family.tiles), key=instructions)
 
 
-def _tasks(work: Work) -> int:
+def _tasks(work: GroupedWork) -> int:
     return min(max(work.products // TASK_PRODUCTS, FEWEST_TASKS), ENOUGH_TASKS)
 
 
-def most_targets(work: Work, length: int) -> int:
+def most_targets(work: GroupedWork, length: int) -> int:
     """That so many rows reach, in their order."""
     return min(length, work.targets, ceil_div(length, work.pooled or 1) + bool(length % (work.pooled or 1)))
 
 
-def _stretch_and_width(work: Work, widest: int, is_cached: bool) -> tuple[int, int]:
+def _stretch_and_width(work: GroupedWork, widest: int, is_cached: bool) -> tuple[int, int]:
     """Shorter stretches pack the matrices more often, and narrower blocks the rows."""
     sharing = CACHED_SHARING if is_cached else STREAMED_SHARING
     length = min(max(sharing * work.groups, SHORTEST_STRETCH), LONGEST_STRETCH, work.rows)
@@ -104,7 +104,7 @@ def _stretch_and_width(work: Work, widest: int, is_cached: bool) -> tuple[int, i
     return max(length, work.groups), width
 
 
-def _for_rows(work: Work, family: Vectors, lanes: int, vectors: int, height: int) -> Blocks:
+def _for_rows(work: GroupedWork, family: Vectors, lanes: int, vectors: int, height: int) -> Blocks:
     """A packed block of a matrix stays in the second cache while rows pass by, and the next one arrives."""
     itemsize = work.total.itemsize
     is_cached = work.groups * work.depth * work.width * work.dtype(MATRIX).itemsize <= family.level2_bytes
@@ -123,7 +123,7 @@ def _for_rows(work: Work, family: Vectors, lanes: int, vectors: int, height: int
     return Blocks(lanes, vectors, height, stretches, depths, columns, streams_matrices=not is_cached)
 
 
-def _for_matrices(work: Work, family: Vectors, lanes: int, vectors: int, height: int) -> Blocks:
+def _for_matrices(work: GroupedWork, family: Vectors, lanes: int, vectors: int, height: int) -> Blocks:
     """A block of the result stays in the second cache while rows pass by."""
     itemsize = work.total.itemsize
     columns = _evenly(work.width, 2 * WIDE_BYTES // itemsize, vectors * lanes)
@@ -138,7 +138,7 @@ def _for_matrices(work: Work, family: Vectors, lanes: int, vectors: int, height:
     return Blocks(lanes, vectors, height, stretches, depths, columns, batch=batch)
 
 
-def blocks_of(work: Work, family: Vectors) -> Blocks:
+def blocks_of(work: GroupedWork, family: Vectors) -> Blocks:
     lanes = max(family.nbytes // work.total.itemsize, 1)
     plan = _for_matrices if work.form == MATRIX else _for_rows
     return plan(work, family, lanes, *_tile(work, family, lanes))

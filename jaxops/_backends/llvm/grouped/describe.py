@@ -10,14 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._backends.llvm.grouped.work import MATRIX, RIGHT, SCORE, Work
-from jaxops._core.arrays import accumulator_dtype, align, cast
-from jaxops._core.labels import Label, Term, distinct, volume
+from jaxops._backends.common.ordering import Ordering
+from jaxops._backends.llvm.grouped.work import MATRIX, RIGHT, SCORE, GroupedWork
+from jaxops._core.arrays import align, cast
 from jaxops._core.operation import Problem
+from jaxops._ir.labels import Label, Term, distinct, volume
+from jaxops._ir.nest import Nest
+from jaxops._ir.patterns import Grouping
+from jaxops._ir.types import accumulator_dtype
 from jaxops._ops.index.keys import PADDING
-from jaxops._ops.sparse.grouping import Grouping
-from jaxops._ops.sparse.ordering import Ordering
-from jaxops._ops.sparse.spec import Sparse
 
 
 def _as_int32(index: Any) -> jax.Array:
@@ -34,10 +35,10 @@ class Tensor(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class GroupedOperands:
     """A batch label makes more rows, and more groups."""
 
-    problem: Problem[Sparse]
+    problem: Problem[Nest]
     grouping: Grouping
 
     @functools.cached_property
@@ -96,11 +97,11 @@ class Layout:
         return self.ordering.entries
 
     @functools.cached_property
-    def work(self) -> Work:
+    def work(self) -> GroupedWork:
         dtypes = [*self.problem.dtypes[: self.output], self.problem.result.dtype]
         names = {name: dtypes[tensor.position].name for name, tensor in self.tensors.items()}
         (left, matrix, right), rows = self.tensors.values(), volume(self.rows, self.sizes)
-        return Work(
+        return GroupedWork(
             self.form,
             rows,
             lefts=volume(left.chooser, self.sizes),

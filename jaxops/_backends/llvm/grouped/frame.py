@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from jaxops._backends.llvm.code import I32, Code, Int, Value
 from jaxops._backends.llvm.cpus import LINE_BYTES
 from jaxops._backends.llvm.grouped.blocks import Blocks, Cut
-from jaxops._backends.llvm.grouped.work import Work
+from jaxops._backends.llvm.grouped.work import GroupedWork
 from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
 from jaxops._backends.llvm.vectors import Arithmetic
 from jaxops._core.arrays import ceil_div
@@ -19,7 +19,7 @@ def spaced(nbytes: int) -> int:
 
 
 class Frame:
-    def __init__(self, code: Code, work: Work, blocks: Blocks) -> None:
+    def __init__(self, code: Code, work: GroupedWork, blocks: Blocks) -> None:
         self.code, self.work, self.blocks, self.numbers = code, work, blocks, Arithmetic(code, work.total)
         buffers, self.header, self.first_task, self.last_task = code.arguments
         names = ["shared", work.form, *work.operands]

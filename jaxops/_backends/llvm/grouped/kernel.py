@@ -10,7 +10,7 @@ from jaxops._backends.llvm.grouped.matrix_sums import sum_into_matrices
 from jaxops._backends.llvm.grouped.row_sums import sum_into_targets
 from jaxops._backends.llvm.grouped.scores import scores
 from jaxops._backends.llvm.grouped.stretches import Stretches
-from jaxops._backends.llvm.grouped.work import MATRIX, RIGHT, SCORE, Work
+from jaxops._backends.llvm.grouped.work import MATRIX, RIGHT, SCORE, GroupedWork
 from jaxops._backends.llvm.program import Program, Stage
 
 # Less work than this does not repay waking a thread.
@@ -18,7 +18,7 @@ THREAD_PRODUCTS, THREAD_BYTES = 1 << 21, 1 << 21
 _FORMS = {RIGHT: sum_into_targets, MATRIX: sum_into_matrices, SCORE: scores}
 
 
-def generate(work: Work, blocks: Blocks) -> Program:
+def generate(work: GroupedWork, blocks: Blocks) -> Program:
     module = ir.Module()
     frame = Frame(Code(module, "multiply", 4, hides_counters=True), work, blocks)
     stretches = Stretches(frame)
@@ -37,5 +37,5 @@ def generate(work: Work, blocks: Blocks) -> Program:
 
 
 def program(text: str, processor: Processor) -> Program:
-    work = Work.parse(text)
+    work = GroupedWork.parse(text)
     return generate(work, blocks_of(work, processor.vectors))

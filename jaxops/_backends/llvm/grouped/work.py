@@ -10,7 +10,7 @@ import numpy as np
 RIGHT, MATRIX, SCORE = "right", "matrix", "score"
 
 
-class Work(NamedTuple):
+class GroupedWork(NamedTuple):
     """Each row r has the terms scale[r] left[left_row[r], i] matrix[group[r], i, o] right[right_row[r], o].
 
     One of the tensors is missing, and the result is the sum of the terms in its shape: a score takes the
@@ -59,5 +59,5 @@ class Work(NamedTuple):
         return json.dumps(self, separators=(",", ":"))
 
     @classmethod
-    def parse(cls, text: str) -> "Work":
+    def parse(cls, text: str) -> "GroupedWork":
         return cls(*json.loads(text))

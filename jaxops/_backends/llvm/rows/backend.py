@@ -1,65 +1,34 @@
-"""Launch the row kernels for gathers, scatters, softmax and one-hot contractions."""
+"""Launch the row kernels for a nest."""
 
-import dataclasses
 import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxops._backends.llvm.rows import verdicts
-from jaxops._backends.llvm.rows.describe import (
-    gather_work,
-    moved_dtype,
-    read_indices,
-    scatter_space,
-    scatter_work,
-    softmax_work,
-    sparse_work,
-)
+from jaxops._backends.common.ordering import Ordering
+from jaxops._backends.common.wrapping import wrapped_first
+from jaxops._backends.llvm.rows.describe import moved_dtype, read_indices, work_of
 from jaxops._backends.llvm.rows.hoisting import hoisted
 from jaxops._backends.llvm.rows.layout import row_layout
 from jaxops._backends.llvm.rows.sinks import plans
-from jaxops._backends.llvm.rows.work import Array, Work, extent
+from jaxops._backends.llvm.rows.verdicts import verdict
+from jaxops._backends.llvm.rows.work import Array, RowWork
 from jaxops._backends.xla.shifted import through_matmul
 from jaxops._core.arrays import cast
 from jaxops._core.backend import Kernel
 from jaxops._core.devices import Cpu
 from jaxops._core.operation import Problem
 from jaxops._core.options import Options
-from jaxops._core.reductions import UPDATE
+from jaxops._ir.nest import Nest, Old
+from jaxops._ir.reductions import UPDATE
 from jaxops._ops.index.bits import narrowed_onto
 from jaxops._ops.index.compact import Compact, are_few
-from jaxops._ops.index.keys import KeySpace
 from jaxops._ops.index.primitive import Places
-from jaxops._ops.index.softmax import Softmax
-from jaxops._ops.index.spec import Gather, Scatter
-from jaxops._ops.sparse.ordering import Ordering
-from jaxops._ops.sparse.spec import Sparse
 
 Launcher = Callable[..., jax.Array]
-
-
-def _converted(operands: Sequence[Any], arrays: Sequence[Array]) -> list[Any]:
-    return [cast(operand, jnp.dtype(array.dtype)) for operand, array in zip(operands, arrays)]
-
-
-def _wrapped(problem: Problem, operands: Sequence[Any], but: Sequence[int]) -> tuple[list[Any], list[int]]:
-    """The operands with XLA wrapping all `but` some, and what the kernel must add in those."""
-    wraps = problem.wraps or [0] * len(operands)
-    pairs = enumerate(zip(operands, wraps))
-    return [jnp.where(x < 0, x + n, x) if n and at not in but else x for at, (x, n) in pairs], [
-        wraps[at] for at in but
-    ]
-
-
-def _launch(
-    problem: Problem, work: Work, launch: Launcher, dtype: Any, *operands: Any, narrows: bool = True
-) -> jax.Array:
-    like = jax.ShapeDtypeStruct(problem.result.shape, dtype)
-    result = launch(f"rows {work.text()}", like, *operands, in_place=work.in_place)
-    return cast(result, problem.result.dtype) if narrows else result
 
 
 def sorted_table(
@@ -71,93 +40,84 @@ def sorted_table(
     return launch(f"sort {description}", table, keys, *[order] * (order is not None))
 
 
-def _keys(space: KeySpace, indices: Sequence[Any], order: Any) -> jax.Array:
+def _keys(ordering: Ordering, indices: Sequence[Any]) -> jax.Array:
     """Wide indices are clipped, or one that is out of range could wrap into it."""
-    narrow = [jnp.clip(cast(x, jnp.int64), -1, 2**31 - 1) if x.dtype.itemsize == 8 else x for x in indices]
-    return space.keys(narrow, order)
+    own = ordering.spec.indices_of(ordering.term, indices)
+    narrow = [jnp.clip(cast(x, jnp.int64), -1, 2**31 - 1) if x.dtype.itemsize == 8 else x for x in own]
+    return ordering.space.keys(narrow, ordering.entries)
 
 
-def entry_keys(ordering: Ordering, indices: Sequence[Any]) -> jax.Array:
-    return _keys(ordering.space, ordering.spec.indices_of(ordering.term, indices), ordering.entries)
-
-
-def entry_table(
-    launch: Launcher, ordering: Ordering, indices: Sequence[Any], orders: Sequence[Any]
-) -> jax.Array:
-    """The table of a step's entries. A known order is only checked."""
-    order = None if ordering.needs_sort else ordering.known_order(orders)
-    return sorted_table(launch, entry_keys(ordering, indices), ordering.space.count, order)
-
-
-def _gather(problem: Problem[Gather], work: Work, launch: Launcher, *operands: Any) -> jax.Array:
-    (x, *indices), wraps = _wrapped(problem, operands, range(1, len(operands)))
-    work = work._replace(indices=[index._replace(wrap=wrap) for index, wrap in zip(work.indices, wraps)])
-    x = cast(x, moved_dtype(x.dtype))
-    return _launch(problem, work, launch, x.dtype, x, *_converted(indices, work.indices))
-
-
-def _scatter_few(problem: Problem[Scatter], launch: Launcher, *operands: Any) -> jax.Array:
-    """The kernel visits every place, so it gets only those that are touched."""
-    (x, updates, *indices), _ = _wrapped(problem, operands, ())
-    compact = Compact.of(Places(problem.spec.addressing, indices, Options()), x)
-    x, rows = compact.take_out(x)
-    operands = (rows, updates, *compact.inner.indices)
-    part = problem.part(dataclasses.replace(problem.spec, addressing=compact.inner.addressing), operands)
-    return compact.put_back(x, _scatter(part, scatter_work(part), launch, *operands))
-
-
-def _scatter(problem: Problem[Scatter], work: Work, launch: Launcher, *operands: Any) -> jax.Array:
-    spec, space = problem.spec, scatter_space(problem)
-    if work.in_place and not spec.blank and are_few(spec.addressing, operands[0], operands[2:]):
-        return _scatter_few(problem, launch, *operands)
-    index_is_key = len(space.axes) == 1 and spec.addressing.picking == 1 and operands[2].dtype == jnp.int32
-    (x, updates, *indices), wraps = _wrapped(problem, operands, [2] * index_is_key)
-    if spec.reduction is UPDATE:
-        x, updates = (cast(array, moved_dtype(x.dtype)) for array in (x, cast(updates, x.dtype)))
-    else:
-        x, updates = _converted([x, updates], [work.result, *work.factors])
-    keys = _keys(space, indices, space.entries)
-    if work.copies:
-        work = work._replace(key_wrap=sum(wraps))
-    else:
-        order = indices[-1].ravel() if spec.addressing.has_order else None
-        keys = sorted_table(launch, keys, extent(work.targets), order, sum(wraps))
-    result = _launch(problem, work, launch, x.dtype, updates, keys, *[x] * work.keeps_old, narrows=spec.blank)
-    return result if spec.blank else narrowed_onto(operands[0], result)
-
-
-def _softmax(
-    problem: Problem[Softmax], work: Work, launch: Launcher, state: Any, values: Any, *indices: Any
-) -> jax.Array:
-    arrays = _converted([values, state, state, *indices], [*work.factors, *work.indices])
-    return _launch(problem, work, launch, work.result.dtype, *arrays)
-
-
-def _sparse(problem: Problem[Sparse], work: Work, launch: Launcher, *operands: Any) -> jax.Array:
-    (factors, indices, orders), (gathers, rest) = problem.spec.unpack(operands), hoisted(problem)
-    for at, gather in gathers.items():
-        own = problem.spec.indices_of(problem.spec.factors[at], indices)
-        factors[at] = _gather(gather, gather_work(gather), launch, factors[at], *own)
-    ordering = (layout := row_layout(rest)).ordering
-    arrays = _converted([*factors, *(indices[at] for at in read_indices(rest.spec, layout))], work.arrays)
-    if work.targets is not None:
-        arrays.append(
-            entry_keys(ordering, indices) if work.copies else entry_table(launch, ordering, indices, orders)
-        )
-    if work.surveyed:  # a score is NaN only if an operand is, or if infinities of both signs meet
-        arrays.append(cast(jnp.isnan(sum(x.sum(dtype=work.total) for x in arrays[:2])), jnp.int32))
-    return through_matmul(
-        problem, operands, lambda: _launch(problem, work, launch, work.result.dtype, *arrays)
+def _handed_over(operand: Any, array: Array, moved: np.dtype | None = None) -> jax.Array:
+    """What is only `moved` goes as it is, though the kernel takes it for integers."""
+    return (
+        cast(operand, jnp.dtype(array.dtype))
+        if moved is None
+        else cast(cast(operand, moved), moved_dtype(moved))
     )
 
 
-def _plans_of(describe: Callable[[Problem], Work]) -> Callable[[Problem, Cpu], list[Work] | str]:
-    return lambda problem, cpu: plans(describe(problem))
+def _scatter_few(problem: Problem[Nest], launch: Launcher, *operands: Any) -> jax.Array:
+    """The kernel visits every place, so it gets only those that are touched."""
+    nest = problem.spec
+    compact = Compact.of(Places.of(nest, operands, Options()), operands[0])
+    x, rows = compact.take_out(operands[0])
+    part = problem.part(
+        *(
+            inner := compact.inner.scatter(
+                rows, operands[1], nest.factors[0], nest.reduction, nest.old or Old.BLANK
+            )
+        )
+    )
+    return compact.put_back(x, _run(part, work_of(part), launch, *inner[1]))
 
 
-KERNELS: dict[str, Kernel[Any, Work, Cpu]] = {
-    "gather": Kernel(_plans_of(gather_work), verdicts.gather, _gather, wraps_indices=True),
-    "scatter": Kernel(_plans_of(scatter_work), verdicts.scatter, _scatter, wraps_indices=True),
-    "softmax": Kernel(_plans_of(softmax_work), verdicts.softmax, _softmax),
-    "sparse_einsum": Kernel(_plans_of(sparse_work), verdicts.sparse, _sparse),
-}
+def _launch(problem: Problem[Nest], work: RowWork, launch: Launcher, given: Sequence[Any]) -> jax.Array:
+    nest, layout = problem.spec, row_layout(problem)
+    ordering, read = layout.ordering, read_indices(nest, layout)
+    # The kernels wrap the indices that they read, and one that is a key as it stands.
+    is_key = len(ordering.space.axes) == 1 and [x.dtype for x in nest.unpack(given)[1]] == [jnp.int32]
+    key_wrap = sum(index.classes for index in nest.indices if index.wraps and is_key and layout.rows_meet)
+    _, operands = wrapped_first(
+        problem, given, but=nest.indices if is_key else [nest.indices[at] for at in read]
+    )
+    (factors, indices, orders), moved = (
+        nest.unpack(operands),
+        nest.dtype if nest.reduction is UPDATE else None,
+    )
+    arrays = [_handed_over(*pair, moved) for pair in zip(factors, work.factors)]
+    arrays += [_handed_over(indices[at], array) for at, array in zip(read, work.indices)]
+    if work.schedule.copies:
+        arrays, work = [*arrays, _keys(ordering, indices)], work._replace(key_wrap=key_wrap)
+    elif work.targets is not None:
+        order = None if ordering.needs_sort else ordering.known_order(orders)
+        arrays.append(sorted_table(launch, _keys(ordering, indices), ordering.space.count, order, key_wrap))
+    if (
+        work.schedule.has_nan_flag
+    ):  # a score is NaN only if an operand is, or if infinities of both signs meet
+        arrays.append(cast(jnp.isnan(sum(x.sum(dtype=work.total) for x in arrays[:2])), jnp.int32))
+    if work.keeps_old:
+        arrays.append(_handed_over(operands[0], work.result, moved))
+    like = jax.ShapeDtypeStruct(
+        problem.result.shape, work.result.dtype if moved is None else moved_dtype(moved)
+    )
+    result = launch(f"rows {work.text()}", like, *arrays, in_place=work.in_place)
+    return cast(result, nest.dtype) if nest.is_blank else narrowed_onto(operands[0], result)
+
+
+def _run(problem: Problem[Nest], work: RowWork, launch: Launcher, *operands: Any) -> jax.Array:
+    nest, (gathers, rest) = problem.spec, hoisted(problem)
+    indices, arrays = nest.unpack(operands)[1], list(operands)
+    if not nest.is_blank and work.in_place and are_few(nest.addressing, operands[0], indices):
+        return _scatter_few(problem, launch, *operands)
+    for at, gather in gathers.items():
+        arrays[at] = _launch(
+            gather, work_of(gather), launch, [arrays[at], *nest.indices_of(nest.factors[at], indices)]
+        )
+    return through_matmul(problem, operands, lambda: _launch(rest, work, launch, arrays))
+
+
+def _tilings(problem: Problem[Nest], cpu: Cpu) -> list[RowWork] | str:
+    return plans(work_of(problem))
+
+
+KERNEL: Kernel[Nest, RowWork, Cpu] = Kernel(_tilings, verdict, _run)

@@ -19,8 +19,9 @@ from jaxops._backends.llvm.program import Program, Stage
 from jaxops._backends.llvm.rows.effort import bytes_a_row, result_bytes, rows_ahead, threads_for
 from jaxops._backends.llvm.rows.source import Row, Source
 from jaxops._backends.llvm.rows.terms import load_index
-from jaxops._backends.llvm.rows.work import Work, extent
+from jaxops._backends.llvm.rows.work import RowWork
 from jaxops._core.arrays import ceil_div, ceil_power_of_two
+from jaxops._ir.axes import extent
 
 BLOCK = 1024  # rows, whose keys are surveyed together
 SURVEYED = 8  # keys at a time
@@ -37,11 +38,11 @@ class _Copies:
         self.block, self.page = min(block, self.rows), min(PAGE, block, ceil_power_of_two(self.targets))
         self.pages = ceil_div(self.targets, self.page)
         self._tallies = self._spares = end = LINE_BYTES + self.pages * self.page * self.work.row_bytes
-        if longest := self.work.longest_sum:
+        if longest := self.work.schedule.longest_sum:
             self._spares += self.pages * self.page * 4
             end = (
                 self._spares
-                + (self.rows // self.work.copies + 2 * self.block) // longest * self.work.row_bytes
+                + (self.rows // self.work.schedule.copies + 2 * self.block) // longest * self.work.row_bytes
             )
         self.copy_bytes = ceil_div(end, LINE_BYTES) * LINE_BYTES
         # Over lighter rows the CPU runs far enough ahead by itself.
@@ -68,7 +69,7 @@ class _Copies:
         return self._shared + copy * self.copy_bytes + self._spares + (number - 1) * self.work.row_bytes
 
     def _count_addition(self, copy: Int, target: Int) -> None:
-        code, longest = self.code, self.work.longest_sum
+        code, longest = self.code, self.work.schedule.longest_sum
         if not longest:
             return
         code.store(place := self._tally(copy, target), tally := code.load(place, I32) + 1, I32)
@@ -130,7 +131,7 @@ class _Copies:
         for start, end in ((first, low), (high, stop)):
             with code.counting(start * self.page, end * self.page) as target:
                 self.source.clear(self._row(copy, target))
-                if self.work.longest_sum:
+                if self.work.schedule.longest_sum:
                     code.store(self._tally(copy, target), 0, I32)
         code.store(places[0], low.at_most(first))
         code.store(places[1], high.at_least(stop))
@@ -176,7 +177,7 @@ class _Copies:
 
     def reduce(self) -> None:
         code, (_, _, first, last) = self.code, self.code.arguments
-        blocks, copies = ceil_div(self.rows, self.block), self.work.copies
+        blocks, copies = ceil_div(self.rows, self.block), self.work.schedule.copies
         with code.loop(first, last) as copy:
             for place in (*self._cleared_pages(copy), self._spares_taken(copy)):
                 code.store(place, 0)
@@ -199,14 +200,16 @@ class _Copies:
             start = page * self.page
             with code.loop(0, self.page) as at:
                 source.clear(self._scratch + at * self.work.row_bytes)
-            with code.loop(0, self.work.copies) as copy:
+            with code.loop(0, self.work.schedule.copies) as copy:
                 low, high = map(code.load, self._cleared_pages(copy))
                 with code.when((page - low).is_within(high - low)), code.loop(0, self.page) as at:
                     source.merge(
                         total := self._scratch + at * self.work.row_bytes, self._row(copy, start + at)
                     )
-                    if self.work.longest_sum:
-                        number = code.load(self._tally(copy, start + at), I32) // self.work.longest_sum
+                    if self.work.schedule.longest_sum:
+                        number = (
+                            code.load(self._tally(copy, start + at), I32) // self.work.schedule.longest_sum
+                        )
                         with code.when(number.compared(">", 0), likely=False):
                             source.merge(total, self._spare(copy, number))
             with code.loop(0, (code.integer(self.targets) - start).at_most(self.page)) as at:
@@ -214,7 +217,7 @@ class _Copies:
         code.finish()
 
 
-def generate(work: Work, processor: Processor, length: int | None) -> Program:
+def generate(work: RowWork, processor: Processor, length: int | None) -> Program:
     module = ir.Module()
     copies, joined = (
         _Copies(Source(Code(module, name, 4), work, processor), length or BLOCK)
@@ -222,11 +225,11 @@ def generate(work: Work, processor: Processor, length: int | None) -> Program:
     )
     copies.reduce()
     joined.join()
-    shared_bytes = work.copies * copies.copy_bytes
+    shared_bytes = work.schedule.copies * copies.copy_bytes
     stages = [
         Stage(
             "reduce",
-            work.copies,
+            work.schedule.copies,
             threads_for(copies.rows * bytes_a_row(work)),
             work.row_bytes + 4 * copies.block,
         ),

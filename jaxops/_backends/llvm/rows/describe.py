@@ -1,7 +1,4 @@
-"""Turn a gather, a scatter or a one-hot contraction into work for the row kernels."""
-
-from collections.abc import Sequence
-from typing import Any
+"""Turn a nest into work for the row kernels."""
 
 import jax
 import jax.numpy as jnp
@@ -10,20 +7,19 @@ import numpy as np
 from jaxops._backends.llvm.rows.hoisting import hoisted, with_masked_lanes
 from jaxops._backends.llvm.rows.layout import RowLayout, row_layout
 from jaxops._backends.llvm.rows.tiling import dense_work
-from jaxops._backends.llvm.rows.work import Array, Axis, Work, axes_along
+from jaxops._backends.llvm.rows.work import Array, RowWork
 from jaxops._backends.llvm.toolchain import processor
-from jaxops._core.arrays import ArrayType, accumulator_dtype
-from jaxops._core.labels import Label, Term, row_major_strides, volume
 from jaxops._core.operation import Problem
-from jaxops._core.reductions import ADD, EXP, UPDATE
-from jaxops._ops.index.keys import KeySpace
-from jaxops._ops.index.softmax import Softmax
-from jaxops._ops.index.spec import PAIR, Addressing, Gather, Scatter, Slice
-from jaxops._ops.sparse.scored import Scored, Weighted
-from jaxops._ops.sparse.spec import Sparse
+from jaxops._ir.addressing import PAIR
+from jaxops._ir.axes import Strides, axes_along, extent, strides_of
+from jaxops._ir.body import Body
+from jaxops._ir.labels import volume
+from jaxops._ir.nest import Nest
+from jaxops._ir.reductions import ADD, UPDATE
+from jaxops._ir.types import accumulator_dtype, arithmetic_dtype
 
-Strides = dict[Label, int]
-X = 0  # among the operands
+LONGEST_FLOAT32_SUM = 1 << 11  # in one row. Small terms that follow a large one would be lost.
+OLD = 0  # among the operands
 
 
 def index_dtype(dtype: np.dtype) -> np.dtype:
@@ -45,176 +41,108 @@ def moved_dtype(dtype: np.dtype) -> np.dtype:
     return held_dtype(dtype) if dtype != jnp.bool_ and jax.dtypes.itemsize_bits(dtype) < 8 else dtype
 
 
-def _strides(term: Term, sizes: dict[Label, int]) -> Strides:
-    return dict(zip(term, row_major_strides([sizes[label] for label in term])))
-
-
 def _as_bits(dtype: np.dtype) -> str:
     return dtype.name if dtype == np.complex128 else f"uint{8 * dtype.itemsize}"
 
 
-def _total_dtype(result: np.dtype, *operands: np.dtype) -> np.dtype:
-    if not jnp.issubdtype(result, jnp.inexact):
-        return result
-    return np.result_type(
-        *(accumulator_dtype(x) for x in (result, *operands) if jnp.issubdtype(x, jnp.inexact))
-    )
-
-
-def _factor_dtype(dtype: np.dtype, total: np.dtype) -> str:
+def _is_read_as(stored: np.dtype, wanted: np.dtype) -> str:
     """Floats are widened as they are read. Anything else is converted first."""
-    return (held_dtype(dtype) if jnp.issubdtype(dtype, jnp.inexact) and total.kind in "fc" else total).name
+    return (
+        held_dtype(stored) if jnp.issubdtype(stored, jnp.inexact) and wanted.kind in "fc" else wanted
+    ).name
 
 
-def _addressed(addressing: Addressing, shape: tuple[int, ...]) -> tuple[int, list[int], Strides]:
-    """Where x starts, the step of each of its axes, and its strides by the labels that walk it."""
-    start, steps = addressing.in_memory(shape)
-    walked = {label: step for label, step in zip(addressing.walked, steps) if label is not None}
-    return start, steps, walked
+def _arithmetic(problem: Problem[Nest]) -> tuple[list[str], Body, np.dtype, np.dtype]:
+    """The dtype in which each factor is handed over, the body, and the dtypes of its reduction and the result."""
+    nest = problem.spec
+    stored, result = [held_dtype(x.dtype) for x in nest.unpack(problem.operands)[0]], held_dtype(nest.dtype)
+    if nest.reduction is UPDATE:
+        bits = np.dtype(_as_bits(moved_dtype(nest.dtype)))
+        return [bits.name], Body.product(1, bits), bits, bits
+    total = arithmetic_dtype(result, *stored)
+    if nest.reduction.gives_position:
+        total = (
+            np.dtype("int32")
+            if stored[0].kind in "iu" and stored[0].itemsize < 4
+            else arithmetic_dtype(stored[0])
+        )
+    elif not nest.old and total.kind != accumulator_dtype(result).kind:
+        result = total
+    body = Body.product(len(stored), total)
+    if not (nest.old or nest.is_product):
+        body = Body.of(
+            nest.body.plain.ops,
+            change=lambda op: (
+                op if op.dtype == "bool" else op._replace(dtype=held_dtype(jnp.dtype(op.dtype)).name)
+            ),
+        )
+    return [_is_read_as(x, body.operands.get(at, x)) for at, x in enumerate(stored)], body, total, result
 
 
-def _targets(space: KeySpace, steps: Any, arrays: int) -> list[Axis]:
-    return [Axis(size, [0] * (arrays - 1) + [steps[axis]]) for axis, size in space.axes]
-
-
-def _reading(
-    addressing: Addressing,
-    x: ArrayType,
-    indices: Sequence[ArrayType],
-    dtype: str,
-    others: Sequence[Term] = (),
-) -> Work:
-    """Rows that are read from x, which is the last factor. Before it come others that no index addresses."""
-    sizes, (start, steps, walked) = addressing.sizes(x, indices), _addressed(addressing, x.shape)
-    indices, terms = indices[: addressing.picking], addressing.indices[: addressing.picking]
-    picked, output = [addressing.picks.index(number) for number in range(len(indices))], addressing.read
-    strides = [_strides(term, sizes) for term in (*others, *terms, output)]
-    strides.insert(len(others), walked)
-    # Whatever comes before the last entry in the result is walked as rows, so that writes run in order.
-    split = max((at + 1 for at, label in enumerate(output) if label in addressing.entries), default=0)
-    return Work(
-        [Array(dtype, start, [steps[axis] for axis in picked])],
-        [Array(index_dtype(index.dtype).name) for index in indices],
-        [x.shape[axis] for axis in picked],
-        Array(dtype),
-        axes_along(output[:split], sizes, strides),
-        [],
-        axes_along(output[split:], sizes, strides),
-        dtype,
-        UPDATE.name,
-        bytes(np.dtype(dtype).itemsize).hex(),
+def _identity(nest: Nest, total: np.dtype) -> bytes:
+    if nest.reduction is UPDATE:
+        return nest.empty.astype(moved_dtype(nest.dtype)).tobytes()
+    identity = nest.reduction.identity(total if nest.old and nest.dtype != jnp.bool_ else nest.dtype).astype(
+        total
     )
+    # Only -0 leaves every old value as it is.
+    return (
+        -identity if nest.reduction is ADD and nest.reads_old and total.kind in "fc" else identity
+    ).tobytes()
 
 
-def gather_work(problem: Problem[Gather]) -> Work:
-    spec, (x, *indices) = problem.spec, problem.operands
-    work = _reading(spec.addressing, x, indices, _as_bits(moved_dtype(x.dtype)))
-    fill = spec.fill_value(x.dtype).astype(moved_dtype(x.dtype))
-    return work._replace(identity=fill.tobytes().hex(), clamps=spec.addressing.in_bounds)
-
-
-def softmax_work(problem: Problem[Softmax]) -> Work:
-    """The factors are the values, and the state twice: its maxima, then its sums."""
-    spec, (state, values, *indices) = problem.spec, problem.operands
-    half, held = ArrayType(state.shape[1:], state.dtype), held_dtype(values.dtype).name
-    work = _reading(spec.addressing, half, indices, state.dtype.name, [spec.values])
-    (maxima,) = work.factors
-
-    def with_sums(axes: Sequence[Axis]) -> list[Axis]:
-        return [Axis(size, [*strides[:2], *strides[1:]]) for size, strides in axes]
-
-    return work._replace(
-        factors=[Array(held, 0, [0] * len(work.indices)), maxima, maxima._replace(start=half.size)],
-        result=Array(held),
-        rows=with_sums(work.rows),
-        columns=with_sums(work.columns),
-        formula="softmax",
-    )
-
-
-def scatter_space(problem: Problem[Scatter]) -> KeySpace:
-    addressing = problem.spec.addressing
-    return KeySpace(addressing, addressing.sizes(problem.operands[0], problem.operands[2:]))
-
-
-def scatter_work(problem: Problem[Scatter]) -> Work:
-    spec, (x, updates, *_), space = problem.spec, problem.operands, scatter_space(problem)
-    addressing, (start, steps, walked) = spec.addressing, _addressed(spec.addressing, x.shape)
-    reduction, held = spec.reduction, held_dtype(x.dtype)
-    total, pair = _total_dtype(held, held_dtype(updates.dtype)), walked.get(PAIR, 0)
-    if reduction.gives_position:
-        values = held_dtype(updates.dtype)
-        total = np.dtype("int32") if values.kind in "iu" and values.itemsize < 4 else _total_dtype(values)
-        pair = volume(set(addressing.entries) - set(addressing.batch), space.sizes)
-    dtypes = _factor_dtype(updates.dtype, total), held.name
-    if reduction is UPDATE:
-        total, dtypes = np.dtype(bits := _as_bits(moved_dtype(x.dtype))), (bits, bits)
-    own = _strides(spec.updates, space.sizes)
-    is_whole = not any(isinstance(pick, Slice) for pick in addressing.picks)
-    keeps_old = not (spec.blank and is_whole and held == x.dtype)
-    # Writing all of a new result is quicker than XLA's copy of x, which would come first.
-    copies_old = keeps_old and is_whole and X in problem.read_only and not pair
-    identity = reduction.identity(x.dtype if x.dtype == jnp.bool_ else total).astype(total)
-    if reduction is ADD and spec.reads_x and total.kind in "fc":  # only -0 leaves every old value as it is
-        identity = -identity
-    return Work(
-        [Array(dtypes[0])],
-        [],
-        [],
-        Array(dtypes[1], start),
-        axes_along(space.entries, space.sizes, [own, {}]),
-        [],
-        axes_along(tuple(x for x in addressing.window if x != PAIR), space.sizes, [own, walked]),
-        total.name,
-        reduction.name,
-        identity.tobytes().hex(),
-        _targets(space, steps, 2),
-        in_place=keeps_old and not copies_old,
-        copies_old=copies_old,
-        reads_old=spec.reads_x,
-        pair=pair,
-    )
-
-
-def read_indices(spec: Sparse, layout: RowLayout) -> list[int]:
+def read_indices(spec: Nest, layout: RowLayout) -> list[int]:
     """Those that a kernel reads. One that only chooses a row's target is in the keys, with its padding."""
     followed = {label for term in (*spec.factors, layout.block) for label in term}
     return [at for at, x in enumerate(spec.indices) if x.label in followed or x.label not in spec.output]
 
 
-def sparse_work(problem: Problem[Sparse]) -> Work:
+def work_of(problem: Problem[Nest]) -> RowWork:
     problem = hoisted(problem).rest
-    spec, layout = problem.spec, row_layout(problem)
-    ordering, (factors, arrays, _) = layout.ordering, spec.unpack(problem.operands)
-    sizes, read = ordering.sizes, read_indices(spec, layout)
-    indices = [spec.indices[at] for at in read]
-    result, held = held_dtype(spec.dtype), [held_dtype(factor.dtype) for factor in factors]
-    inexact = [dtype for dtype in (result, *held) if jnp.issubdtype(dtype, jnp.inexact)]
-    total = _total_dtype(*inexact or [result])
-    if total.kind != accumulator_dtype(result).kind:
-        result = total
-    strides = [_strides(term, sizes) for term in (*spec.factors, *(x.term for x in indices), spec.output)]
-    in_row, steps = _strides((*layout.block, *layout.columns), sizes), [strides[-1][x] for x in ordering.term]
-    work = Work(
+    nest, layout, sizes = problem.spec, row_layout(problem), problem.sizes
+    ordering, read, arrays = layout.ordering, read_indices(nest, layout), nest.unpack(problem.operands)[1]
+    indices, (dtypes, body, total, result) = [nest.indices[at] for at in read], _arithmetic(problem)
+    terms = (*nest.factors, *(index.term for index in indices), nest.output)
+    starts, strides = zip(*(nest.in_memory(term, sizes) for term in terms))
+    absent = Strides()
+    sources, written = [*strides[:-1], absent], [*[absent] * (len(strides) - 1), strides[-1]]
+    in_row = strides_of((*layout.block, *layout.columns), sizes)
+    work = RowWork(
         [
-            Array(_factor_dtype(factor.dtype, total), 0, [own.get(index.label, 0) for index in indices])
-            for factor, own in zip(factors, strides)
+            Array(dtype, start, [own.get(index.label, 0) for index in indices])
+            for dtype, start, own in zip(dtypes, starts, strides)
         ],
-        [Array(index_dtype(arrays[at].dtype).name) for at in read],
-        [index.classes for index in indices],
-        Array(result.name),
-        axes_along(ordering.entries, sizes, strides),
+        [
+            Array(index_dtype(arrays[at].dtype).name, classes=x.classes, wraps=x.wraps)
+            for at, x in zip(read, indices)
+        ],
+        Array(result.name, starts[-1]),
+        axes_along(ordering.entries, sizes, sources if layout.rows_meet else strides),
         axes_along(layout.depth, sizes, [*strides, in_row] if layout.block else strides),
         axes_along(layout.columns, sizes, strides),
+        axes_along(ordering.space.labels, sizes, written) if layout.rows_meet else None,
+        body,
         total.name,
-        spec.reduction.name,
-        spec.reduction.identity(spec.dtype).astype(total).tobytes().hex(),
-        _targets(ordering.space, steps, len(strides)) if layout.rows_meet else None,
-        block=axes_along(layout.block, sizes, [*[{}] * (len(strides) - 1), strides[-1]]),
+        nest.reduction.name,
+        _identity(nest, total).hex(),
+        keeps_old=bool(nest.old)
+        and not (nest.is_blank and not nest.slices and held_dtype(nest.dtype) == nest.dtype),
+        reads_old=nest.reads_old,
+        pair=volume(nest.addressing.meeting, sizes)
+        if nest.reduction.gives_position
+        else strides[-1].get(PAIR, 0),
+        clamps=nest.is_gather and nest.promises.in_bounds,
+        block=axes_along(layout.block, sizes, written),
         block_steps=[in_row.get(index.label, 0) for index in indices],
     )
-    if not isinstance(spec, Scored):
+    # XLA would copy an x that the caller still holds. Where most of x changes, writing it anew is quicker.
+    is_rewritten = not (nest.slices or work.pair or OLD in problem.computed) and extent(work.rows) >= extent(
+        work.targets
+    )
+    is_long = extent(work.depth) > extent(work.block) * LONGEST_FLOAT32_SUM and nest.reduction is ADD
+    work = work.scheduled(
+        copies_old=work.keeps_old and is_rewritten, sums_in_float64=is_long and total.kind in "fc"
+    )
+    if nest.indices or nest.old or nest.is_gather or nest.is_product:
         return with_masked_lanes(work)
-    formula = "score" if not isinstance(spec, Weighted) else "exp" if spec.judge is EXP else "ties"
-    work = work._replace(formula=formula, combine=spec.combine.name, scores=spec.scores)
-    return work if spec.indices else dense_work(work, spec, sizes, strides, processor().vectors)
+    return dense_work(work, nest, sizes, strides, processor().vectors)

@@ -1,7 +1,10 @@
 """How much work rows are, counted in bytes, and so how they are shared among threads."""
 
 from jaxops._backends.llvm.cpus import LINE_BYTES
-from jaxops._backends.llvm.rows.work import Work, extent
+from jaxops._backends.llvm.rows.operations import COSTLY
+from jaxops._backends.llvm.rows.work import RowWork
+from jaxops._ir.axes import extent
+from jaxops._ir.body import Body
 
 TASK_BYTES = 1 << 18
 THREAD_BYTES = 1 << 19  # less work than this does not repay waking a thread
@@ -9,19 +12,24 @@ AHEAD_BYTES = 4096  # are read in the time of one trip to memory
 NEAREST, FARTHEST = 4, 48
 
 
-def bytes_a_row(work: Work) -> int:
+def bytes_a_row(work: RowWork) -> int:
     return work.row_bytes * max(extent(work.depth) // extent(work.block), 1) + LINE_BYTES // 2
+
+
+def effort(body: Body) -> float:
+    """A term in registers takes about as long as this share of its bytes does from memory."""
+    return max(sum(op.name in COSTLY for op in body.ops) * 2, min(len(body.ops) // 6 + 1, 3) / 4)
 
 
 def threads_for(nbytes: int) -> int:
     return max(nbytes // THREAD_BYTES, 1)
 
 
-def rows_ahead(work: Work) -> int:
+def rows_ahead(work: RowWork) -> int:
     """How early to prefetch."""
     return min(max(AHEAD_BYTES // bytes_a_row(work), NEAREST), FARTHEST)
 
 
-def result_bytes(work: Work) -> int:
+def result_bytes(work: RowWork) -> int:
     places = extent(work.rows if work.targets is None else work.targets)
     return places * work.row_size * work.result.itemsize * (2 if work.reduction == "exp" else 1)

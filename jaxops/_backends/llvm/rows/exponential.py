@@ -1,12 +1,13 @@
-"""The exponential of a vector of numbers that are at most 0."""
+"""The exponential of a vector."""
 
 import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from llvmlite import ir
 
-from jaxops._backends.llvm.code import Value
-from jaxops._backends.llvm.rows.lanes import Floats
+if TYPE_CHECKING:  # it needs llvmlite, and the table of operations is read without it
+    from jaxops._backends.llvm.rows.numbers import Numbers
 
 # The terms of exp's series that reach the last bit, for an argument within log(2) / 2 of zero.
 _TERMS = {"float32": 8, "float64": 14}
@@ -14,40 +15,32 @@ _TERMS = {"float32": 8, "float64": 14}
 _LOG_2 = (355 / 512, -2.1219444005469058e-4)
 
 
-def exp_of_negative(lanes: Floats, x: Value) -> Value:
-    """Within 1.5 units in the last place. What would be subnormal is 0."""
-    builder, fused, dtype = lanes.builder, lanes.arithmetic.multiply_add, lanes.arithmetic.dtype
-    width, info = x.type.count, np.finfo(dtype)
-    bits = ir.VectorType(ir.IntType(info.bits), width)
+def polynomial(x: "Numbers", coefficients: Sequence[float]) -> "Numbers":
+    """Lowest power first. Neighbours are joined in pairs, so that the multiplications do not wait for each other."""
+    terms: list[Any] = list(coefficients)
+    while len(terms) > 1:
+        pairs = [x.fused(high, low) for low, high in zip(terms[::2], terms[1::2])]
+        terms, x = pairs + terms[2 * len(pairs) :], x * x
+    return terms[0]
 
-    def number(value: float) -> Value:
-        return lanes.filled(dtype.type(value), width)
 
+def exp_of_negative(x: "Numbers") -> "Numbers":
+    """For x up to 88, or 709 in float64: within 1.5 units in the last place. What would be subnormal is 0."""
+    info = np.finfo(x.dtype)
     # Adding this rounds to a whole number, and leaves the biased exponent in the lowest bits.
     shift = 1.5 * 2.0**info.nmant + (info.maxexp - 1)
-    shifted = fused(x, number(1 / math.log(2)), number(shift))
-    exponent, rest = builder.fsub(shifted, number(shift)), x
+    shifted = x.fused(1 / math.log(2), shift)
+    exponent, rest = shifted - shift, x
     for part in _LOG_2:
-        rest = fused(exponent, number(-part), rest)
-    # Neighbouring terms are joined in pairs, so that the multiplications do not wait for each other.
-    terms, square = (
-        [number(1 / math.factorial(n)) for n in range(2, _TERMS[dtype.name])],
-        builder.fmul(rest, rest),
-    )
-    step = rest
-    while len(terms) > 1:
-        pairs = [fused(high, step, low) for low, high in zip(terms[::2], terms[1::2])]
-        terms, step = pairs + terms[2 * len(pairs) :], square if step is rest else builder.fmul(step, step)
-    series = builder.fadd(fused(terms[0], square, rest), number(1))
-    power = builder.bitcast(builder.shl(builder.bitcast(shifted, bits), bits([info.nmant] * width)), x.type)
-    vanishes = builder.fcmp_ordered("<", x, number(math.log(info.smallest_normal)))
-    return builder.select(vanishes, number(0), builder.fmul(series, power))
+        rest = exponent.fused(-part, rest)
+    tail = polynomial(rest, [1 / math.factorial(n) for n in range(2, _TERMS[x.dtype.name])])
+    power = (shifted.view("int") << info.nmant).view("float")
+    return (x < math.log(info.smallest_normal)).select(0, (tail.fused(rest * rest, rest) + 1) * power)
 
 
-def exp_of_gap(lanes: Floats, low: Value, high: Value) -> Value:
-    """exp(low - high). Equal infinities have no gap."""
-    builder = lanes.builder
-    zeros = lanes.arithmetic.filled(low.type.count, 0)
-    return exp_of_negative(
-        lanes, builder.select(builder.fcmp_ordered("==", low, high), zeros, builder.fsub(low, high))
-    )
+def exp(x: "Numbers") -> "Numbers":
+    """The highest power of two is out of the exponent's reach, so there it is e times exp(x - 1)."""
+    highest = math.log(np.finfo(x.dtype).max)
+    is_high = x > highest - 1
+    lower = exp_of_negative(is_high.select((x > highest + 0.1).select(highest + 0.1, x) - 1, x))
+    return is_high.select(lower * math.e, lower)

@@ -6,24 +6,21 @@ The index then serves only as a mask, so vectors can run along its entries.
 import dataclasses
 from typing import NamedTuple
 
-from jaxops._backends.llvm.rows.work import Work
-from jaxops._core.arrays import ArrayType
-from jaxops._core.labels import volume
+from jaxops._backends.llvm.rows.work import FEWEST_LANES, RowWork
 from jaxops._core.operation import Problem
-from jaxops._ops.index.spec import Gather
-from jaxops._ops.sparse.scored import Scored
-from jaxops._ops.sparse.spec import Sparse
+from jaxops._ir.labels import volume
+from jaxops._ir.nest import Nest
+from jaxops._ir.types import ArrayType
 
 FEWEST_LOOKUPS = 4  # of each number
-FEWEST_LANES = 4
 
 
 class Hoisted(NamedTuple):
-    gathers: dict[int, Problem[Gather]]  # by the position of the factor that each replaces
-    rest: Problem[Sparse]
+    gathers: dict[int, Problem[Nest]]  # by the position of the factor that each replaces
+    rest: Problem[Nest]
 
 
-def hoisted(problem: Problem[Sparse]) -> Hoisted:
+def hoisted(problem: Problem[Nest]) -> Hoisted:
     spec, sizes, operands = problem.spec, problem.sizes, list(problem.operands)
     terms, gathers = list(spec.factors), {}
     for at, term in enumerate(spec.factors):
@@ -31,24 +28,25 @@ def hoisted(problem: Problem[Sparse]) -> Hoisted:
         is_looked_up = any(label in spec.given for label in term) and set(reach) <= set(spec.entries)
         if (
             is_looked_up
-            and not isinstance(spec, Scored)
+            and spec.is_product
             and not spec.window
             and FEWEST_LOOKUPS * volume(reach, sizes) <= volume(spec.entries, sizes)
         ):
             indices = spec.indices_of(term, spec.unpack(problem.operands)[1])
-            gathers[at] = problem.part(Gather(spec.addressing(term)), [operands[at], *indices])
+            gathers[at] = problem.part(Nest.gather(spec.place(term), operands[at]), [operands[at], *indices])
             terms[at], operands[at] = reach, ArrayType(*gathers[at].result)
     rest = problem.part(dataclasses.replace(spec, factors=tuple(terms)), operands) if gathers else problem
     return Hoisted(gathers, rest)
 
 
-def with_masked_lanes(work: Work) -> Work:
+def with_masked_lanes(work: RowWork) -> RowWork:
     """Rows of one number get vectors along their last axis, if no index that varies along it is followed."""
     axes = work.depth or (work.rows[1:] if work.targets is None else ())
     if (
         work.columns
-        or work.formula != "product"
+        or not work.is_product
         or work.block
+        or work.keeps_old
         or not axes
         or axes[-1].size < FEWEST_LANES
         or not work.total.startswith("float")

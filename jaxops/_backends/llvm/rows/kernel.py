@@ -3,17 +3,25 @@
 from jaxops._backends.llvm.cpus import Processor
 from jaxops._backends.llvm.program import Program
 from jaxops._backends.llvm.rows import copies, path, store, tiles
-from jaxops._backends.llvm.rows.work import Work
+from jaxops._backends.llvm.rows.work import RowWork
 
 
-def generate(work: Work, processor: Processor, length: int | None = None) -> Program:
+def generate(work: RowWork, processor: Processor, length: int | None = None) -> Program:
     """The operands are the factors, the indices, then any keys or their table, then any old values.
 
     `length` replaces the number of rows that the sink takes at a time.
     """
-    sink = tiles if work.tile else store if work.targets is None else copies if work.copies else path
+    sink = (
+        tiles
+        if work.schedule.tile
+        else store
+        if work.targets is None
+        else copies
+        if work.schedule.copies
+        else path
+    )
     return sink.generate(work, processor, length)
 
 
 def program(text: str, processor: Processor) -> Program:
-    return generate(Work.parse(text), processor)
+    return generate(RowWork.parse(text), processor)

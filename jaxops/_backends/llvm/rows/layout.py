@@ -1,12 +1,14 @@
-"""Which labels of a one-hot step are rows, which are summed within a row, and which lie across it."""
+"""Which labels of a nest are rows, which are summed within a row, and which lie across it."""
 
 from typing import NamedTuple
 
-from jaxops._core.labels import Term, distinct
+from jaxops._backends.common.nest_layout import ProductLayout
+from jaxops._backends.common.ordering import Ordering
 from jaxops._core.operation import Problem
-from jaxops._ops.sparse.layout import ProductLayout, block_labels, inner_entries
-from jaxops._ops.sparse.ordering import Ordering
-from jaxops._ops.sparse.spec import Sparse
+from jaxops._ir.addressing import PAIR
+from jaxops._ir.labels import Term, distinct
+from jaxops._ir.nest import Nest
+from jaxops._ir.patterns import block_labels, inner_entries
 
 
 class RowLayout(NamedTuple):
@@ -17,8 +19,17 @@ class RowLayout(NamedTuple):
     rows_meet: bool
 
 
-def row_layout(problem: Problem[Sparse]) -> RowLayout:
+def row_layout(problem: Problem[Nest]) -> RowLayout:
     spec, plain = problem.spec, ProductLayout(problem)
+    if spec.old:
+        columns = tuple(label for label in spec.addressing.window if label != PAIR)
+        return RowLayout(Ordering(spec, plain.sizes, spec.output, spec.entries), (), (), columns, True)
+    if spec.indices and not spec.reduces:
+        # Whatever comes before the last entry in the result is walked as rows, so that writes run in order.
+        split = max((at + 1 for at, label in enumerate(spec.output) if label in spec.entries), default=0)
+        return RowLayout(
+            Ordering(spec, plain.sizes, spec.output, spec.output[:split]), (), (), spec.output[split:], False
+        )
     if not (inner := inner_entries(spec, plain.sizes)):
         return RowLayout(plain.ordering, plain.axes.depth, (), plain.axes.column, plain.rows_meet)
     block = block_labels(spec, inner)

@@ -15,8 +15,9 @@ from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
 from jaxops._backends.llvm.program import Program, Stage
 from jaxops._backends.llvm.rows.effort import TASK_BYTES, bytes_a_row, result_bytes, rows_ahead, threads_for
 from jaxops._backends.llvm.rows.source import Source
-from jaxops._backends.llvm.rows.work import Work, extent
+from jaxops._backends.llvm.rows.work import RowWork
 from jaxops._core.arrays import ceil_div
+from jaxops._ir.axes import extent
 
 # A task leaves two unfinished rows, which should be a small share of its own. The longest bounds rounding.
 SHORTEST_TASK, LONGEST_TASK = 64, 4096
@@ -95,7 +96,7 @@ class _Path:
             earliest = (self.targets_before(task * self.length + 1) - 1).at_least(0)
             with code.counting(earliest, self.targets_before((task + 1) * self.length)) as target:
                 start, stop = self.start(target), self.start(target + 1)
-                if work.copies_old:
+                if work.schedule.copies_old:
                     is_here = (target + start).compared(">=", task * self.length)
                     with code.when(code.builder.and_(start.compared("==", stop), is_here)):
                         self.source.write_old(target)
@@ -114,7 +115,7 @@ class _Path:
         code.finish()
 
 
-def generate(work: Work, processor: Processor, length: int | None) -> Program:
+def generate(work: RowWork, processor: Processor, length: int | None) -> Program:
     module = ir.Module()
     shortest = max(min(work.row_bytes // UNFINISHED_BYTES, extent(work.rows) // WANTED_TASKS), SHORTEST_TASK)
     length = length or min(max(4 * TASK_BYTES // bytes_a_row(work), shortest), LONGEST_TASK)

@@ -14,9 +14,10 @@ from jaxops._backends.llvm.cpus import Processor
 from jaxops._backends.llvm.rows.lanes import lanes_of
 from jaxops._backends.llvm.rows.states import state_of
 from jaxops._backends.llvm.rows.terms import Terms, load_index
-from jaxops._backends.llvm.rows.walk import Places, Walk
-from jaxops._backends.llvm.rows.work import Axis, Work, extent
+from jaxops._backends.llvm.rows.walk import Addresses, Walk
+from jaxops._backends.llvm.rows.work import RowWork
 from jaxops._core.arrays import ceil_div
+from jaxops._ir.axes import Axis, extent
 
 # A sum whose terms take no more vectors than this in all is written out.
 UNROLLED_VECTORS = 8
@@ -33,9 +34,14 @@ Row = Int | Registers
 class Source:
     """Addresses come in lists: one for each array of the work, and then the number of a column."""
 
-    def __init__(self, code: Code, work: Work, processor: Processor, rolled: bool = False) -> None:
-        """`rolled` is for code that seldom runs, and should compile quickly."""
-        self.code, self.work, self.state = code, work, state_of(code, work)
+    def __init__(
+        self, code: Code, work: RowWork, processor: Processor, rolled: bool = False, has_nans: bool = True
+    ) -> None:
+        """`rolled` is for code that seldom runs, and should compile quickly.
+
+        Without `has_nans`, no value that is compared may be NaN.
+        """
+        self.code, self.work, self.state = code, work, state_of(code, work, has_nans)
         self.walk = Walk(code, [*(array.itemsize for array in work.arrays), 1])
         total = np.dtype(work.total)
         self.vector = max(processor.vectors.nbytes // max(total.itemsize, 2), 1)
@@ -44,9 +50,9 @@ class Source:
             self._buffer(at) + array.start * array.itemsize for at, array in zip(buffers, work.arrays)
         ]
         self.bases.append(code.integer(0))
-        has_keys = work.targets is not None or work.surveyed
+        has_keys = work.targets is not None or work.schedule.has_nan_flag
         self.keys = self._buffer(len(work.arrays) + 1) if has_keys else code.integer(0)
-        self._to_old = self._buffer(len(work.arrays) + 2) - self._buffer(1) if work.copies_old else 0
+        self._to_old = self._buffer(len(work.arrays) + 2) - self._buffer(1) if work.schedule.copies_old else 0
         axes = [*work.block, *work.columns]
         axes = [Axis(size, [*strides, extent(axes[at + 1 :])]) for at, (size, strides) in enumerate(axes)]
         single = [Axis(1, [1] * len(self.walk.itemsizes))]
@@ -58,10 +64,13 @@ class Source:
             x.masks_lanes or not step for x, step in zip(work.indices, last[0].strides[factors:])
         )
         is_dot = (
-            is_dot and not work.tile and total.kind in "fc" and last[0].size >= min(work.width, self.vector)
+            is_dot
+            and not work.schedule.tile
+            and total.kind in "fc"
+            and last[0].size >= min(work.width, self.vector)
         )
         self._dot, self._depth = (last, work.depth[:-1]) if is_dot else ([], work.depth)
-        self.terms = Terms(code, work, self.walk, [*work.columns, *self._dot])
+        self.terms = Terms(code, work, self.walk, [*work.columns, *self._dot], has_nans)
         self._column_vector = 1 if is_dot else self.vector
         vectors = extent(self._columns[:-1]) * ceil_div(self._columns[-1].size, self._column_vector)
         widening = ceil_div(work.row_bytes, work.row_size * total.itemsize)
@@ -72,14 +81,18 @@ class Source:
         return self.code.load(self.code.arguments[0] + 8 * number)
 
     def _over(
-        self, axes: Sequence[Axis], addresses: Sequence[Int], body: Callable[[Places, int], None], vector: int
+        self,
+        axes: Sequence[Axis],
+        addresses: Sequence[Int],
+        body: Callable[[Addresses, int], None],
+        vector: int,
     ) -> None:
         def along(starts: Sequence[Int]) -> None:
             self.walk.along(starts, axes[-1], vector, body, self.in_registers)
 
         self.walk.each(addresses, axes[:-1], along, self.in_registers)
 
-    def _over_columns(self, addresses: Sequence[Int], body: Callable[[Places, int], None]) -> None:
+    def _over_columns(self, addresses: Sequence[Int], body: Callable[[Addresses, int], None]) -> None:
         """All of a row."""
         self._over(self._whole, addresses, body, self._column_vector if self.in_registers else self.vector)
 
@@ -89,20 +102,20 @@ class Source:
         )
         return (([row + start + column * x.itemsize], x.name) for start, x in zip(starts, self.work.parts))
 
-    def _held(self, row: Row, places: Places, width: int) -> list[Value]:
+    def _held(self, row: Row, places: Addresses, width: int) -> list[Value]:
         if isinstance(row, Registers):
             return row.values[row.slots[places[-1][0].constant]]
         parts = self._parts_in_memory(row, places[-1][0])
         return [lanes.load(*part, width) for lanes, part in zip(self.state.lanes, parts)]
 
-    def _hold(self, row: Row, places: Places, state: list[Value]) -> None:
+    def _hold(self, row: Row, places: Addresses, state: list[Value]) -> None:
         if isinstance(row, Registers):
             row.values[row.slots[places[-1][0].constant]] = state
             return
         for lanes, value, part in zip(self.state.lanes, state, self._parts_in_memory(row, places[-1][0])):
             lanes.store(value, *part)
 
-    def _join(self, row: Row, places: Places, width: int, state: list[Value]) -> None:
+    def _join(self, row: Row, places: Addresses, width: int, state: list[Value]) -> None:
         self._hold(row, places, self.state.joined(self._held(row, places, width), state))
 
     @contextlib.contextmanager
@@ -115,7 +128,7 @@ class Source:
         with self.code.variables([]) as values:
             row = Registers(values, {})
 
-            def add_slot(places: Places, width: int) -> None:
+            def add_slot(places: Addresses, width: int) -> None:
                 row.slots[places[-1][0].constant] = slice(len(values), len(values) + len(self.work.parts))
                 values.extend(self.state.start(width))
 
@@ -145,16 +158,16 @@ class Source:
         )
 
     def _each_term(
-        self, addresses: Sequence[Int], number: Int, use: Callable[[Places, int, list[Value]], None]
+        self, addresses: Sequence[Int], number: Int, use: Callable[[Addresses, int, list[Value]], None]
     ) -> None:
         """Hand over the state of each vector of a live term."""
-        scale = self.terms.scale(addresses)
+        shared = self.terms.shared(addresses)
 
-        def make(places: Places, width: int) -> None:
+        def make(places: Addresses, width: int) -> None:
             if self._dot:
-                value = self.terms.dot([pieces[0] for pieces in places], self._dot[0], self.vector, scale)
+                value = self.terms.dot([pieces[0] for pieces in places], self._dot[0], self.vector, shared)
             else:
-                value = self.terms.value(places, width, scale)
+                value = self.terms.value(places, width, shared)
             use(places, width, self.state.term(value, number))
 
         self._over(self._columns, addresses, make, self._column_vector)
@@ -174,11 +187,11 @@ class Source:
     def has_one_term(self) -> bool:
         return not (self._depth or self.work.block)
 
-    def _old(self, places: Places, width: int) -> list[Value]:
+    def _old(self, places: Addresses, width: int) -> list[Value]:
         pieces = [piece + self._to_old for piece in places[-2]]
         return [self.state.lanes[0].load(pieces, self.work.result.dtype, width)]
 
-    def _copy_old(self, places: Places, width: int) -> None:
+    def _copy_old(self, places: Addresses, width: int) -> None:
         """As integers, since even a conversion may change the bits of a float."""
         size = self.work.result.itemsize
         bits = np.dtype(f"uint{8 * size}" if size <= 8 else "complex128")
@@ -195,14 +208,14 @@ class Source:
     def write(self, row: Row, axes: Sequence[Axis] | None, position: Int) -> None:
         """Put a finished row at a position of some axes of the result."""
 
-        def put(places: Places, width: int, state: list[Value]) -> None:
+        def put(places: Addresses, width: int, state: list[Value]) -> None:
             if self.work.reads_old:
                 state = self.state.joined(self._old(places, width), state)
             self.state.put(state, places[-2])
 
-        def store(places: Places, width: int) -> None:
+        def store(places: Addresses, width: int) -> None:
             state = self._held(row, places, width)
-            if not (self.work.copies and self.work.reads_old):
+            if not (self.work.schedule.copies and self.work.reads_old):
                 put(places, width, state)
                 return
             # The copies also write the targets that got no row, whose old values must skip the arithmetic.
@@ -221,16 +234,16 @@ class Source:
         """The addresses of a gather's row, with each index clamped."""
         work, (x,) = self.work, self.work.factors
         addresses = self.walk.moved(self.bases, work.rows, number)
-        for array, address, classes, step in zip(work.indices, addresses[1:], work.classes, x.steps):
-            index = load_index(self.code, address, array.itemsize, array.wrap)
-            addresses[0] += index.at_least(0).at_most(classes - 1) * (step * x.itemsize)
+        for array, address, step in zip(work.indices, addresses[1:], x.steps):
+            index = load_index(self.code, address, array.itemsize, array.classes * array.wraps)
+            addresses[0] += index.at_least(0).at_most(array.classes - 1) * (step * x.itemsize)
         return addresses
 
     def write_term(self, number: Int) -> None:
         """Put a row that `has_one_term` straight in its own place."""
         addresses, checks = self.terms.followed(self.walk.moved(self.bases, self.work.rows, number))
 
-        def put(places: Places, width: int, state: list[Value]) -> None:
+        def put(places: Addresses, width: int, state: list[Value]) -> None:
             self.state.put(state, places[-2])
 
         if self.work.clamps or not checks:

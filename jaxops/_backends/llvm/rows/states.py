@@ -4,17 +4,18 @@ import numpy as np
 from llvmlite import ir
 
 from jaxops._backends.llvm.code import I32, Code, Int, Value
-from jaxops._backends.llvm.rows.exponential import exp_of_gap
+from jaxops._backends.llvm.rows.exponential import exp_of_negative
 from jaxops._backends.llvm.rows.lanes import Floats, Integers, lanes_of
-from jaxops._backends.llvm.rows.work import Work
+from jaxops._backends.llvm.rows.numbers import Numbers
+from jaxops._backends.llvm.rows.work import RowWork
 
 
 class Single:
     """A sum, a product, an extreme or the latest value."""
 
-    def __init__(self, code: Code, work: Work) -> None:
+    def __init__(self, code: Code, work: RowWork, has_nans: bool) -> None:
         self.code, self.builder, self.work = code, code.builder, work
-        self.lanes = [lanes_of(code, part, work.has_nans) for part in work.parts]
+        self.lanes = [lanes_of(code, part, has_nans) for part in work.parts]
         self.identity = np.frombuffer(bytes.fromhex(work.identity), work.total)[0]
 
     def start(self, width: int) -> list[Value]:
@@ -45,7 +46,10 @@ class MaximumAndSum(Single):
         (a, a_sum), (b, b_sum), (maxima, sums), select = old, new, self.lanes, self.builder.select
         assert isinstance(maxima, Floats) and isinstance(sums, Floats)
         stays = self.builder.fcmp_ordered(">", a, b)
-        scale = sums.widened(exp_of_gap(maxima, select(stays, b, a), select(stays, a, b)))
+        low, high = (
+            Numbers(self.code, select(stays, *pair), maxima.arithmetic.dtype) for pair in ((b, a), (a, b))
+        )
+        scale = sums.widened(exp_of_negative(low.compared("==", high).select(0, low - high)).value)
         total = sums.arithmetic.multiply_add(select(stays, b_sum, a_sum), scale, select(stays, a_sum, b_sum))
         return [maxima.combined("max", a, b), total]
 
@@ -82,5 +86,5 @@ class ExtremeAndPosition(Single):
 _PAIRS = {"exp": MaximumAndSum, "argmin": ExtremeAndPosition, "argmax": ExtremeAndPosition}
 
 
-def state_of(code: Code, work: Work) -> Single:
-    return _PAIRS.get(work.reduction, Single)(code, work)
+def state_of(code: Code, work: RowWork, has_nans: bool) -> Single:
+    return _PAIRS.get(work.reduction, Single)(code, work, has_nans)

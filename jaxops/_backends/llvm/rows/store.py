@@ -8,14 +8,15 @@ from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
 from jaxops._backends.llvm.program import Program, Stage
 from jaxops._backends.llvm.rows.effort import TASK_BYTES, bytes_a_row, result_bytes, rows_ahead, threads_for
 from jaxops._backends.llvm.rows.source import Source
-from jaxops._backends.llvm.rows.work import Work, extent
+from jaxops._backends.llvm.rows.work import RowWork
 from jaxops._core.arrays import ceil_div
+from jaxops._ir.axes import extent
 
 # The CPU runs far enough ahead by itself over narrower rows.
 PREFETCHED_FROM_BYTES = 32
 
 
-def generate(work: Work, processor: Processor, length: int | None) -> Program:
+def generate(work: RowWork, processor: Processor, length: int | None) -> Program:
     module, rows = ir.Module(), extent(work.rows)
     length = length or max(TASK_BYTES // bytes_a_row(work), 1)
     code = Code(module, "store", 4)

@@ -1,4 +1,4 @@
-"""Read the terms of a row: follow its indices, and apply its formula to the factors."""
+"""Read the terms of a row: follow its indices, and evaluate its body on the factors."""
 
 import functools
 import itertools
@@ -10,11 +10,14 @@ from llvmlite import ir
 
 from jaxops._backends.llvm.code import Code, Int, Value
 from jaxops._backends.llvm.cpus import LINE_BYTES
-from jaxops._backends.llvm.rows.exponential import exp_of_gap
+from jaxops._backends.llvm.rows.effort import effort
 from jaxops._backends.llvm.rows.lanes import Floats, Integers, lanes_of
-from jaxops._backends.llvm.rows.scores import scored_term
-from jaxops._backends.llvm.rows.walk import Places, Walk
-from jaxops._backends.llvm.rows.work import Axis, Work, extent
+from jaxops._backends.llvm.rows.numbers import Numbers
+from jaxops._backends.llvm.rows.operations import OPERATIONS
+from jaxops._backends.llvm.rows.walk import Addresses, Walk
+from jaxops._backends.llvm.rows.work import RowWork
+from jaxops._ir.axes import Axis, extent
+from jaxops._ir.body import CONSTANT, OPERAND, Body, constant
 
 # Past this much of a row, the CPU's own prefetcher has seen where the reads go.
 PREFETCHED_BYTES = 512
@@ -28,71 +31,98 @@ def load_index(code: Code, address: Int, itemsize: int, wrap: int) -> Int:
 
 
 class Terms:
-    def __init__(self, code: Code, work: Work, walk: Walk, across: Sequence[Axis]) -> None:
+    def __init__(self, code: Code, work: RowWork, walk: Walk, across: Sequence[Axis], has_nans: bool) -> None:
         """`across` holds the axes that one term covers."""
         self.code, self.work, self.walk, self._across = code, work, walk, across
-        self.lanes = lanes_of(code, np.dtype(work.total))
-        scales = work.formula == "product" and isinstance(self.lanes, Floats) and extent(across) > 1
-        self._uniform = [
-            at for at in range(len(work.factors)) if scales and not any(x.strides[at] for x in across)
+        self._is_shared = [
+            extent(across) > 1 and not any(x.strides[at] for x in across) for at in range(len(work.factors))
         ]
+        self._body = work.body
+        if work.is_product:  # the factors that every lane shares are multiplied first, and once
+            order = sorted(range(len(work.factors)), key=lambda at: not self._is_shared[at])
+            self._body = Body.product(tuple(order), work.body.dtype)
+        elif not has_nans:
+            self._body = Body.of(
+                work.body.ops, change=lambda op: constant(0, bool) if op.name == "ne" else op
+            )
 
     def followed(self, addresses: Sequence[Int]) -> tuple[list[Int], list[Value]]:
         """The addresses with the indices' steps taken, and what must hold for them to be safe to read."""
         work, addresses, checks = self.work, list(addresses), []
-        for at, (array, classes) in enumerate(zip(work.indices, work.classes)):
+        for at, array in enumerate(work.indices):
             if array.masks_lanes:
                 continue
-            index = load_index(self.code, addresses[len(work.factors) + at], array.itemsize, array.wrap)
-            checks.append(index.is_within(classes))
+            index = load_index(
+                self.code, addresses[len(work.factors) + at], array.itemsize, array.classes * array.wraps
+            )
+            checks.append(index.is_within(array.classes))
             for number, factor in enumerate(work.factors):
                 addresses[number] += index * (factor.steps[at] * factor.itemsize)
             addresses[-1] += index * (work.block_steps[at] if work.block else 0)
         return addresses, checks
 
-    def scale(self, addresses: Sequence[Int]) -> Value | None:
-        """The product of the factors that are the same in every lane of a term, as a vector of one."""
-        factors = [self.lanes.load([addresses[at]], self.work.factors[at].dtype, 1) for at in self._uniform]
-        return functools.reduce(functools.partial(self.lanes.combined, "mul"), factors) if factors else None
-
-    def value(self, places: Places, width: int, scale: Value | None) -> Value:
-        arrays = enumerate(self.work.factors)
-        factors = [self.lanes.load(places[at], x.dtype, width) for at, x in arrays if at not in self._uniform]
-        if self.work.formula == "softmax":
-            return self._softmax(*factors)
-        if self.work.formula != "product":
-            return scored_term(self.lanes, self.work, factors, width)
-        if scale is not None:
-            assert isinstance(self.lanes, Floats)
-            factors.append(self.lanes.arithmetic.repeated(scale, width))
-        ones = self.lanes.filled(np.int32(1), width)
-        product = functools.reduce(functools.partial(self.lanes.combined, "mul"), factors or [ones])
-        for array, classes, pieces in zip(
-            self.work.indices, self.work.classes, places[len(self.work.factors) :]
+    def _emit(self, at: int, known: dict[int, Numbers], places: Addresses, width: int) -> Numbers:
+        """The value of an operation of the body. `known` has those that have been emitted, and gains more."""
+        if at in known:
+            return known[at].repeated(width)
+        op, code = self._body.ops[at], self.code
+        dtype = np.dtype(op.dtype)
+        if op.name == OPERAND:
+            value = lanes_of(code, dtype).load(places[op.value], self.work.factors[op.value].dtype, width)
+            known[at] = Numbers(code, value, dtype)
+        elif op.name == CONSTANT:
+            known[at] = Numbers.filled(code, op.number, dtype, width)
+        elif (
+            op.name == "select_n"
+            and self.work.schedule.packed
+            and effort(self._body.part(op.arguments[2])) >= 1
         ):
+            # A matmul serves most dense exponentials, unless the scores lie far apart. Then few have any weight.
+            holds, otherwise = (self._emit(x, known, places, width) for x in op.arguments[:2])
+
+            def chosen() -> list[Value]:
+                return [
+                    holds.select(self._emit(op.arguments[2], dict(known), places, width), otherwise).value
+                ]
+
+            known[at] = Numbers(code, code.updated_when(holds.any(), [otherwise.value], chosen)[0], dtype)
+        else:
+            known[at] = OPERATIONS[op.name](*(self._emit(x, known, places, width) for x in op.arguments))
+        return known[at]
+
+    def shared(self, addresses: Sequence[Int]) -> dict[int, Numbers]:
+        """The values that are the same in every lane of a term, as vectors of one."""
+        known: dict[int, Numbers] = {}
+        for at, op in enumerate(self._body.ops):
+            reads_shared = op.name == OPERAND and self._is_shared[op.value]
+            is_known = [x in known or self._body.ops[x].name == CONSTANT for x in op.arguments]
+            if reads_shared or (op.arguments and all(is_known)):
+                self._emit(at, known, [[address] for address in addresses], 1)
+        return {at: value for at, value in known.items() if self._body.ops[at].name != CONSTANT}
+
+    def value(self, places: Addresses, width: int, shared: dict[int, Numbers]) -> Value:
+        term = self._emit(len(self._body.ops) - 1, dict(shared), places, width)
+        for array, pieces in zip(self.work.indices, places[len(self.work.factors) :]):
             if array.masks_lanes:
-                indices = Integers(self.code, np.dtype(array.dtype)).load(pieces, array.dtype, width)
-                is_live = self.code.builder.icmp_unsigned("<", indices, indices.type([classes] * width))
-                product = self.code.builder.select(is_live, product, self.lanes.filled(np.int32(0), width))
-        return product
+                dtype = np.dtype(array.dtype)
+                indices = Numbers(
+                    self.code, Integers(self.code, dtype).load(pieces, array.dtype, width), dtype
+                )
+                term = (indices.view("uint") < array.classes).select(term, 0)
+        return term.value
 
-    def _softmax(self, value: Value, highest: Value, total: Value) -> Value:
-        assert isinstance(self.lanes, Floats)
-        builder, filled, width = self.code.builder, self.lanes.arithmetic.filled, value.type.count
-        weight = builder.fdiv(exp_of_gap(self.lanes, value, highest), total)
-        is_void = builder.fcmp_ordered("==", highest, filled(width, -np.inf))
-        return builder.select(is_void, filled(width, 0), weight)
-
-    def dot(self, addresses: Sequence[Int], axis: Axis, vector: int, scale: Value | None) -> Value:
+    def dot(self, addresses: Sequence[Int], axis: Axis, vector: int, shared: dict[int, Numbers]) -> Value:
         """The reduction of the values along `axis`, as a vector of one."""
-        assert isinstance(self.lanes, Floats)
-        arithmetic, join = self.lanes.arithmetic, functools.partial(self.lanes.combined, self.work.reduction)
-        nothing = _NEUTRAL[self.work.reduction]
+        lanes, nothing = Floats(self.code, self.work.parts[0]), _NEUTRAL[self.work.reduction]
+        arithmetic, join = lanes.arithmetic, functools.partial(lanes.combined, self.work.reduction)
         vector = min(vector, 1 << axis.size.bit_length() - 1)
         with self.code.variables([arithmetic.filled(vector, nothing)]) as total:
 
-            def add_values(places: Places, width: int) -> None:
-                value, padding = self.value(places, width, scale), arithmetic.filled(width, nothing)
+            def add_values(places: Addresses, width: int) -> None:
+                value, padding = (
+                    lanes.widened(self.value(places, width, shared)),
+                    arithmetic.filled(width, nothing),
+                )
                 padded = arithmetic.take(value, padding, (min(at, width) for at in range(vector)))
                 total[0] = join(total[0], padded)
 

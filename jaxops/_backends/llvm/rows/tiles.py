@@ -13,33 +13,33 @@ from jaxops._backends.llvm.code import I32, Code, Int
 from jaxops._backends.llvm.cpus import Processor
 from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
 from jaxops._backends.llvm.program import Program, Stage
-from jaxops._backends.llvm.rows.effort import bytes_a_row, threads_for
+from jaxops._backends.llvm.rows.effort import bytes_a_row, effort, threads_for
+from jaxops._backends.llvm.rows.lanes import lanes_of
 from jaxops._backends.llvm.rows.source import Source
-from jaxops._backends.llvm.rows.walk import Places, Walk
-from jaxops._backends.llvm.rows.work import Array, Axis, Work, extent
+from jaxops._backends.llvm.rows.walk import Addresses, Walk
+from jaxops._backends.llvm.rows.work import Array, RowWork
 from jaxops._core.arrays import ceil_div
-from jaxops._core.labels import row_major_strides
+from jaxops._ir.axes import Axis, extent
+from jaxops._ir.labels import row_major_strides
 
 WANTED_TASKS = 64
 SHORTEST_RUN = 16  # tiles, which repay a copy
-# A term in registers takes about as long as this share of its bytes does from memory.
-EFFORT = {"score": 1 / 4, "ties": 1 / 2, "exp": 2}
 
 
-def _walked(work: Work, factor: int) -> list[Axis]:
+def _walked(work: RowWork, factor: int) -> list[Axis]:
     """The axes of a factor's copy."""
     return [*(axis for axis in work.depth if axis.strides[factor]), work.columns[-1]]
 
 
-def _reading_copies(work: Work) -> Work:
+def _reading_copies(work: RowWork) -> RowWork:
     factors = list(work.factors)
     rows, depth, columns = (
         [Axis(size, list(strides)) for size, strides in axes]
         for axes in (work.rows, work.depth, work.columns)
     )
     copied = work._replace(factors=factors, rows=rows, depth=depth, columns=columns)
-    for at in work.packed:
-        factors[at], axes = Array(work.total), _walked(copied, at)
+    for at in work.schedule.packed:
+        factors[at], axes = Array(work.body.operands.get(at, work.body.dtype).name), _walked(copied, at)
         for axis, stride in zip(axes, row_major_strides([axis.size for axis in axes])):
             axis.strides[at] = stride  # type: ignore[index]
         for axis in rows:
@@ -48,13 +48,14 @@ def _reading_copies(work: Work) -> Work:
 
 
 def _pack(given: Source, copied: Source, at: int, first_row: Int) -> None:
-    work, lanes = given.work, given.terms.lanes
-    walk = Walk(given.code, [work.factors[at].itemsize, np.dtype(work.total).itemsize])
+    work, dtype = given.work, np.dtype(copied.work.factors[at].dtype)
+    lanes = lanes_of(given.code, dtype)
+    walk = Walk(given.code, [work.factors[at].itemsize, dtype.itemsize])
     pairs = zip(_walked(work, at), _walked(copied.work, at))
     *outer, inner = (Axis(old.size, [old.strides[at], new.strides[at]]) for old, new in pairs)
 
-    def copy(places: Places, width: int) -> None:
-        lanes.store(lanes.load(places[0], work.factors[at].dtype, width), places[1], work.total)
+    def copy(places: Addresses, width: int) -> None:
+        lanes.store(lanes.load(places[0], work.factors[at].dtype, width), places[1], dtype.name)
 
     starts = [given.walk.moved(given.bases, work.rows, first_row)[at], copied.bases[at]]
     walk.each(
@@ -62,23 +63,27 @@ def _pack(given: Source, copied: Source, at: int, first_row: Int) -> None:
     )
 
 
-def generate(work: Work, processor: Processor, length: int | None) -> Program:
-    *counts, tiles = (ceil_div(axis.size, step) for axis, step in zip(work.rows, work.tile))
+def generate(work: RowWork, processor: Processor, length: int | None) -> Program:
+    *counts, tiles = (ceil_div(axis.size, step) for axis, step in zip(work.rows, work.schedule.tile))
     panels = math.prod(counts)
-    length = length or max(ceil_div(tiles, ceil_div(WANTED_TASKS, panels)), SHORTEST_RUN * bool(work.packed))
+    length = length or max(
+        ceil_div(tiles, ceil_div(WANTED_TASKS, panels)), SHORTEST_RUN * bool(work.schedule.packed)
+    )
     runs, module = ceil_div(tiles, length), ir.Module()
     code = Code(module, "tiles", 4, hides_counters=True)
     given, source = Source(code, work, processor), Source(code, _reading_copies(work), processor)
-    hasty = Source(code, source.work._replace(has_nans=False), processor)
+    unchecked = Source(code, source.work, processor, has_nans=False)
     _, scratch, first, last = code.arguments
     used = work.row_bytes
-    for at in work.packed:
-        source.bases[at] = hasty.bases[at] = scratch + SCRATCH_HEADER_BYTES + used
-        used += extent(_walked(work, at)) * np.dtype(work.total).itemsize
+    for at in work.schedule.packed:
+        source.bases[at] = unchecked.bases[at] = scratch + SCRATCH_HEADER_BYTES + used
+        used += extent(_walked(work, at)) * source.work.factors[at].itemsize
     weights = row_major_strides([axis.size for axis in work.rows])
 
     def offset(axis: int, tile: Int) -> Int:
-        return (tile * work.tile[axis]).at_most(work.rows[axis].size - work.tile[axis]) * weights[axis]
+        return (tile * work.schedule.tile[axis]).at_most(
+            work.rows[axis].size - work.schedule.tile[axis]
+        ) * weights[axis]
 
     def store_tiles(source: Source, panel: Int, start: Int) -> None:
         with code.loop(start, (start + length).at_most(tiles)) as tile:
@@ -91,17 +96,17 @@ def generate(work: Work, processor: Processor, length: int | None) -> Program:
         panel, start = code.integer(0), task % runs * length
         for axis, below in enumerate(row_major_strides(counts)):
             panel += offset(axis, task // (runs * below) % counts[axis])
-        for at in work.packed:
+        for at in work.schedule.packed:
             _pack(given, source, at, panel)
-        if not work.surveyed:
+        if not work.schedule.has_nan_flag:
             store_tiles(source, panel, start)
         else:
             with code.builder.if_else(code.load(given.keys, I32).compared("==", 0)) as (without, with_nans):
                 with without:
-                    store_tiles(hasty, panel, start)
+                    store_tiles(unchecked, panel, start)
                 with with_nans:
                     store_tiles(source, panel, start)
     code.finish()
-    threads = threads_for(int(panels * tiles * bytes_a_row(work) * EFFORT[work.formula]))
+    threads = threads_for(int(panels * tiles * bytes_a_row(work) * effort(work.body)))
     stage = Stage("tiles", panels * runs, threads, used)
     return Program(module, [stage], extent(work.rows) * work.result.itemsize, 0)

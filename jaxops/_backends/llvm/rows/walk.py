@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Callable, Sequence
 
 from jaxops._backends.llvm.code import Code, Int
-from jaxops._backends.llvm.rows.work import Axis, extent
+from jaxops._ir.axes import Axis, extent
 
 UNROLL = 4
 # For each array, the addresses of one vector's pieces: one if it is contiguous, else one for each lane.
-Places = list[list[Int]]
+Addresses = list[list[Int]]
 
 
 class Walk:
@@ -45,7 +45,7 @@ class Walk:
         addresses: Sequence[Int],
         axis: Axis,
         vector: int,
-        body: Callable[[Places, int], None],
+        body: Callable[[Addresses, int], None],
         unrolled: bool = False,
     ) -> None:
         """Whole vectors and then a shorter one, so that nothing past the axis is touched."""

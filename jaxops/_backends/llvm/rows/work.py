@@ -1,19 +1,16 @@
 """All that a row kernel is generated from. It is plain data, so that a compiled program can carry it."""
 
 import json
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._core.labels import Label, Term
+from jaxops._ir.axes import Axis, extent
+from jaxops._ir.body import Body, Op
 
-
-class Axis(NamedTuple):
-    size: int
-    strides: Sequence[int]  # in elements, for each array: the factors, the indices, then the result
+FEWEST_LANES = 4  # a shorter vector does not repay a change of loops
 
 
 class Array(NamedTuple):
@@ -22,59 +19,69 @@ class Array(NamedTuple):
     dtype: str
     start: int = 0
     steps: Sequence[int] = ()
-    wrap: int = 0  # in an array of indices, what is added to a negative one
-    masks_lanes: bool = False  # it holds indices that vary along a vector, and which no factor follows
+    # The rest is for an array of indices.
+    classes: int = 0
+    wraps: bool = False  # a negative one counts from the end
+    masks_lanes: bool = False  # they vary along a vector, and no factor follows them
 
     @property
     def itemsize(self) -> int:
         return jnp.dtype(self.dtype).itemsize
 
 
-class Work(NamedTuple):
-    """Each row is a reduction, over `depth`, of a formula of the factors. Axes are slowest first.
+class Schedule(NamedTuple):
+    """How the work is done. It changes no result, but for rounding."""
 
-    A term at which some index is outside its classes is skipped. With no `targets` each row has a place
-    of its own in the result. Otherwise a row goes to the target that its key numbers, with any others.
-    """
-
-    factors: Sequence[Array]
-    indices: Sequence[Array]
-    classes: Sequence[int]
-    result: Array
-    rows: Sequence[Axis]
-    depth: Sequence[Axis]
-    columns: Sequence[Axis]
-    total: str  # the dtype of the arithmetic
-    reduction: str
-    identity: str  # the bytes of what a row starts as, in hex
-    targets: Sequence[Axis] | None = None
-    # A target that no row reaches keeps an old value: the result's own, or that of one more operand.
-    in_place: bool = False
-    reads_old: bool = False
-    # For "exp", the result's stride between maxima and sums. For "argmin" and "argmax", the rows of a batch.
-    pair: int = 0
-    copies_old: bool = False
-    formula: str = "product"
     # If not 0, rows are not sorted: so many stretches of them are each reduced into a copy of the targets.
     copies: int = 0
-    key_wrap: int = 0
-    sums_in_float64: bool = False
-    # A row has its columns at each position of these axes. A term chooses one: by each index's step, and by
-    # one more stride in each axis of `depth`, both counted in the row's elements.
-    block: Sequence[Axis] = ()
-    block_steps: Sequence[int] = ()
     # If not 0, a copy's row is moved into a second sum after so many additions, so that neither drifts.
     longest_sum: int = 0
-    # For the formulas "score", "ties" and "exp": what joins a score's factors, and how many there are.
-    combine: str = "mul"
-    scores: int = 0
+    sums_in_float64: bool = False
+    copies_old: bool = False  # old values come in one more operand, and not in the result's own memory
     # If given, rows are tiles, which lie so far apart along each of `rows`.
     tile: Sequence[int] = ()
     packed: Sequence[int] = ()  # the factors that are copied once for the tiles along the last of `rows`
     # An int32 follows the factors, and is 0 if no score is NaN. Looking for one doubles a tile's time.
-    surveyed: bool = False
-    has_nans: bool = True
-    clamps: bool = False  # in a gather, an index outside its classes reads the nearest
+    has_nan_flag: bool = False
+
+
+class RowWork(NamedTuple):
+    """A nest in strides. Each row is the reduction of the body over `depth`. Axes are slowest first.
+
+    A term at which some index is outside its classes is skipped. With no `targets` each row has a place
+    of its own in the result. Otherwise a row goes to the target that its key numbers, with any others.
+    An axis has a stride for each factor, each index and the result.
+    """
+
+    factors: Sequence[Array]
+    indices: Sequence[Array]
+    result: Array
+    rows: Sequence[Axis]
+    depth: Sequence[Axis]
+    columns: Sequence[Axis]
+    targets: Sequence[Axis] | None
+    body: Body
+    total: str  # the dtype of the reduction
+    reduction: str
+    identity: str  # the bytes of what a row starts as, in hex
+    keeps_old: bool = False  # a target that no row reaches keeps an old value
+    reads_old: bool = False  # which is also the first term of any other target
+    # For "exp", the result's stride between maxima and sums. For "argmin" and "argmax", the rows of a batch.
+    pair: int = 0
+    key_wrap: int = 0  # what is added to a negative key
+    clamps: bool = False  # an index outside its classes reads the nearest
+    # A row has its columns at each position of these axes. A term chooses one: by each index's step, and by
+    # one more stride in each axis of `depth`, both counted in the row's elements.
+    block: Sequence[Axis] = ()
+    block_steps: Sequence[int] = ()
+    schedule: Schedule = Schedule()
+
+    def scheduled(self, **changes: Any) -> "RowWork":
+        return self._replace(schedule=self.schedule._replace(**changes))
+
+    @property
+    def is_product(self) -> bool:
+        return self.reduction == "add" and self.body == Body.product(len(self.factors), self.body.dtype)
 
     @property
     def arrays(self) -> list[Array]:
@@ -89,14 +96,14 @@ class Work(NamedTuple):
         return extent(self.block) * self.width
 
     @property
-    def keeps_old(self) -> bool:
-        return self.in_place or self.copies_old
+    def in_place(self) -> bool:
+        return self.keeps_old and not self.schedule.copies_old
 
     @property
     def parts(self) -> list[np.dtype]:
         """The dtypes of what is held for each column of a row in the making."""
         total = np.dtype(self.total)
-        sums = np.promote_types(total, "float64") if self.sums_in_float64 else total
+        sums = np.promote_types(total, "float64") if self.schedule.sums_in_float64 else total
         if self.reduction == "exp":
             return [total, sums]
         return [total, np.dtype(f"int{8 * total.itemsize}")] if self.pair else [sums]
@@ -106,46 +113,32 @@ class Work(NamedTuple):
         return self.row_size * sum(part.itemsize for part in self.parts)
 
     def __str__(self) -> str:
-        if self.tile:
-            return f"tiles of {' x '.join(map(str, self.tile[-2:]))}, {len(self.packed)} operands packed"
+        if self.schedule.tile:
+            return f"tiles of {' x '.join(map(str, self.schedule.tile[-2:]))}, {len(self.schedule.packed)} operands packed"
         rows = f"{extent(self.rows):,} rows of {self.row_size:,}"
         if self.targets is None:
             return f"{rows}, stored"
-        if self.copies:
-            return f"{rows}, reduced into {self.copies} x {extent(self.targets):,}"
+        if self.schedule.copies:
+            return f"{rows}, reduced into {self.schedule.copies} x {extent(self.targets):,}"
         return f"{rows}, sorted and reduced into {extent(self.targets):,}"
 
     def text(self) -> str:
-        return json.dumps(self, separators=(",", ":"))
+        arrays = {name: [array._asdict() for array in getattr(self, name)] for name in ("factors", "indices")}
+        named = {"result": self.result._asdict(), "schedule": self.schedule._asdict(), "body": self.body.ops}
+        return json.dumps(self._asdict() | arrays | named, separators=(",", ":"))
 
     @classmethod
-    def parse(cls, text: str) -> "Work":
-        def each(kind: Any, items: Any) -> Any:
-            return items and [kind(*item) for item in items]
-
-        work = cls(*json.loads(text))
-        return work._replace(
-            result=Array(*work.result),
-            **{name: each(Array, getattr(work, name)) for name in ("factors", "indices")},
-            **{
-                name: each(Axis, getattr(work, name))
-                for name in ("rows", "depth", "columns", "targets", "block")
-            },
+    def parse(cls, text: str) -> "RowWork":
+        fields = json.loads(text)
+        for name in ("rows", "depth", "columns", "targets", "block"):
+            fields[name] = fields[name] and [Axis(*axis) for axis in fields[name]]
+        fields |= {name: [Array(**array) for array in fields[name]] for name in ("factors", "indices")}
+        body = Body(
+            tuple(
+                Op(name, dtype, tuple(arguments), value) for name, dtype, arguments, value in fields["body"]
+            )
         )
-
-
-def extent(axes: Sequence[Axis] | None) -> int:
-    return math.prod(axis.size for axis in axes or ())
-
-
-def axes_along(
-    labels: Term, sizes: Mapping[Label, int], strides: Sequence[Mapping[Label, int]]
-) -> list[Axis]:
-    """Neighbours that follow each other in every array become one."""
-    axes: list[Axis] = []
-    for label in (label for label in labels if sizes[label] > 1):
-        axis = Axis(sizes[label], [array.get(label, 0) for array in strides])
-        if axes and axes[-1].strides == [stride * axis.size for stride in axis.strides]:
-            axis = axis._replace(size=axes.pop().size * axis.size)
-        axes.append(axis)
-    return axes
+        return cls(
+            **fields
+            | {"result": Array(**fields["result"]), "schedule": Schedule(**fields["schedule"]), "body": body}
+        )

@@ -5,18 +5,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxops._backends.common.contraction_layout import LHS, RHS, arithmetic_of, contraction_layout
 from jaxops._backends.triton.dense import cost, rival
 from jaxops._backends.triton.dense.tiles import Tiles
 from jaxops._backends.triton.dense.tiling import ranked_tiles
 from jaxops._backends.triton.launch import KERNEL_FLOATS, MAX_PROGRAMS, Launch, Launcher, triton_dtype
 from jaxops._backends.triton.turing import turing_refusal
-from jaxops._core.arrays import ArrayType, accumulator_dtype, ceil_div
+from jaxops._core.arrays import ceil_div
 from jaxops._core.backend import Family, Kernel, Verdict, tilings_unless
 from jaxops._core.devices import Gpu
 from jaxops._core.operation import Problem
+from jaxops._ir.contraction import Contraction
+from jaxops._ir.types import ArrayType, accumulator_dtype
 from jaxops._ops.dense.epilogue import apply_epilogue
-from jaxops._ops.dense.layout import LHS, RHS, arithmetic_of, layout_of
-from jaxops._ops.dense.spec import Contraction
 
 # Under this, tensors stay in the cache and launches dominate, so fusing with neighbours matters more.
 SMALLEST_BYTES = 4 << 20
@@ -46,17 +47,17 @@ def _declines(problem: Problem[Contraction], gpu: Gpu) -> str | None:
         return f"the kernel serves float16, bfloat16, float32 and float64, not {other[0]}"
     if isinstance(refusal := arithmetic_of(problem), str):
         return refusal
-    if max(problem.result.size, layout_of(problem).extents["K"]) > 64 * MAX_PROGRAMS:
+    if max(problem.result.size, contraction_layout(problem).extents["K"]) > 64 * MAX_PROGRAMS:
         return "the result or the sum has over 2^37 elements"
     return turing_refusal(problem, gpu, has_dot=True)
 
 
 def _tilings(problem: Problem[Contraction], gpu: Gpu) -> tuple[Tiles, ...]:
-    return ranked_tiles(layout_of(problem), gpu)
+    return ranked_tiles(contraction_layout(problem), gpu)
 
 
 def _verdict(problem: Problem[Contraction], gpu: Gpu) -> Verdict:
-    layout = layout_of(problem)
+    layout = contraction_layout(problem)
     if sum(layout.nbytes) < SMALLEST_BYTES:
         return Verdict(False, f"under {SMALLEST_BYTES >> 20} MiB, launches cost more than transposes")
     if min(layout.extents[group] for group in "MNK") == 1:

@@ -2,10 +2,10 @@
 
 import math
 
+from jaxops._backends.common.contraction_layout import GROUPS, OUT, RHS, TENSORS
 from jaxops._backends.triton.dense.tiles import Tiles
 from jaxops._core.arrays import ceil_div
 from jaxops._core.devices import CACHE_SPEEDUP, LAUNCH_SECONDS, LINE_BYTES, MEMORY_LATENCY, SECTOR_BYTES
-from jaxops._ops.dense.layout import GROUPS, OUT, RHS, TENSORS
 
 STEP_SECONDS = 40e-9  # the address arithmetic and barriers of one trip round the loop
 # The share of a tensor core's peak that a Triton kernel is assumed to reach; XLA is credited with all.

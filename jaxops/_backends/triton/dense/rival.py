@@ -2,11 +2,11 @@
 
 import itertools
 
+from jaxops._backends.common.contraction_layout import GROUPS, LHS, OUT, RHS, TENSORS, ContractionLayout
 from jaxops._core.devices import LAUNCH_SECONDS, Gpu
-from jaxops._ops.dense.layout import GROUPS, LHS, OUT, RHS, TENSORS, Layout
 
 
-def copied_by_xla(layout: Layout) -> list[int]:
+def copied_by_xla(layout: ContractionLayout) -> list[int]:
     """Only what every supported XLA copies. Which of the other transposes fold depends on its version."""
     smaller, larger = sorted((LHS, RHS), key=layout.nbytes.__getitem__)
 
@@ -26,17 +26,17 @@ def copied_by_xla(layout: Layout) -> list[int]:
     return [tensor for tensor in TENSORS if not folded[tensor]]
 
 
-def roofline_seconds(layout: Layout, gpu: Gpu) -> tuple[float, float]:
+def roofline_seconds(layout: ContractionLayout, gpu: Gpu) -> tuple[float, float]:
     """The least time that the bytes take, and that the flops take."""
     return sum(layout.nbytes) / gpu.bandwidth, layout.flops / layout.arithmetic.rate(gpu)
 
 
-def pass_seconds(layout: Layout, tensor: int, gpu: Gpu) -> float:
+def pass_seconds(layout: ContractionLayout, tensor: int, gpu: Gpu) -> float:
     """A launch that reads a tensor and writes it again."""
     return LAUNCH_SECONDS + 2 * layout.nbytes[tensor] / gpu.bandwidth
 
 
-def xla_seconds(layout: Layout, gpu: Gpu) -> float:
+def xla_seconds(layout: ContractionLayout, gpu: Gpu) -> float:
     """A matmul at the roofline, and a pass over each transposed tensor."""
     copies = sum(pass_seconds(layout, tensor, gpu) for tensor in copied_by_xla(layout))
     return LAUNCH_SECONDS + max(roofline_seconds(layout, gpu)) + copies

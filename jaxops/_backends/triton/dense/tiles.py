@@ -10,16 +10,23 @@ import functools
 import math
 from typing import NamedTuple
 
+from jaxops._backends.common.contraction_layout import (
+    GROUPS,
+    LHS,
+    RHS,
+    TENSORS,
+    ContractionAxis,
+    ContractionLayout,
+)
 from jaxops._core.arrays import ceil_div
 from jaxops._core.devices import SECTOR_BYTES, Gpu
-from jaxops._ops.dense.layout import GROUPS, LHS, RHS, TENSORS, Axis, Layout
 
 VECTOR_BYTES = 16
 
 
 class Strand(NamedTuple):
     group: str
-    axes: tuple[Axis, ...]  # fastest first
+    axes: tuple[ContractionAxis, ...]  # fastest first
     extent: int
     tile: int = 1
 
@@ -40,7 +47,7 @@ class Pieces(NamedTuple):
         return (max(self.length, aligned) + unit - aligned) / self.length
 
 
-def _pieces(axes: list[Axis], strands: tuple[Strand, ...], tensor: int, itemsize: int) -> Pieces:
+def _pieces(axes: list[ContractionAxis], strands: tuple[Strand, ...], tensor: int, itemsize: int) -> Pieces:
     places = {axis: (strand, place) for strand in strands for place, axis in enumerate(strand.axes)}
     for position, axis in enumerate(axes):
         (_, chain, extent, tile), place = places[axis]
@@ -67,7 +74,7 @@ def _pieces(axes: list[Axis], strands: tuple[Strand, ...], tensor: int, itemsize
 
 @dataclasses.dataclass(frozen=True)
 class Tiles:
-    layout: Layout
+    layout: ContractionLayout
     gpu: Gpu
     strands: tuple[Strand, ...]  # within a group, slowest first
     swapped: bool  # whether `layout` has lhs and rhs exchanged

@@ -6,10 +6,10 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from jaxops._backends.common.contraction_layout import GROUPS, TENSORS, ContractionAxis, ContractionLayout
 from jaxops._backends.triton.dense.cost import tile_seconds
 from jaxops._backends.triton.dense.tiles import Strand, Tiles
 from jaxops._core.devices import LINE_BYTES, SECTOR_BYTES, Gpu
-from jaxops._ops.dense.layout import GROUPS, TENSORS, Axis, Layout
 
 SMALLEST_DOT = 16
 LARGEST_DOT = 256
@@ -17,10 +17,10 @@ LARGEST_MULTIPLY_ADD = 4096  # words of the sum; past this ptxas may spill to fi
 MAX_REGISTERS = 240  # of 255, with a margin for the estimate
 
 
-def _strands(layout: Layout, reach: int) -> tuple[Strand, ...]:
+def _strands(layout: ContractionLayout, reach: int) -> tuple[Strand, ...]:
     """Start a strand at each tensor's innermost axes, as many as span `reach` bytes."""
     by_size = sorted(TENSORS, key=lambda tensor: -layout.nbytes[tensor])
-    chains: list[list[Axis]] = []
+    chains: list[list[ContractionAxis]] = []
     leaders = {axes[0] for axes in layout.axes_of if axes}
     for tensor in by_size:
         axes = layout.axes_of[tensor]
@@ -96,7 +96,7 @@ def _descend(start: Tiles) -> list[tuple[float, Tiles]]:
 
 
 @functools.lru_cache(1024)
-def ranked_tiles(layout: Layout, gpu: Gpu, most: int = 12) -> tuple[Tiles, ...]:
+def ranked_tiles(layout: ContractionLayout, gpu: Gpu, most: int = 12) -> tuple[Tiles, ...]:
     # Only tensor cores treat their two operands differently.
     sides = [(layout, False), *[(layout.swapped(), True)] * layout.is_matrix_work]
     starts = dict.fromkeys(

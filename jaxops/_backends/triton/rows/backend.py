@@ -4,16 +4,16 @@ import jax.numpy as jnp
 
 from jaxops._backends.triton.rows import launches
 from jaxops._backends.triton.rows.launches import ATOMICS, RUNS, SORTED_RUNS, STORES, total_dtype
+from jaxops._backends.triton.rows.layout import KeyedRows, keyed_rows
 from jaxops._backends.triton.rows.tiling import Tiles, copy_tilings, run_tilings
 from jaxops._backends.triton.turing import ONLY_DETERMINISTIC, is_turing, turing_refusal
 from jaxops._core.backend import Family, Kernel, Verdict, tilings_unless
 from jaxops._core.devices import Gpu
 from jaxops._core.operation import Problem
-from jaxops._core.reductions import ADD, ARGMAX, ARGMIN, EXP, MAX, MIN, MUL, UPDATE
+from jaxops._ir.nest import Nest
+from jaxops._ir.reductions import ADD, ARGMAX, ARGMIN, EXP, MAX, MIN, MUL, UPDATE
 from jaxops._ops.index.compact import are_few
 from jaxops._ops.index.keys import MOST_ENTRIES
-from jaxops._ops.index.layout import Layout, layout_of
-from jaxops._ops.index.spec import Gather, Scatter
 
 UPDATES = 1  # among the operands
 # Under this, the two or three launches of a reduction cost more than XLA's atomics do.
@@ -24,12 +24,12 @@ WIDE_ROW_BYTES = 256
 _HAS_ATOMIC = {ADD: True, MIN: True, MAX: True, MUL: False, EXP: False, ARGMIN: False, ARGMAX: False}
 
 
-def _declines(problem: Problem[Gather | Scatter], gpu: Gpu) -> str | None:
+def _declines(problem: Problem[Nest], gpu: Gpu) -> str | None:
     if any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in problem.dtypes):
         return "the kernels serve real dtypes only"
     if refusal := turing_refusal(problem, gpu):
         return refusal
-    layout = layout_of(problem)
+    layout = keyed_rows(problem)
     if max(layout.values.length, layout.width) > MOST_ENTRIES:
         return f"the kernels take up to {MOST_ENTRIES:,} entries of up to as many elements"
     return (
@@ -37,29 +37,31 @@ def _declines(problem: Problem[Gather | Scatter], gpu: Gpu) -> str | None:
     )
 
 
-def _rounds(problem: Problem[Scatter]) -> bool:
+def _rounds(problem: Problem[Nest]) -> bool:
     """Whether the order of a scatter's updates can change its result."""
     return problem.spec.reduction.rounds and jnp.issubdtype(problem.result.dtype, jnp.floating)
 
 
-def _methods(problem: Problem[Scatter]) -> list[str]:
+def _methods(problem: Problem[Nest]) -> list[str]:
     spec = problem.spec
     if spec.reduction is UPDATE or (spec.addressing.is_unique and spec.reduction.combine):
         return [STORES]
-    if spec.addressing.is_sorted or spec.addressing.has_order:
+    if spec.addressing.is_sorted or any(
+        index.order == index.sorted_along == index.term for index in spec.indices
+    ):
         return [RUNS]
     if not _HAS_ATOMIC[spec.reduction] or (problem.deterministic and _rounds(problem)):
         return [SORTED_RUNS]
     # Atomics compare floats on an encoded copy of x, which a few entries do not repay.
     encodes = (
-        spec.reduction.compares and jnp.issubdtype(problem.result.dtype, jnp.floating) and not spec.blank
+        spec.reduction.compares and jnp.issubdtype(problem.result.dtype, jnp.floating) and not spec.is_blank
     )
-    is_few = are_few(spec.addressing, problem.operands[0], problem.operands[2:])
+    is_few = are_few(spec.addressing, problem.operands[0], spec.unpack(problem.operands)[1])
     return [SORTED_RUNS, ATOMICS] if encodes and is_few else [ATOMICS, SORTED_RUNS]
 
 
-def scatter_tilings(problem: Problem[Scatter], gpu: Gpu) -> list[Tiles]:
-    layout, methods = layout_of(problem), _methods(problem)
+def scatter_tilings(problem: Problem[Nest], gpu: Gpu) -> list[Tiles]:
+    layout, methods = keyed_rows(problem), _methods(problem)
     if methods == [STORES]:
         return copy_tilings(layout, STORES)
     paired = problem.spec.reduction.leader is not None
@@ -67,13 +69,13 @@ def scatter_tilings(problem: Problem[Scatter], gpu: Gpu) -> list[Tiles]:
     return [tiles for method in methods for tiles in run_tilings(layout, method, words, gpu)]
 
 
-def xla_combines_runs(layout: Layout) -> bool:
+def xla_combines_runs(layout: KeyedRows) -> bool:
     """On sorted indices it does so if a row fills over half a warp and a target has over two entries."""
     return layout.width > 16 and layout.values.length > 2 * layout.space.count
 
 
-def _scatter_verdict(problem: Problem[Scatter], gpu: Gpu) -> Verdict:
-    layout, method = layout_of(problem), _methods(problem)[0]
+def _scatter_verdict(problem: Problem[Nest], gpu: Gpu) -> Verdict:
+    layout, method = keyed_rows(problem), _methods(problem)[0]
     row_bytes = layout.width * layout.itemsize
     if method == STORES:
         return Verdict(False, "no rows are combined, and XLA fuses plain stores with their neighbours")
@@ -100,13 +102,13 @@ def _scatter_verdict(problem: Problem[Scatter], gpu: Gpu) -> Verdict:
     return Verdict(False, "XLA's atomics do as well, and fuse with their neighbours")
 
 
-def _scatter_family(problem: Problem[Scatter], tiles: Tiles) -> Family:
+def _scatter_family(problem: Problem[Nest], tiles: Tiles) -> Family:
     in_runs = Family.RUNS_OF_PAIRS if problem.spec.reduction.leader else Family.RUNS
     return {STORES: Family.STORES, ATOMICS: Family.ATOMICS}.get(tiles.method, in_runs)
 
 
-def _gather_tilings(problem: Problem[Gather], gpu: Gpu) -> list[Tiles]:
-    return copy_tilings(layout_of(problem), "loads")
+def _gather_tilings(problem: Problem[Nest], gpu: Gpu) -> list[Tiles]:
+    return copy_tilings(keyed_rows(problem), "loads")
 
 
 GATHER = Kernel(

@@ -9,14 +9,15 @@ import numpy as np
 from jax import lax
 
 from jaxops._backends.triton.launch import KERNEL_FLOATS, Launch, Launcher, triton_dtype
+from jaxops._backends.triton.rows.layout import KeyedRows, Rows, dense_rows, keyed_rows
 from jaxops._backends.triton.rows.tiling import Tiles, copy_tilings, edge_tiles
-from jaxops._core.arrays import ArrayType, accumulator_dtype, cast, ceil_div
+from jaxops._core.arrays import cast, ceil_div
 from jaxops._core.operation import Problem
-from jaxops._core.reductions import MAX, Reduction
+from jaxops._ir.nest import Nest, Old
+from jaxops._ir.reductions import MAX, Reduction
+from jaxops._ir.types import ArrayType, accumulator_dtype
 from jaxops._ops.index.bits import narrowed_onto
 from jaxops._ops.index.keys import PADDING, clamped, is_last, sort_keys
-from jaxops._ops.index.layout import Layout, Rows, dense_rows, layout_of
-from jaxops._ops.index.spec import Gather, Scatter
 
 STORES, ATOMICS, RUNS, SORTED_RUNS = "plain stores", "atomics", "reduce runs", "sort the indices, reduce runs"
 # Entries are sorted this many at a time before atomics, so that a hot target gets few of them.
@@ -75,8 +76,8 @@ def total_dtype(dtype: np.dtype) -> np.dtype:
 
 @dataclasses.dataclass(frozen=True)
 class Scattering:
-    spec: Scatter
-    layout: Layout
+    spec: Nest
+    layout: KeyedRows
     tiles: Tiles
     launcher: Launcher
 
@@ -112,7 +113,7 @@ class Scattering:
 
     def with_atomics(self, x: Any, source: Source, keys: Any) -> jax.Array:
         reduction, rows, total = self.spec.reduction, source.rows, total_dtype(x.dtype)
-        if not (self.spec.include_self or self.spec.blank):
+        if self.spec.old is Old.REPLACED:
             clearing = dataclasses.replace(self, tiles=copy_tilings(self.layout, STORES)[0])
             everywhere = Rows(rows.length, (), (), 0, False)
             x = clearing.store(x, jnp.asarray(reduction.identity(x.dtype)), keys, everywhere, reads_x=False)
@@ -127,7 +128,7 @@ class Scattering:
         )
         if as_integers:
             wide = lax.bitcast_convert_type(_flip_negatives(wide - _nan_shift(total, reduction)), total)
-        return cast(wide, x.dtype) if self.spec.blank else narrowed_onto(x, wide)
+        return cast(wide, x.dtype) if self.spec.is_blank else narrowed_onto(x, wide)
 
     def by_runs(self, x: Any, source: Source, keys: Any, order: Any) -> jax.Array:
         from jaxops._backends.triton.rows.kernels import jaxops_scatter_sorted
@@ -138,7 +139,7 @@ class Scattering:
         second = x.dtype if is_arg else total
         step = Step(
             reduction.name,
-            self.spec.reads_x,
+            self.spec.reads_old,
             paired=reduction.leader is not None,
             identity=reduction.identity(total).item(),
             per_batch=layout.per_batch,
@@ -167,6 +168,15 @@ class Scattering:
             current = dataclasses.replace(self, tiles=edge_tiles(RUNS, edges.length, layout.width))
         return x
 
+    def stored_by_runs(self, x: Any, updates: Any, keys: Any, order: Any = None) -> jax.Array:
+        from jaxops._backends.triton.rows.kernels import jaxops_scatter_sorted
+
+        if self.tiles.method == SORTED_RUNS:
+            keys, order = sort_keys(keys)
+        elif order is not None:
+            keys = keys.at[order := order.ravel()].get(mode="clip")
+        return self.by_runs(x, _stored(updates, self.layout.values, jaxops_scatter_sorted), keys, order)
+
 
 def _flip_negatives(bits: jax.Array) -> jax.Array:
     return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
@@ -184,43 +194,32 @@ def _ordered_bits(x: jax.Array, reduction: Reduction) -> jax.Array:
     return _flip_negatives(bits) + _nan_shift(x.dtype, reduction)
 
 
-def scatter(
-    problem: Problem[Scatter],
-    tiles: Tiles,
-    launcher: Launcher,
-    x: jax.Array,
-    updates: jax.Array,
-    *indices: jax.Array,
-) -> jax.Array:
-    from jaxops._backends.triton.rows.kernels import jaxops_scatter_atomic, jaxops_scatter_sorted
+def scatter(problem: Problem[Nest], tiles: Tiles, launcher: Launcher, *operands: jax.Array) -> jax.Array:
+    from jaxops._backends.triton.rows.kernels import jaxops_scatter_atomic
 
-    spec = problem.spec
-    layout = layout_of(problem)
+    spec, layout, x = problem.spec, keyed_rows(problem), operands[0]
+    (updates,), indices, orders = spec.unpack(operands)
     scattering = Scattering(spec, layout, tiles, launcher)
     keys = layout.space.keys(indices, layout.order)
     old, x, updates = x, loadable(x), loadable(updates)
     if tiles.method == STORES:
         if not spec.addressing.is_unique:
             keys = jnp.where(is_last(keys, layout.space.count, spec.addressing.is_sorted), keys, PADDING)
-        x = scattering.store(x, updates, keys, layout.values, spec.reads_x)
+        x = scattering.store(x, updates, keys, layout.values, spec.reads_old)
     elif tiles.method == ATOMICS:
         x = scattering.with_atomics(x, _stored(updates, layout.values, jaxops_scatter_atomic), keys)
     else:
-        keys, order = sort_keys(keys) if tiles.method == SORTED_RUNS else (keys, None)
-        if spec.addressing.has_order:
-            keys = keys.at[order := indices[-1].ravel()].get(mode="clip")
-        x = scattering.by_runs(x, _stored(updates, layout.values, jaxops_scatter_sorted), keys, order)
-    return cast(x, old.dtype) if spec.blank else narrowed_onto(old, x)
+        x = scattering.stored_by_runs(x, updates, keys, next((x for x in orders if x is not None), None))
+    return cast(x, old.dtype) if spec.is_blank else narrowed_onto(old, x)
 
 
-def gather(
-    problem: Problem[Gather], tiles: Tiles, launcher: Launcher, x: jax.Array, *indices: jax.Array
-) -> jax.Array:
+def gather(problem: Problem[Nest], tiles: Tiles, launcher: Launcher, *operands: jax.Array) -> jax.Array:
     from jaxops._backends.triton.rows.kernels import jaxops_gather
 
-    layout, addressing = layout_of(problem), problem.spec.addressing
+    (x,), indices, _ = problem.spec.unpack(operands)
+    layout, addressing = keyed_rows(problem), problem.spec.addressing
     inside = clamped(addressing, x.shape, indices)[1] if addressing.in_bounds else indices
-    x, fill = loadable(x), loadable(jnp.asarray(problem.spec.fill_value(x.dtype)))
+    x, fill = loadable(x), loadable(jnp.asarray(problem.spec.empty))
     constants = {
         "X": layout.x,
         "VALUES": layout.values,

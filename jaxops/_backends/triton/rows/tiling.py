@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
+from jaxops._backends.triton.rows.layout import KeyedRows
 from jaxops._core.arrays import ceil_div, ceil_power_of_two
 from jaxops._core.devices import SECTOR_BYTES, Gpu
-from jaxops._ops.index.layout import Layout
 
 WARP_BYTES = 512  # 32 threads with 16 bytes each
 SHORTEST_CHUNK = 32
@@ -34,13 +34,13 @@ class Tiles(NamedTuple):
         return f"{self.method}, {self.rows} rows by {self.columns}{steps}, {warps}"
 
 
-def _columns(layout: Layout, most: int) -> int:
+def _columns(layout: KeyedRows, most: int) -> int:
     """Few where it is the rows that lie side by side in memory."""
     along_rows = layout.values.row and layout.values.row[0][2] == 1
     return min(ceil_power_of_two(layout.width), 4 if along_rows else most)
 
 
-def copy_tilings(layout: Layout, method: str) -> list[Tiles]:
+def copy_tilings(layout: KeyedRows, method: str) -> list[Tiles]:
     """For kernels in which rows do not meet."""
     tilings = []
     for elements, warps in ((2048, 4), (1024, 4), (4096, 8), (512, 2)):
@@ -50,7 +50,7 @@ def copy_tilings(layout: Layout, method: str) -> list[Tiles]:
     return list(dict.fromkeys(tilings))
 
 
-def run_tilings(layout: Layout, method: str, words: int, gpu: Gpu) -> list[Tiles]:
+def run_tilings(layout: KeyedRows, method: str, words: int, gpu: Gpu) -> list[Tiles]:
     """For kernels that combine runs of rows, in `words` registers for each element.
 
     One warp to a program keeps a scan free of barriers. Threads that a row leaves over take chunks of

@@ -5,12 +5,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxops._backends.common.nest_layout import Axes, ProductLayout
 from jaxops._backends.triton.launch import KERNEL_FLOATS, Launcher
 from jaxops._backends.triton.rows.backend import SMALLEST_BYTES
 from jaxops._backends.triton.rows.launches import ATOMICS, RUNS, SORTED_RUNS, STORES, total_dtype
 from jaxops._backends.triton.sparse import tiling
 from jaxops._backends.triton.sparse.grouped_launches import GroupedLayout, run_grouped
-from jaxops._backends.triton.sparse.launches import as_scatter, run_products, term_dtype
+from jaxops._backends.triton.sparse.launches import run_products, scatter_layout
 from jaxops._backends.triton.sparse.outer import outer_axes
 from jaxops._backends.triton.turing import ONLY_DETERMINISTIC, is_turing, turing_refusal
 from jaxops._backends.xla.long_sums import sparse_bucket_length
@@ -18,19 +19,18 @@ from jaxops._backends.xla.shifted import through_matmul
 from jaxops._backends.xla.sparse_whole import CHUNK_ELEMENTS, gathered_elements
 from jaxops._core.backend import Family, Kernel, Verdict, tilings_unless
 from jaxops._core.devices import Gpu
-from jaxops._core.labels import volume
 from jaxops._core.operation import Problem
 from jaxops._core.precision import Arithmetic
+from jaxops._ir.labels import volume
+from jaxops._ir.nest import Nest
+from jaxops._ir.patterns import grouping_of
 from jaxops._ops.index.keys import MOST_ENTRIES
-from jaxops._ops.sparse.grouping import grouping_of
-from jaxops._ops.sparse.layout import Axes, ProductLayout
-from jaxops._ops.sparse.spec import Sparse
 
 # Under this many terms, XLA's fused reduction takes little longer than a kernel's launch and transposes.
 FEWEST_OUTER_TERMS = 1 << 25
 
 
-def _grouped_layout(problem: Problem[Sparse]) -> GroupedLayout | None:
+def _grouped_layout(problem: Problem[Nest]) -> GroupedLayout | None:
     spec = problem.spec
     grouping = grouping_of(spec, spec.sizes(problem.operands))
     dtypes = (*problem.dtypes[: len(spec.factors)], spec.dtype)
@@ -41,7 +41,7 @@ def _grouped_layout(problem: Problem[Sparse]) -> GroupedLayout | None:
     return layout if fits and isinstance(layout.arithmetic, Arithmetic) else None
 
 
-def _declines(problem: Problem[Sparse], gpu: Gpu) -> str | None:
+def _declines(problem: Problem[Nest], gpu: Gpu) -> str | None:
     if any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in problem.dtypes):
         return "the kernels serve real dtypes only"
     if refusal := turing_refusal(problem, gpu, has_dot=_grouped_layout(problem) is not None):
@@ -54,7 +54,7 @@ def _declines(problem: Problem[Sparse], gpu: Gpu) -> str | None:
     return None if is_addressable else "choosing among 2^31 or more places needs jax_enable_x64"
 
 
-def _must_repeat(problem: Problem[Sparse]) -> bool:
+def _must_repeat(problem: Problem[Nest]) -> bool:
     spec = problem.spec
     return problem.deterministic and spec.reduction.rounds and jnp.issubdtype(spec.dtype, jnp.floating)
 
@@ -70,13 +70,13 @@ def _grouped_method(layout: GroupedLayout) -> str:
     return tiling.ROWS_BY_SORTING if is_long or _must_repeat(layout.problem) else tiling.ROWS_BY_ATOMICS
 
 
-def _tilings(problem: Problem[Sparse], gpu: Gpu) -> list[Any]:
+def _tilings(problem: Problem[Nest], gpu: Gpu) -> list[Any]:
     if grouped := _grouped_layout(problem):
         arithmetic = grouped.arithmetic
         assert isinstance(arithmetic, Arithmetic)
         itemsize, method = max(dtype.itemsize for dtype in grouped.factor_dtypes), _grouped_method(grouped)
         return tiling.grouped_tilings(grouped.axes, grouped.grouping, method, arithmetic, itemsize, gpu)
-    layout, words = ProductLayout(problem), total_dtype(term_dtype(problem)).itemsize // 4
+    layout, words = ProductLayout(problem), total_dtype(problem.spec.body.dtype).itemsize // 4
     if outer := outer_axes(layout):
         return tiling.outer_tilings(outer, words, gpu)
     if not layout.rows_meet:
@@ -84,7 +84,7 @@ def _tilings(problem: Problem[Sparse], gpu: Gpu) -> list[Any]:
     methods = [RUNS]
     if layout.ordering.needs_sort:
         methods = [SORTED_RUNS] if _must_repeat(problem) else [ATOMICS, SORTED_RUNS]
-    places = as_scatter(layout)[1]
+    places = scatter_layout(layout)
     return [tiles for method in methods for tiles in tiling.run_tilings(layout, places, method, words, gpu)]
 
 
@@ -115,7 +115,7 @@ def _outer_verdict(axes: Axes, tiles: tiling.ProductTiles, gpu: Gpu) -> Verdict:
     return Verdict(True, "a tile's terms share their loads, where XLA loads for each term")
 
 
-def _verdict(problem: Problem[Sparse], gpu: Gpu) -> Verdict:
+def _verdict(problem: Problem[Nest], gpu: Gpu) -> Verdict:
     spec = problem.spec
     sizes = spec.sizes(problem.operands)
     if is_turing(gpu) and not (_must_repeat(problem) and spec.scatters):
@@ -144,13 +144,13 @@ def _verdict(problem: Problem[Sparse], gpu: Gpu) -> Verdict:
     )
 
 
-def _run(problem: Problem[Sparse], tiles: Any, launcher: Launcher, *operands: jax.Array) -> jax.Array:
+def _run(problem: Problem[Nest], tiles: Any, launcher: Launcher, *operands: jax.Array) -> jax.Array:
     if grouped := _grouped_layout(problem):
         return run_grouped(grouped, tiles, launcher, *operands)
     return through_matmul(problem, operands, lambda: run_products(problem, tiles, launcher, *operands))
 
 
-def _family(problem: Problem[Sparse], tiles: Any) -> Family:
+def _family(problem: Problem[Nest], tiles: Any) -> Family:
     if isinstance(tiles, tiling.GroupedTiles):
         return Family.GROUPED_MATRICES if tiles.method == tiling.MATRICES else Family.GROUPED_ROWS
     return {STORES: Family.TERMS_STORED, ATOMICS: Family.TERMS_BY_ATOMICS}.get(

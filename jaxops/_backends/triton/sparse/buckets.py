@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._backends.common.ordering import Ordering
 from jaxops._backends.triton.launch import Launch, Launcher
-from jaxops._core.arrays import ArrayType, ceil_div, ceil_power_of_two
-from jaxops._ops.sparse.ordering import Ordering
+from jaxops._core.arrays import ceil_div, ceil_power_of_two
+from jaxops._ir.types import ArrayType
 
 # Counting compares each key with every group. Past these, a radix sort does less.
 MOST_GROUPS, MOST_COMPARISONS = 256, 1 << 26

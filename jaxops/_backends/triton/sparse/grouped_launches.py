@@ -10,21 +10,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxops._backends.common.nest_layout import Access, Axes
+from jaxops._backends.common.ordering import Ordering, Pieces
 from jaxops._backends.triton.launch import Launch, Launcher, triton_dtype
-from jaxops._backends.triton.rows.backend import SCATTER, scatter_tilings
+from jaxops._backends.triton.rows.launches import RUNS, SORTED_RUNS, Scattering
+from jaxops._backends.triton.rows.layout import rows_by_key
+from jaxops._backends.triton.rows.tiling import run_tilings
 from jaxops._backends.triton.sparse.buckets import ordered_pieces
 from jaxops._backends.triton.sparse.packing import SCALE_POINTERS, packed
 from jaxops._backends.triton.sparse.tiling import MATRICES, ROWS_BY_ATOMICS, ROWS_BY_SORTING, GroupedTiles
-from jaxops._core.arrays import ArrayType, Labelled, accumulator_dtype, cast, ceil_div, sum_to, types_of
-from jaxops._core.labels import Label, Term, fresh_label
+from jaxops._core.arrays import Labelled, cast, ceil_div, sum_to
 from jaxops._core.operation import Problem
 from jaxops._core.precision import Arithmetic, kernel_arithmetic
-from jaxops._core.reductions import ADD
-from jaxops._ops.index.spec import Scatter
-from jaxops._ops.sparse.grouping import Grouping
-from jaxops._ops.sparse.layout import Access, Axes
-from jaxops._ops.sparse.ordering import Ordering, Pieces
-from jaxops._ops.sparse.spec import Index, Sparse
+from jaxops._ir.labels import Label, Term, fresh_label
+from jaxops._ir.nest import Index, Nest, Old
+from jaxops._ir.patterns import Grouping
+from jaxops._ir.types import ArrayType, accumulator_dtype
 
 # A deterministic sum stores rows before it sorts them, this many elements at a time.
 SLAB_ELEMENTS = 1 << 24
@@ -54,7 +55,7 @@ class Tile(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class GroupedLayout:
-    problem: Problem[Sparse]
+    problem: Problem[Nest]
     grouping: Grouping
 
     @functools.cached_property
@@ -174,13 +175,20 @@ class _Launches:
         """Add rows to the output at the positions given, with no atomics."""
         places = {label: at[label].array.ravel() for label in self.spec.output if label in at}
         indices = tuple(Index(label, (self.slot,), self.layout.axes.sizes[label]) for label in places)
-        addressing = dataclasses.replace(self.spec, indices=indices).addressing(
-            self.spec.output, (self.slot,)
+        nest, sizes = (
+            dataclasses.replace(self.spec, indices=indices, old=Old.COMBINED),
+            {**self.layout.axes.sizes, self.slot: len(rows.array)},
         )
-        scatter = Scatter(dataclasses.replace(addressing, is_sorted=is_sorted), rows.term, ADD)
-        operands = [total, rows.array, *places.values(), lax.iota(jnp.int32, len(rows.array))]
-        problem = Problem(scatter, types_of(operands), deterministic=True)
-        return SCATTER.run(problem, scatter_tilings(problem, self.tiles.gpu)[0], self.launcher, *operands)
+        layout = rows_by_key(
+            nest, sizes, nest.place(nest.output, (self.slot,)), rows.term, rows.array.itemsize
+        )
+        method, words = RUNS if is_sorted else SORTED_RUNS, total.itemsize // 4
+        scattering = Scattering(
+            nest, layout, run_tilings(layout, method, words, self.tiles.gpu)[0], self.launcher
+        )
+        return scattering.stored_by_runs(
+            total, rows.array, layout.space.keys(list(places.values()), layout.order)
+        )
 
     def rows(self) -> jax.Array:
         shape = self.layout.problem.result.shape

@@ -16,12 +16,10 @@ def _products(
     column: tl.tensor,
     depth: tl.tensor,
     P: tl.constexpr,
-    TOTAL: tl.constexpr,
     SHARING: tl.constexpr,
 ) -> tl.tensor:
     """With `SHARING`, a factor that is the same in all rows is loaded once. There must be no indices."""
     chosen, live = load_indices(source[1], row, depth, P.depth, P.indices)
-    dtype: tl.constexpr = P.rule.dtype
     factors = ()  # type: tuple
     for f in tl.static_range(len(P.factors)):
         own = tl.zeros((1,), tl.int32) if SHARING and len(P.factors[f].row) == 0 else row
@@ -31,9 +29,11 @@ def _products(
         start = start_of(source[0], P.factors[f])
         if len(P.factors[f].batch) > 0:
             start += offsets_of(source[2], P.factors[f].batch, P.factors[f].wide)
-        factors = factors + (tl.load(start + offsets, mask).to(dtype),)  # noqa: RUF005
-    term = term_of(factors, P.rule, dtype).to(TOTAL)
-    return tl.where(live & (depth < P.depth) & (column >= 0), term, tl.full((1,), P.rule.identity, TOTAL))
+        factors = factors + (tl.load(start + offsets, mask),)  # noqa: RUF005
+    term = term_of(factors, P.rule.body).to(P.rule.dtype)
+    return tl.where(
+        live & (depth < P.depth) & (column >= 0), term, tl.full((1,), P.rule.identity, P.rule.dtype)
+    )
 
 
 @triton.jit
@@ -45,18 +45,16 @@ def sums_of_products(
     if P.depth == 1 or (P.depth_tile == 1 and len(P.indices) == 0):
         first = tl.zeros((), tl.int32)
         # Loads of a whole tile make Triton give each thread a patch of it, and not one long column.
-        total = _products(source, row, column, first, P, TOTAL, False)
+        total = _products(source, row, column, first, P, False)
         for step in range(1, P.depth):
-            total = joined(total, _products(source, row, column, first + step, P, TOTAL, True), P.rule)
+            total = joined(total, _products(source, row, column, first + step, P, True), P.rule)
     else:
         row, depth = tl.expand_dims(row, -1), tl.arange(0, P.depth_tile)
-        terms = _products(source, row, column[:, None], depth, P, TOTAL, False)
+        terms = _products(source, row, column[:, None], depth, P, False)
         for start in range(P.depth_tile, P.depth, P.depth_tile):
-            terms = joined(
-                terms, _products(source, row, column[:, None], start + depth, P, TOTAL, False), P.rule
-            )
+            terms = joined(terms, _products(source, row, column[:, None], start + depth, P, False), P.rule)
         total = reduced(terms, P.rule)
-    return total
+    return total.to(TOTAL)
 
 
 # jax-triton takes no tuples of buffers, so each kernel names four of factors and four of indices.

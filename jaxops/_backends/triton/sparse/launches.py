@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import keyword
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._backends.triton.launch import Launch, Launcher, triton_dtype
+from jaxops._backends.common.nest_layout import Access, ProductLayout
+from jaxops._backends.triton.launch import KERNEL_FLOATS, Launch, Launcher, triton_dtype
 from jaxops._backends.triton.rows.launches import (
     ATOMICS,
     STORES,
@@ -19,29 +21,36 @@ from jaxops._backends.triton.rows.launches import (
     loadable,
     total_dtype,
 )
+from jaxops._backends.triton.rows.layout import KeyedRows, rows_by_key
 from jaxops._backends.triton.sparse.outer import columns_last, outer_axes
 from jaxops._backends.triton.sparse.packing import packed
 from jaxops._backends.triton.sparse.tiling import ProductTiles
-from jaxops._core.arrays import ArrayType, accumulator_dtype, cast
-from jaxops._core.labels import Term
+from jaxops._core.arrays import cast, ceil_div
 from jaxops._core.operation import Problem
-from jaxops._core.reductions import EXP
-from jaxops._ops.index.layout import Layout, layout_of
-from jaxops._ops.index.spec import Scatter
-from jaxops._ops.sparse.layout import Access, ProductLayout
-from jaxops._ops.sparse.scored import Scored, Weighted
-from jaxops._ops.sparse.spec import Sparse
+from jaxops._ir.body import CONSTANT, Body, Op
+from jaxops._ir.nest import Nest
+from jaxops._ir.reductions import ADD
+from jaxops._ir.types import ArrayType
+
+LONGEST_FLOAT32_SUM = 1 << 11  # in one register
+
+
+class Instruction(NamedTuple):
+    """An operation of a body, in Triton's terms."""
+
+    function: str  # of the module `operations`, unless it is an operand, a constant or a cast
+    dtype: Any
+    arguments: tuple[int, ...]
+    value: Any
 
 
 class Rule(NamedTuple):
-    """How factors make a term, and terms a result. A plain product is a score of all its factors."""
+    """How factors make a term, and terms a result."""
 
-    combine: str
-    scores: int
-    weight: str  # "none", "exp" or "tie"
+    body: tuple[Instruction, ...]
     reduction: str
     identity: Any
-    dtype: Any  # of the factors, once loaded
+    dtype: Any  # in which a row's terms are reduced
 
 
 class Products(NamedTuple):
@@ -54,22 +63,39 @@ class Products(NamedTuple):
     rule: Rule
 
 
-def term_dtype(problem: Problem[Sparse]) -> np.dtype:
-    spec = problem.spec
-    if not isinstance(spec, Scored):
-        return total_dtype(spec.dtype)
-    if not jnp.issubdtype(spec.dtype, jnp.floating):  # a score wraps before it is compared
-        return spec.dtype if spec.dtype.kind in "iu" else np.dtype("int8")
-    return jnp.result_type(*map(accumulator_dtype, (spec.dtype, *problem.dtypes[: len(spec.factors)])))
+def function_name(op: Op) -> str:
+    return op.name + "_" * keyword.iskeyword(op.name)
 
 
-def _rule(problem: Problem[Sparse], total: np.dtype) -> Rule:
+def _held(dtype: np.dtype) -> Any:
+    """Integers keep their width, since a term wraps before it is compared."""
+    import triton.language as tl
+
+    return (
+        tl.int1
+        if dtype == jnp.bool_
+        else triton_dtype(dtype if dtype in KERNEL_FLOATS or dtype.kind in "iu" else np.dtype("int8"))
+    )
+
+
+def _rule(problem: Problem[Nest], total: np.dtype, depth: int) -> Rule:
     spec = problem.spec
-    if not isinstance(spec, Scored):
-        return Rule("mul", len(spec.factors), "none", "add", 0, triton_dtype(total))
-    weight = "none" if not isinstance(spec, Weighted) else "exp" if spec.judge is EXP else "tie"
-    identity, dtype = spec.reduction.identity(spec.dtype).astype(total), triton_dtype(term_dtype(problem))
-    return Rule(spec.combine.name, spec.scores, weight, spec.reduction.name, identity.item(), dtype)
+    body = Body.product(len(spec.factors), total) if spec.is_product else spec.body.plain
+    instructions = tuple(
+        Instruction(
+            function_name(op),
+            _held(jnp.dtype(op.dtype)),
+            op.arguments,
+            op.number.item() if op.name == CONSTANT else op.value or 0,
+        )
+        for op in body.ops
+    )
+    # Small terms that follow a large one would be lost.
+    drifts = total == jnp.float32 and spec.reduction is ADD and depth > LONGEST_FLOAT32_SUM
+    identity = spec.reduction.identity(spec.dtype).astype(total).item()
+    return Rule(
+        instructions, spec.reduction.name, identity, triton_dtype(np.dtype("float64") if drifts else total)
+    )
 
 
 def _unfused(launcher: Launcher, launch: Launch, inputs: Sequence[Any]) -> Sequence[jax.Array]:
@@ -77,24 +103,16 @@ def _unfused(launcher: Launcher, launch: Launch, inputs: Sequence[Any]) -> Seque
     return launcher(dataclasses.replace(launch, fuses=False), inputs)
 
 
-def as_scatter(layout: ProductLayout) -> tuple[Scatter, Layout]:
-    """The sum that the rows would take part in, were they stored."""
-    problem, rows = layout.problem, layout.axes.row
-    addressing = problem.spec.addressing(problem.spec.output, rows)
-    scatter = Scatter(addressing, addressing.read, problem.spec.reduction, blank=True)
-
-    def labelled(term: Term) -> ArrayType:
-        widest = max(
-            problem.dtypes[: len(problem.spec.factors)] or [problem.spec.dtype], key=lambda d: d.itemsize
-        )
-        return ArrayType(tuple(layout.sizes[label] for label in term), widest)
-
-    types = tuple(map(labelled, scatter.inputs))
-    return scatter, layout_of(problem.part(scatter, types))
+def scatter_layout(layout: ProductLayout) -> KeyedRows:
+    """That of the scatter that the rows would take part in, were they stored."""
+    problem, nest = layout.problem, layout.problem.spec
+    addressing = nest.place(nest.output, layout.axes.row)
+    itemsize = max(dtype.itemsize for dtype in problem.dtypes[: len(nest.factors)] or [nest.dtype])
+    return rows_by_key(nest, layout.sizes, addressing, addressing.read, itemsize)
 
 
 def run_products(
-    problem: Problem[Sparse], tiles: ProductTiles, launcher: Launcher, *operands: Any
+    problem: Problem[Nest], tiles: ProductTiles, launcher: Launcher, *operands: Any
 ) -> jax.Array:
     from jaxops._backends.triton.sparse import kernels
 
@@ -108,9 +126,15 @@ def run_products(
     blank = loadable(jnp.full(problem.result.shape, spec.reduction.identity(spec.dtype)))
     arrays, total = (*data.buffers, *chosen.buffers), total_dtype(blank.dtype)
     products = Products(
-        data.accesses, chosen.accesses, length, width, depth, tiles.depth, _rule(problem, total)
+        data.accesses,
+        chosen.accesses,
+        length,
+        width,
+        depth,
+        tiles.depth,
+        _rule(problem, total, ceil_div(depth, tiles.depth)),
     )
-    if isinstance(spec, Weighted):
+    if spec.reduction is ADD and not spec.is_product:
         launcher = functools.partial(_unfused, launcher)
     if tiles.method == STORES:
         constants = {
@@ -123,7 +147,7 @@ def run_products(
         programs = axes.size(axes.batch) * cut.programs(length, width)
         launch = Launch(kernels.jaxops_products, programs, outputs, constants, cut.warps)
         return cast(launcher(launch, arrays)[0], spec.dtype)
-    scattering = Scattering(*as_scatter(layout), cut, launcher)
+    scattering = Scattering(spec, scatter_layout(layout), cut, launcher)
     if tiles.method == ATOMICS:
         source = Source(arrays, products, kernels.sums_of_products, kernels.jaxops_products_atomic)
         return cast(scattering.with_atomics(blank, source, layout.ordering.keys(indices)), spec.dtype)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from jaxops._backends.common.nest_layout import Access, Axes, ProductLayout
 from jaxops._core.arrays import align
-from jaxops._core.labels import volume
-from jaxops._ops.sparse.layout import Access, Axes, ProductLayout
+from jaxops._ir.labels import volume
 
 # With a shorter side, too few terms share a load.
 SHORTEST_SIDE = 8

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from jaxops._backends.common.nest_layout import Access
 from jaxops._backends.triton.rows.launches import loadable
-from jaxops._ops.sparse.layout import Access
 
 # The kernels' parameters for factors and for indices, and those of the grouped kernels for scales.
 POINTERS, SCALE_POINTERS = 4, 2

@@ -3,26 +3,34 @@
 import triton
 import triton.language as tl
 
+from jaxops._backends.triton.sparse import operations
+
 
 @triton.jit
-def term_of(factors: tl.tuple, RULE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    score = factors[0] if RULE.scores > 0 else tl.full((1,), int(RULE.combine == "mul"), DTYPE)
-    for f in tl.static_range(1, RULE.scores):
-        score = score * factors[f] if RULE.combine == "mul" else score + factors[f]
-    if RULE.weight == "none":
-        term = score
+def term_of(factors: tl.tuple, BODY: tl.constexpr) -> tl.tensor:
+    values = ()  # type: tuple
+    for at in tl.static_range(len(BODY)):
+        values = values + (_value(factors, values, BODY[at]),)  # noqa: RUF005  (Triton has no unpacking)
+    return values[len(BODY) - 1]
+
+
+@triton.jit
+def _value(factors: tl.tuple, values: tl.tuple, OP: tl.constexpr) -> tl.tensor:
+    if OP.function == "operand":
+        value = factors[OP.value].to(OP.dtype)
+    elif OP.function == "constant":
+        value = tl.full((1,), OP.value, OP.dtype)
+    elif OP.function == "convert_element_type":
+        value = values[OP.arguments[0]].to(OP.dtype)
+    elif len(OP.arguments) == 1:
+        value = getattr(operations, OP.function)(values[OP.arguments[0]])
+    elif len(OP.arguments) == 2:
+        value = getattr(operations, OP.function)(values[OP.arguments[0]], values[OP.arguments[1]])
     else:
-        reference = factors[RULE.scores]
-        if RULE.weight == "exp":
-            term = tl.exp(tl.where(score == reference, 0, score - reference))
-            counts = term != 0
-        else:
-            term = tl.full((1,), 1, DTYPE)
-            counts = (score == reference) | (score != score)
-        for f in tl.static_range(RULE.scores + 1, len(factors)):
-            term = term * factors[f]
-        term = tl.where(counts, term, 0)
-    return term
+        value = getattr(operations, OP.function)(
+            values[OP.arguments[0]], values[OP.arguments[1]], values[OP.arguments[2]]
+        )
+    return value
 
 
 @triton.jit

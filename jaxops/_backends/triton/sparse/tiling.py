@@ -3,16 +3,16 @@
 import math
 from typing import NamedTuple
 
+from jaxops._backends.common.nest_layout import Axes, ProductLayout
 from jaxops._backends.triton.dense.tiles import VECTOR_BYTES
 from jaxops._backends.triton.rows import tiling as index_tiling
 from jaxops._backends.triton.rows.launches import STORES
+from jaxops._backends.triton.rows.layout import KeyedRows
 from jaxops._core.arrays import ceil_div, ceil_power_of_two
 from jaxops._core.devices import Gpu
-from jaxops._core.labels import Term
 from jaxops._core.precision import Arithmetic
-from jaxops._ops.index.layout import Layout
-from jaxops._ops.sparse.grouping import Grouping
-from jaxops._ops.sparse.layout import Axes, ProductLayout
+from jaxops._ir.labels import Term
+from jaxops._ir.patterns import Grouping
 
 ROWS_BY_ATOMICS, ROWS_BY_STORES = "grouped matmul, atomics", "grouped matmul, plain stores"
 ROWS_BY_SORTING, MATRICES = "grouped matmul, then a sorted sum", "grouped matmul into the matrices"
@@ -80,7 +80,7 @@ def outer_tilings(axes: Axes, words: int, gpu: Gpu) -> list[ProductTiles]:
 
 
 def run_tilings(
-    layout: ProductLayout, places: Layout, method: str, words: int, gpu: Gpu
+    layout: ProductLayout, places: KeyedRows, method: str, words: int, gpu: Gpu
 ) -> list[ProductTiles]:
     depth = _fitted(layout.contiguous_terms, 4)
     # A product holds a factor beside its running value, and more indices than a scatter does.

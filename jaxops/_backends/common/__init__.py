@@ -1,0 +1,1 @@
+"""Views of a problem that several backends share."""

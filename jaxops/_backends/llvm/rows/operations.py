@@ -1,0 +1,24 @@
+"""The CPU's table of the operations of a body."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from jaxops._backends.llvm.rows.exponential import exp
+
+# Each takes and gives `Numbers`.
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "exp": exp,
+    "eq": lambda x, y: x.compared("==", y),
+    "ne": lambda x, y: x.compared("!=", y),
+    "lt": operator.lt,
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": operator.invert,
+    "select_n": lambda holds, otherwise, chosen: holds.select(chosen, otherwise),
+}
+COSTLY = {"exp"}  # each takes a dozen instructions or more

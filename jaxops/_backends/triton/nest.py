@@ -1,0 +1,31 @@
+"""Give a nest to the kernels for its pattern: those that move stored rows, or those that compute terms."""
+
+from typing import Any
+
+import jax
+
+from jaxops._backends.common.wrapping import wrapped_first
+from jaxops._backends.triton.launch import Launcher
+from jaxops._backends.triton.rows.backend import GATHER, SCATTER
+from jaxops._backends.triton.sparse.backend import KERNEL as TERMS
+from jaxops._core.backend import Kernel
+from jaxops._core.devices import Gpu
+from jaxops._core.operation import Problem
+from jaxops._ir.nest import Nest
+
+
+def _kernel(problem: Problem[Nest]) -> Kernel[Nest, Any, Gpu]:
+    return GATHER if problem.spec.is_gather else SCATTER if problem.spec.old else TERMS
+
+
+def _run(problem: Problem[Nest], tiles: Any, launcher: Launcher, *given: Any) -> jax.Array:
+    problem, operands = wrapped_first(problem, given)
+    return _kernel(problem).run(problem, tiles, launcher, *operands)
+
+
+KERNEL: Kernel[Nest, Any, Gpu] = Kernel(
+    lambda problem, gpu: _kernel(problem).tilings(problem, gpu),
+    lambda problem, gpu: _kernel(problem).verdict(problem, gpu),
+    _run,
+    lambda problem, tiles: _kernel(problem).family(problem, tiles),
+)

@@ -1,0 +1,1 @@
+"""Descriptions of work as plain data, with no JAX transformation."""

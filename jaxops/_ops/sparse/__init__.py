@@ -1,1 +1,0 @@
-"""Contractions in which index arrays choose the positions of some labels."""

@@ -1,0 +1,34 @@
+"""The primitive `jaxops_with_tangent_of`. Unlike a custom JVP, it is plain data in a body, and `jet` obeys it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad, batching, mlir
+
+from jaxops._compat.versions import Primitive
+from jaxops._core.arrays import cast
+from jaxops._core.sharding import vary_together
+
+with_tangent_p = Primitive("jaxops_with_tangent_of")
+
+
+def with_tangent_of(value: Any, moving: Any) -> jax.Array:
+    """`value`, which changes as `moving` does. That may have another dtype, and nothing reads its own value."""
+    return with_tangent_p.bind(*vary_together(jnp.broadcast_arrays(value, moving)))
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    result = with_tangent_p.bind(*primals)
+    is_still = type(tangents[1]) is ad.Zero
+    return result, ad.Zero(jax.typeof(result).to_tangent_aval()) if is_still else cast(
+        tangents[1], result.dtype
+    )
+
+
+with_tangent_p.def_impl(lambda value, moving: value)
+with_tangent_p.def_abstract_eval(lambda value, moving: value)
+mlir.register_lowering(with_tangent_p, lambda ctx, value, moving: [value])
+ad.primitive_jvps[with_tangent_p] = _jvp
+batching.defbroadcasting(with_tangent_p)

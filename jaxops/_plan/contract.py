@@ -1,0 +1,153 @@
+"""Plan a contraction of prepared values, and take its steps."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+
+from jaxops._core.arrays import Labelled, cast
+from jaxops._core.options import Options
+from jaxops._core.primitive import bind
+from jaxops._core.sharding import passing_sharding, restricted_sharding, shard_counts
+from jaxops._ir.contraction import Contraction
+from jaxops._ir.labels import Label, Term, distinct
+from jaxops._ir.reductions import EXP
+from jaxops._ir.types import Precision
+from jaxops._ops.dense.primitive import einsum_p
+from jaxops._plan.algebra import PLAIN, Algebra
+from jaxops._plan.epilogue import Epilogue
+from jaxops._plan.indexed_steps import Selector, Stepper, as_array, hots_of
+from jaxops._plan.limits import Limit, Plan, best_plan
+from jaxops._plan.presence import Presence, projected
+from jaxops._plan.rewrites import rewrites, unchanged
+from jaxops._plan.scored_steps import ScoredStepper
+from jaxops._plan.slices import sliced
+from jaxops._plan.steps import Step, stored_outer_products
+from jaxops._plan.unary import keep_only
+
+
+@dataclasses.dataclass(frozen=True)
+class Contractor:
+    output: Term  # which may repeat labels; the result does not
+    working: np.dtype  # of every step but the last
+    dtype: np.dtype
+    precision: Precision
+    options: Options
+    out_sharding: NamedSharding | None = None
+    weak_type: bool = False
+    epilogue: Epilogue | None = None
+    algebra: Algebra = PLAIN  # or one that compares
+
+    def _trimmed(self, values: list[Any], sizes: dict[Label, Any]) -> list[Any]:
+        """Take the diagonals of the dense values, and reduce the labels that only one has, if the algebra may."""
+        uses = collections.Counter(x for term in (*(v.term for v in values), self.output) for x in set(term))
+        scorer = ScoredStepper(stepper := Stepper(sizes, self.precision, self.options), self.algebra)
+        selectors = [value for value in values if isinstance(value, Selector)]
+
+        sums = not self.algebra.reduction.compares
+        needed = {label for label, count in uses.items() if count > 1 or not sums}
+
+        def trimmed(value: Labelled) -> Labelled:
+            order = self.output if len(values) == 1 and sums else value.term
+            value = keep_only(value, needed, order, self.working, self.options)
+            if (kept := tuple(x for x in value.term if uses[x] > 1)) == value.term or not self.algebra.splits:
+                return value
+            # Each list of entries is asked apart, since together they might need a plan of their own.
+            lists = {
+                x.hot.entries: [y for y in selectors if y.hot.entries == x.hot.entries] for x in selectors
+            }
+            used = (
+                mask for family in lists.values() for mask in projected(stepper, family, kept) if mask.term
+            )
+            return Labelled(scorer.contract(scorer.masked([value], [], list(used)), kept, self.working), kept)
+
+        return [value if isinstance(value, Selector) else trimmed(value) for value in values]
+
+    def _whole_labels(self, values: Sequence[Any], sizes: dict[Label, Any]) -> set[Label]:
+        shardings = [(term, jax.typeof(array).sharding) for array, term in map(as_array, values)]
+        shardings += [(self.output, self.out_sharding)] if self.out_sharding else []
+        split = {label for term, sharding in shardings for label in shard_counts(term, sharding)}
+        return split.union(label for label, size in sizes.items() if not (isinstance(size, int) and size))
+
+    def plan(
+        self,
+        values: list[Any],
+        sizes: dict[Label, Any],
+        optimize: Hashable,
+        nbytes: float,
+        error: Callable[[str], Exception],
+    ) -> tuple[Plan, list[Any]]:
+        """The cheapest plan within `nbytes`, and the values that it takes: these, or some that equal them."""
+        output = distinct(self.output)
+        values = self._trimmed(values, sizes)
+        # A path counts the operands as they were given.
+        is_fixed = isinstance(optimize, tuple) or not self.algebra.splits
+        forms = [unchanged(values)] if is_fixed else rewrites(values, output, sizes)
+        limit = Limit(
+            nbytes, self.working.itemsize, self._whole_labels(values, sizes) if nbytes < math.inf else ()
+        )
+
+        def planned(values: list[Any]) -> Plan:
+            terms = [value.term for value in values]
+            return best_plan(terms, hots_of(values), output, sizes, optimize, limit, self.algebra)
+
+        offers = [(planned(form.values), form) for form in forms]
+        if len(offers) > 1:
+            offers.sort(key=lambda offer: (not offer[0].fits(limit), offer[0].time + offer[1].time))
+        plan, form = offers[0]
+        if not plan.fits(limit):
+            raise error(plan.complaint(limit))
+        return plan, form.finished()
+
+    def run(self, plan: Plan, values: list[Any], sizes: dict[Label, Any]) -> jax.Array:
+        if not plan.lengths:
+            return self._take(plan.steps, values, sizes)
+        unrounded = dataclasses.replace(self, dtype=self.working)
+        take = functools.partial(unrounded._take, plan.steps)
+        contract = sliced(take, plan.lengths, distinct(self.output), self.algebra.reduction)
+        return cast(contract(values, sizes), self.dtype)
+
+    def _take(self, steps: Sequence[Step], given: list[Any], sizes: dict[Label, Any]) -> jax.Array:
+        values, hots = list(given), hots_of(given)
+        stored = set() if hots else stored_outer_products(steps, [value.term for value in given], sizes)
+        stepper = Stepper(sizes, self.precision, self.options)
+        scorer, presence = ScoredStepper(stepper, self.algebra), Presence(stepper, given, steps)
+        for number, step in enumerate(steps, len(given)):
+            dtype = self.dtype if (is_last := step is steps[-1]) else self.working
+            placed = restricted_sharding(self.out_sharding, self.output, step.output)
+            inputs = [values[at] for at in sorted(step.inputs, key=lambda at: at not in hots)]
+            if not is_last:
+                placed = passing_sharding(list(map(as_array, inputs)), step.output, placed)
+            is_smooth, factors = jnp.issubdtype(dtype, jnp.inexact), len(set(step.inputs) - set(hots))
+            multiplies = hots and is_smooth and factors > 1 and not self.algebra.reduction.compares
+            masks = presence.masks(number) if multiplies else ()
+            if self.algebra.reduction.compares:
+                used = presence.used(number) if self.algebra.reduction is EXP else ()
+                result = scorer.contract(
+                    scorer.masked(inputs, presence.filled(number), used), step.output, dtype, placed
+                )
+            # Steps that are no work for matrix units stay with the primitive that the one-hots need anyway.
+            elif factors < len(inputs) or (hots and (dtype.itemsize == 1 or not is_smooth)):
+                result = stepper.contract(inputs, step.output, dtype, placed, masks)
+            else:
+                spec = Contraction(
+                    inputs[0].term,
+                    inputs[1].term,
+                    step.output,
+                    dtype,
+                    self.precision,
+                    is_stored=step in stored,
+                )
+                operands = [value.array for value in inputs]
+                if self.epilogue and is_last:
+                    spec, operands = self.epilogue.added_to(spec), [*operands, *self.epilogue.operands()]
+                result = bind(einsum_p, operands, spec, self.options, placed, self.weak_type, masks)
+            values.append(Labelled(result, step.output))
+        return values[-1].array

@@ -1,0 +1,159 @@
+"""Order the operands of an einsum into steps, from shapes alone."""
+
+import collections
+import dataclasses
+import functools
+import numbers
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import opt_einsum
+
+from jaxops._ir.labels import Term, distinct, volume
+from jaxops._plan.loops import Hot
+from jaxops._plan.search import sparse_path
+
+SYMBOLIC_SIZE = 64  # what a size that is unknown until run time counts as
+Path = Sequence[Sequence[int]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """Contract some values. Without a one-hot, a sum of products takes two.
+
+    Operands are numbered from 0, and each step's result takes the next number.
+    """
+
+    inputs: tuple[int, ...]
+    output: Term
+
+
+def freeze_optimize(optimize: Any) -> Hashable:
+    """`optimize` in a form that can key jit's cache."""
+    if isinstance(optimize, list | tuple):
+        steps = optimize[1:] if optimize and optimize[0] == "einsum_path" else optimize
+        if not all(isinstance(step, list | tuple) for step in steps):
+            raise TypeError(f"optimize as a path must hold tuples of operand positions, not {optimize!r}")
+        return tuple(map(tuple, steps))
+    if callable(optimize):
+        return optimize if isinstance(optimize, Hashable) else functools.partial(optimize)
+    if optimize is None or isinstance(optimize, bool):
+        return "auto" if optimize else None
+    if not isinstance(optimize, str):
+        raise TypeError(f"optimize must be a name, a bool, a path or an optimizer, not {optimize!r}")
+    try:
+        opt_einsum.paths.get_path_fn(optimize)
+    except KeyError:
+        raise ValueError(
+            f'optimize={optimize!r} is unknown; try "auto", "greedy", "optimal" or "dp"'
+        ) from None
+    return optimize
+
+
+def known_sizes(sizes: Mapping[str, Any]) -> dict[str, int]:
+    return {x: max(size, 1) if isinstance(size, int) else SYMBOLIC_SIZE for x, size in sizes.items()}
+
+
+def checked_path(path: Path, operands: int) -> Path:
+    for group in path:
+        valid = all(isinstance(at, numbers.Integral) and 0 <= at < operands for at in group)
+        if not valid or not 0 < len(set(group)) == len(group):
+            raise ValueError(
+                f"optimize: the path step {tuple(group)} does not fit the {operands} operands left"
+            )
+        operands -= len(group) - 1
+    if operands > 1:
+        raise ValueError(f"optimize: the path leaves {operands} operands uncontracted")
+    return path
+
+
+def _find_path(
+    terms: Sequence[Term],
+    hots: Mapping[int, Hot],
+    output: Term,
+    sizes: dict[str, Any],
+    optimize: Any,
+    most: float,
+) -> Path:
+    if isinstance(optimize, tuple) and (optimize or not hots):
+        return optimize
+    known = known_sizes(sizes)
+    if hots:
+        return sparse_path(terms, hots, output, known, most)
+    if optimize is None or len(terms) <= 2:
+        return [range(len(terms))]
+    symbols = {label: opt_einsum.get_symbol(number) for number, label in enumerate(distinct(*terms))}
+    *spelled, result = ("".join(map(symbols.__getitem__, term)) for term in (*terms, output))
+    shapes = [tuple(known[label] for label in term) for term in terms]
+    return opt_einsum.contract_path(
+        f"{','.join(spelled)}->{result}", *shapes, shapes=True, optimize=optimize
+    )[0]
+
+
+def stored_outer_products(steps: Sequence[Step], terms: Sequence[Term], sizes: dict[str, Any]) -> set[Step]:
+    """Those that lead to a matmul, which reads its operands from memory, directly or through one another.
+
+    Each is at least twice as large as its operands, so storing them all costs less than the last one again.
+    """
+    known, values = known_sizes(sizes), [*terms, *(step.output for step in steps)]
+    found, read = set(), set[int]()
+    for number, step in reversed(list(enumerate(steps, len(terms)))):
+        lhs, *others, result = ({x for x in values[at] if known[x] > 1} for at in (*step.inputs, number))
+        if len(others) == 1 and lhs - (rhs := others[0]) and rhs - lhs:
+            if (lhs & rhs) - result:
+                read.update(step.inputs)
+            elif number in read:
+                read.update(step.inputs)
+                found.add(step)
+    return found
+
+
+def without_outer_steps(steps: Sequence[Step], terms: Sequence[Term], sizes: dict[str, Any]) -> list[Step]:
+    """Leave to its user each step that reduces nothing and outgrows its operands: it holds all its terms."""
+    known, values = known_sizes(sizes), list(terms)
+    parts: dict[int, tuple[int, ...]] = {at: (at,) for at in range(len(terms))}
+    kept: list[Step] = []
+    for number, step in enumerate(steps, len(terms)):
+        inputs = tuple(part for at in step.inputs for part in parts[at])
+        given, size = [values[at] for at in inputs], volume(step.output, known)
+        grows = size == volume(distinct(*given), known) > max(volume(term, known) for term in given)
+        if grows and step is not steps[-1]:
+            parts[number] = inputs
+        else:
+            parts[number] = (len(values),)
+            values.append(step.output)
+            kept.append(Step(inputs, step.output))
+    return kept
+
+
+def plan_steps(
+    terms: Sequence[Term],
+    hots: Mapping[int, Hot],
+    output: Term,
+    sizes: dict[str, Any],
+    optimize: Any,
+    most: float,
+) -> list[Step]:
+    """`terms` repeat no label. Those that are not `hots` hold none that nothing else needs.
+
+    With one-hots, the search avoids arrays of more than `most` elements.
+    """
+    values, waiting = list(terms), list(range(len(terms)))
+    uses = collections.Counter(label for term in (*terms, output) for label in term)
+    steps: list[Step] = []
+
+    def contract(*inputs: int) -> int:
+        given = [values[at] for at in inputs]
+        uses.subtract(label for term in given for label in term)
+        # A batched matmul leaves shared labels first, and indices move rows that are contiguous.
+        leading = [values[at] for at in inputs if at in hots] or [tuple(x for x in given[0] if x in given[1])]
+        values.append(tuple(label for label in distinct(*leading, *given) if uses[label]))
+        uses.update(values[-1])
+        steps.append(Step(inputs, values[-1]))
+        return len(values) - 1
+
+    for group in checked_path(_find_path(terms, hots, output, sizes, optimize, most), len(terms)):
+        inputs = [waiting[at] for at in sorted(group)]
+        waiting = [value for at, value in enumerate(waiting) if at not in group]
+        waiting.append(contract(*inputs) if hots.keys() & inputs else functools.reduce(contract, inputs))
+    return [*steps[:-1], *(Step(last.inputs, output) for last in steps[-1:])]
