@@ -8,7 +8,7 @@ import jaxops
 from benchmarks.case import Case, Implementation
 from benchmarks.libraries import on_gpu
 
-NAMED_BACKENDS = ("triton", "pallas", "llvm", "xla")
+NAMED_BACKENDS = ("triton", "pallas", "xla")
 _REASON = re.compile(r'.*?\]: (.*)\. backend="auto" always works\.')
 
 
@@ -21,14 +21,11 @@ def on_backend(case: Case, backend: str, **options: bool) -> Implementation:
 
 
 def backend_fields(case: Case, device: str | None = None, interpret: bool = False) -> dict[str, Any]:
-    """A row's `backend`, which "auto" chooses, and the device's others, `accepted` and `declined`."""
+    """A row's `backend`, which "auto" chooses, and for a GPU those `accepted` and `declined`."""
     types = case.prepared_types(case.jaxops)
     chosen = {step.backend for step in jaxops.explain(case.jaxops.run, *types, device=device).operations}
     declined = {}
-    is_for_gpu = bool(device) or interpret or on_gpu()
-    possible = [
-        backend for backend in NAMED_BACKENDS if backend == "xla" or (backend != "llvm") == is_for_gpu
-    ]
+    possible = NAMED_BACKENDS if device or interpret or on_gpu() else ()
     for backend in possible:
         try:
             jaxops.explain(on_backend(case, backend, interpret=interpret).run, *types, device=device)

@@ -1,5 +1,6 @@
 """What a workload file describes: inputs, the ways to compute a result from them, and the least work."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -17,20 +18,13 @@ MOST_DRAWN = 4_194_301
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
-    """What a workload file is told: the share of full size to run at, and the folder of data sets."""
+    """What a workload file is told."""
 
-    scale: float = 1.0
-    data: pathlib.Path | None = None
-
-
-@functools.cache
-def _normal(shape: tuple[int, ...], dtype: Any) -> Callable[[int], jax.Array]:
-    def draw(seed: int) -> jax.Array:
-        # Drawn directly, bfloat16 takes only 128 values.
-        values = jax.random.normal(jax.random.key(seed), (min(math.prod(shape), MOST_DRAWN),), jnp.float32)
-        return jnp.resize(values.astype(dtype), shape)
-
-    return compiled_untuned(draw, 0)
+    scale: float = 1.0  # the share of full size to run at
+    data: pathlib.Path | None = None  # the folder of data sets
+    # Draws the random contractions and the networks. They are sized for a CPU, so a GPU's run has no seed.
+    seed: int | None = None
+    count: int = 200  # of random contractions
 
 
 def compiled_untuned(function: Callable[..., Any], *types: Any) -> Callable[..., Any]:
@@ -38,19 +32,33 @@ def compiled_untuned(function: Callable[..., Any], *types: Any) -> Callable[...,
     return jax.jit(function).lower(*types).compile({"xla_gpu_autotune_level": 0})
 
 
+@functools.cache
+def _repeater(shape: tuple[int, ...], dtype: Any) -> Callable[[np.ndarray], jax.Array]:
+    drawn = jax.ShapeDtypeStruct((MOST_DRAWN,), dtype)
+    return compiled_untuned(functools.partial(jnp.resize, new_shape=shape), drawn)
+
+
 @dataclasses.dataclass(frozen=True)
 class Input:
-    """An argument, made only when its case runs: standard normal, or what `values` returns."""
+    """An argument, made only when its case runs: normal with this `deviation`, or what `values` returns."""
 
     shape: tuple[int, ...]
     dtype: Any = "float32"
     values: Callable[[], Any] | None = None
+    deviation: float = 1
+
+    def _drawn(self, seed: int) -> np.ndarray:
+        count = min(math.prod(self.shape), MOST_DRAWN)
+        draw = functools.partial(np.random.default_rng(seed).standard_normal, count, np.float32)
+        values = (draw() + 1j * draw()) / 2**0.5 if jnp.dtype(self.dtype).kind == "c" else draw()
+        return values * self.deviation
 
     def maker(self, seed: int) -> Callable[[], jax.Array]:
         """Does the host's share of the work now. The function that it returns does the device's."""
-        if self.values is None:
-            return functools.partial(_normal(self.shape, self.dtype), seed)
-        return functools.partial(jax.device_put, np.asarray(self.values(), self.dtype).reshape(self.shape))
+        values = np.asarray(self.values() if self.values else self._drawn(seed), self.dtype)
+        if self.values is None and math.prod(self.shape) > MOST_DRAWN:
+            return functools.partial(_repeater(self.shape, self.dtype), values)
+        return functools.partial(jax.device_put, values.reshape(self.shape))
 
     def make(self, seed: int) -> jax.Array:
         return self.maker(seed)()
@@ -62,7 +70,7 @@ def _unchanged(*arguments: Any) -> Sequence[Any]:
 
 @dataclasses.dataclass(frozen=True)
 class Implementation:
-    """One way to compute a case, on arrays of `library`: "jax", "torch", "cupy" or "numpy"."""
+    """One way to compute a case, on arrays of `library`: "jax", "torch", "cupy", "numpy" or "pytblis"."""
 
     run: Callable[..., Any]
     library: str = "jax"
@@ -86,6 +94,7 @@ class Case:
     # For work that need not touch all of its arrays. By default each input and result moves once.
     touched_bytes: int | None = None
     description: str = ""
+    seed: int | None = None  # that of the setting, if it drew this case
 
     def __str__(self) -> str:
         return f"{self.suite}/{self.name}"
@@ -105,7 +114,8 @@ class Case:
 
     @functools.cached_property
     def result(self) -> Any:
-        return jax.eval_shape(self.oracle.run, *self.prepared_types(self.oracle))
+        with self.enabling_dtypes():
+            return jax.eval_shape(self.oracle.run, *self.prepared_types(self.oracle))
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -115,6 +125,11 @@ class Case:
     @property
     def least_bytes(self) -> int:
         return self.touched_bytes or total_bytes((self.types, self.result))
+
+    def enabling_dtypes(self) -> contextlib.AbstractContextManager[Any]:
+        """The context in which to run the case. Outside it, JAX would narrow float64 inputs."""
+        is_wide = any(argument.dtype == "float64" for argument in self.inputs)
+        return jax.enable_x64(True) if is_wide else contextlib.nullcontext()
 
     def without(self, names: Sequence[str]) -> "Case":
         """With fewer baselines. The oracle stays."""

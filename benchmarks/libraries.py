@@ -67,11 +67,16 @@ def _numpy() -> Library | None:
     return Library(np.array, jnp.asarray, lambda _result: None) if jax.default_backend() == "cpu" else None
 
 
+def _pytblis() -> Library | None:
+    importlib.import_module("pytblis")  # here, so that no timed call pays for it
+    return _numpy()
+
+
 def _jax() -> Library:
     return Library(functools.partial(jax.device_put, may_alias=False), jnp.asarray, jax.block_until_ready)
 
 
-_LOADERS = {"jax": _jax, "torch": _torch, "cupy": _cupy, "numpy": _numpy}
+_LOADERS = {"jax": _jax, "torch": _torch, "cupy": _cupy, "numpy": _numpy, "pytblis": _pytblis}
 
 
 @functools.cache

@@ -1,9 +1,10 @@
 """Check and time one case on the device."""
 
 import functools
-import itertools
+import pathlib
+import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,17 +14,15 @@ from benchmarks.backends import backend_fields, on_backend
 from benchmarks.case import Case, Implementation, total_bytes
 from benchmarks.libraries import Library, load_library, on_gpu
 from benchmarks.results import Row, new_row, recording_failure, significant
-from benchmarks.roofline import Ceilings
-from jaxops._tools.measure import BATCH_SECONDS, Timed, time_in_turn
+from benchmarks.timing import Calls, Contender, Schedule, copies_of, median_and_spread, time_in_turn
 
-ROUNDS = 9
-# A GPU's times are steady, and its one wait for a batch is about 20 us.
-GPU_ROUNDS, GPU_BATCH_SECONDS = 5, 0.008
-# Calls rotate among copies of small inputs, so that they are read from memory and not from a cache.
-ROTATED_BYTES = 256 << 20
-MOST_COPIES = 24
-# On a CPU, a baseline slower than the first gets the least of two calls, or past the second, one.
-LONG_SECONDS, LONGEST_SECONDS = 0.5, 10
+
+def _check_memory(needed: int) -> None:
+    """Linux would grant the memory, and then end the process and with it the case's other figures."""
+    if not on_gpu() and (status := pathlib.Path("/proc/meminfo")).exists():
+        available = 1024 * int(re.findall(r"MemAvailable:\s*(\d+)", status.read_text())[0])
+        if needed > available:
+            raise MemoryError(f"it needs {needed / 2**30:.1f} GiB, and {available / 2**30:.1f} are free")
 
 
 def lowered(case: Case, way: Implementation) -> jax.stages.Lowered:
@@ -40,27 +39,28 @@ class Measurement:
         self.case, self.row = case, new_row(case)
         self.row |= {"ms": {}, "spread": {}, "error": {}, "temporary_bytes": {}, "interpreted": interpret}
         self.row["compile_s"] = {}
-        with recording_failure(self.row, "jaxops"):
-            self.row |= backend_fields(case, interpret=interpret)
-        backends = self.row["accepted"] if on_gpu() or interpret else []
-        named = {
-            backend: on_backend(case, backend, interpret=interpret)
-            for backend in backends
-            if backend != self.row["backend"]
-        }
         self._ready: dict[str, tuple[Implementation, Library]] = {}
         self._lowered: dict[str, jax.stages.Lowered] = {}
         self._compiled: dict[str, Callable[..., Any]] = {}
-        for name, way in {"jaxops": case.jaxops, **case.baselines, **named}.items():
-            with recording_failure(self.row, name):
-                if way.library == "jax":
-                    start = time.perf_counter()
-                    self._lowered[name] = lowered(case, way)
-                    self.row["compile_s"][name] = time.perf_counter() - start
-                if library := load_library(way.library):
-                    self._ready[name] = way, library
+        # These come first: a later trace would find JAX's caches warm, and its time would be too low.
+        for name, way in {"jaxops": case.jaxops, **case.baselines}.items():
+            self._add(name, way)
+        with recording_failure(self.row, "jaxops"):
+            self.row |= backend_fields(case, interpret=interpret)
+        for backend in self.row["accepted"]:
+            if backend != self.row["backend"]:
+                self._add(backend, on_backend(case, backend, interpret=interpret))
         with recording_failure(self.row, "case"):
-            self._checker = Checker(case)
+            self._checker = Checker(case, on_cpu=not (on_gpu() or interpret))
+
+    def _add(self, name: str, way: Implementation) -> None:
+        with recording_failure(self.row, name):
+            if way.library == "jax":
+                start = time.perf_counter()
+                self._lowered[name] = lowered(self.case, way)
+                self.row["compile_s"][name] = time.perf_counter() - start
+            if library := load_library(way.library):
+                self._ready[name] = way, library
 
     def compile(self) -> None:
         while self._lowered:
@@ -73,53 +73,41 @@ class Measurement:
                 if memory := compiled.memory_analysis():
                     self.row["temporary_bytes"][name] = memory.temp_size_in_bytes
 
-    def _checked_contenders(self) -> Mapping[str, Timed]:
-        arguments = self._checker.arguments()
-        expected = self._checker.expected(*arguments)
-        count = min(-(-ROTATED_BYTES // max(total_bytes(arguments), 1)), MOST_COPIES)
+    def _checked_contenders(self) -> dict[str, Contender]:
+        row, arguments = self.row, self._checker.arguments()
+        copies = functools.cache(functools.partial(copies_of, arguments))
 
-        @functools.cache
-        def copies(library: Library) -> list[list[Any]]:
-            return [list(map(library.copy_from_jax, arguments)) for _ in range(count)]
-
-        def contender(name: str, way: Implementation, library: Library) -> Timed:
-            run = self._compiled.get(name, way.run)
-            rotation = itertools.cycle([way.prepare(*copy) for copy in copies(library)])
-
-            def timed_call() -> tuple[float, Any]:
-                library.wait(arguments := next(rotation))
-                start = time.perf_counter()
-                library.wait(result := run(*arguments))
-                return time.perf_counter() - start, result
-
-            seconds, result = timed_call()
-            error = self._checker.error(jax.tree.map(library.to_jax, result), expected)
-            self.row["error"][name] = significant(error)
-            is_rationed = name != "jaxops" and not on_gpu()
-            del result
-            if is_rationed and LONG_SECONDS < seconds < LONGEST_SECONDS:
-                seconds = min(seconds, timed_call()[0])
-            if is_rationed and seconds > LONG_SECONDS:
-                self.row["ms"][name], self.row["spread"][name] = significant(1e3 * seconds), 0
-            return Timed(lambda: run(*next(rotation)), library.wait)
+        def first_call(name: str) -> tuple[Contender, Any]:
+            way, library = self._ready[name]
+            _check_memory(row["temporary_bytes"].get(name, 0) + total_bytes(self.case.result))
+            prepared = [way.prepare(*copy) for copy in copies(library)]
+            calls = Calls(self._compiled.get(name, way.run), prepared, library)
+            seconds, result = calls.first()
+            return Contender(calls.batch, seconds), jax.tree.map(library.to_jax, result)
 
         contenders = {}
-        for name, (way, library) in self._ready.items():
-            if name not in self.row["failed"]:
-                with recording_failure(self.row, name):
-                    contenders[name] = contender(name, way, library)
-        return {name: timed for name, timed in contenders.items() if name not in self.row["ms"]}
+        if self._checker.expected:
+            expected = self._checker.expected(*arguments)
+        else:
+            oracle = next(iter(self.case.baselines))
+            contenders[oracle], expected = first_call(oracle)
+            row["error"][oracle] = 0.0
+        for name in (name for name in self._ready if name not in (*row["failed"], *contenders)):
+            with recording_failure(row, name):
+                contender, result = first_call(name)
+                row["error"][name] = significant(self._checker.error(result, expected))
+                contenders[name] = contender
+            result = None  # freed before the next call makes its own
+        return contenders
 
-    def run(self, ceilings: Ceilings, rounds: int | None = None) -> Row:
+    def run(self, schedule: Schedule) -> Row:
         """What fails or gives a wrong result is listed under `failed`, and has no time."""
         self.compile()
-        row, floor = self.row, ceilings.floor(self.case)
-        row |= {"floor_ms": significant(floor.ms), "bound": floor.bound}
-        usual, batch_seconds = (GPU_ROUNDS, GPU_BATCH_SECONDS) if on_gpu() else (ROUNDS, BATCH_SECONDS)
+        row = self.row
         with recording_failure(row, "case"):
-            timings = time_in_turn(self._checked_contenders(), rounds or usual, batch_seconds)
-            for name, timing in timings.items():
-                row["ms"][name], row["spread"][name] = significant(timing.median_ms), round(timing.spread, 3)
+            for name, samples in time_in_turn(self._checked_contenders(), schedule).items():
+                median, spread = median_and_spread(samples)
+                row["ms"][name], row["spread"][name] = significant(1e3 * median), round(spread, 3)
         if timed := [name for name in self.case.plain_jax if name in row["ms"]]:
             row["best_jax"] = best = min(timed, key=row["ms"].get)
             for field in ("ms", "spread", "error", "temporary_bytes", "compile_s"):

@@ -21,12 +21,21 @@ class Comparison(NamedTuple):
     speedups: Mapping[str, float]  # over "jax" and the peers
     share_of_ceiling: float
     compile_ratio: float | None
+    scale: float = 1
+
+    @property
+    def title(self) -> str:
+        return self.suite + _shrunk(self.scale)
+
+
+def _shrunk(scale: float) -> str:
+    return f" at {scale:g} of its size" * (scale != 1)
 
 
 def comparisons(rows: Sequence[Row]) -> list[Comparison]:
     """A library with several spellings, such as "torch" and "torch_sparse", counts by its fastest."""
     found = []
-    for row in (row for row in rows if "jaxops" in row["ms"]):
+    for row in (row for row in rows if "jaxops" in row.get("ms", ())):
         times, compiles = row["ms"], row.get("compile_s", {})
         best = {
             peer: min(own)
@@ -39,36 +48,41 @@ def comparisons(rows: Sequence[Row]) -> list[Comparison]:
                 ]
             )
         }
-        suite = row["suite"] + f" at {row['scale']:g} of its size" * (row["scale"] != 1)
         speedups = {peer: ms / times["jaxops"] for peer, ms in best.items()}
         ratio = compiles["jaxops"] / compiles["jax"] if compiles.get("jax") else None
-        found.append(Comparison(suite, row["case"], speedups, row["floor_ms"] / times["jaxops"], ratio))
+        share = row["floor_ms"] / times["jaxops"]
+        found.append(Comparison(row["suite"], row["case"], speedups, share, ratio, row["scale"]))
     return found
 
 
-def _by_suite(found: Sequence[Comparison]) -> dict[str, list[Comparison]]:
+def by_suite(found: Sequence[Comparison]) -> dict[str, list[Comparison]]:
     suites = collections.defaultdict(list)
     for each in found:
-        suites[each.suite].append(each)
+        suites[each.title].append(each)
     return suites
+
+
+def _named(each: Comparison) -> str:
+    return f"`{each.suite}`{_shrunk(each.scale)}"
 
 
 def _peers(found: Sequence[Comparison]) -> list[str]:
     return list(dict.fromkeys(peer for each in found for peer in each.speedups))
 
 
-def timed_table(found: Sequence[Comparison]) -> str:
+def timed_table(found: Sequence[Comparison], contents: Mapping[str, str]) -> str:
     def mean_and_worst(members: Sequence[Comparison], peer: str) -> str:
         ratios = [each.speedups[peer] for each in members if peer in each.speedups]
         return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})" if ratios else MISSING
 
-    def line(suite: str, members: Sequence[Comparison]) -> list[object]:
+    def line(members: Sequence[Comparison]) -> list[object]:
         others = [f"{peer} {mean_and_worst(members, peer)}" for peer in _peers(members) if peer != "jax"]
         share = statistics.geometric_mean(each.share_of_ceiling for each in members)
         compiles = [each.compile_ratio for each in members if each.compile_ratio]
         compiling = f"{statistics.geometric_mean(compiles):.1f}" if compiles else MISSING
         return [
-            suite,
+            _named(members[0]),
+            contents[members[0].suite] if members[0].scale == 1 else "a smaller run",
             len(members),
             mean_and_worst(members, "jax"),
             ", ".join(others) or MISSING,
@@ -76,26 +90,24 @@ def timed_table(found: Sequence[Comparison]) -> str:
             compiling,
         ]
 
-    header = ["Suite", "Cases", "Plain JAX", "Others", "Ceiling", "Compiling"]
-    return table(header, [line(*group) for group in _by_suite(found).items()])
+    header = ["Suite", "Work", "Cases", "Plain JAX", "Other libraries", "Ceiling", "Compile time"]
+    return table(header, list(map(line, by_suite(found).values())))
 
 
 def losses(found: Sequence[Comparison]) -> Iterator[str]:
-    """A line for each suite that has any."""
-    for suite, members in _by_suite(found).items():
-        parts = []
+    """A sentence for each suite and each peer that it loses to."""
+    for members in by_suite(found).values():
         for peer in _peers(members):
             if lost := sorted((x.speedups[peer], x.case) for x in members if x.speedups.get(peer, 1) < LOSS):
-                parts.append(f"to {peer}: " + ", ".join(f"`{case}` {ratio:.2f}" for ratio, case in lost))
-        if parts:
-            yield f"{suite}, {'; '.join(parts)}."
+                cases = ", ".join(f"`{case}` {ratio:.2f}" for ratio, case in lost)
+                yield f"In {_named(members[0])}, jaxops loses to {peer.replace('jax', 'plain JAX')}: {cases}."
 
 
 def plot(found: Sequence[Comparison], path: pathlib.Path) -> None:
     """A dot for each case's speed over plain JAX's."""
     from matplotlib.figure import Figure
 
-    suites = _by_suite([each for each in found if "jax" in each.speedups])
+    suites = by_suite([each for each in found if "jax" in each.speedups])
     figure = Figure((8, 1 + 0.28 * len(suites)), layout="constrained")
     axes = figure.subplots()
     for place, members in enumerate(suites.values()):

@@ -1,128 +1,152 @@
 """Write docs/performance.md and its plot from the results files."""
 
 import argparse
-import json
 import pathlib
 import statistics
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from benchmarks import overview
-from benchmarks.cpu import report as einsums
-from benchmarks.results import RESULTS, ROOT, read_results
+from benchmarks import ROOT, overview
+from benchmarks.kinds import KINDS, Kind
+from benchmarks.results import RESULTS, Row, read_results
 from benchmarks.roofline import BANDWIDTH
 from benchmarks.tables import LOSS, MISSING, table, traffic
 
-_INTRODUCTION = f"""# Performance
+Results = dict[str, Any]
 
-`python -m benchmarks.report` writes this page from [the results files](../benchmarks/results), which hold
-every case. [Benchmarks](benchmarks.md) has the commands and the details of the method.
+_OPENING = """# Performance
 
-- A figure is how many times as fast jaxops is under `"auto"`: the geometric mean and, in brackets, the worst
-  case. "Plain JAX" is the fastest of the spellings that were tried for each case.
-- The libraries take turns on the same inputs, at full size, and each result is checked. The one-hot suite
-  leaves out the slowest spellings in plain JAX, with `--skip dense by_hand ragged_dot`.
-- `unsafe_matmul` is a logsumexp by one matmul of exponentials, which is wrong for widely spread scores.
-- "Ceiling" is the share of the measured copy bandwidth or arithmetic rate that jaxops reaches, counting each
-  input and result once. Whole programs count no arithmetic, and the rate for bfloat16 is XLA's own.
-  "Compiling" is the time to trace and compile, over that of plain JAX.
-- A loss is a case at under {LOSS} of another's speed, and all are listed. The hosts are shared, so one case's
-  time can vary twofold between runs."""
+A figure says how many times as fast jaxops is as something else, with `backend="auto"`. Each is a
+geometric mean over a suite of cases, and the suite's worst case follows in brackets."""
 _NO_GPU = "**No time on a GPU has been measured.** Its kernels have been interpreted and compiled, never run."
+_METHOD = f"""## Method
+
+- All libraries get the same inputs, and take turns. A result is checked before it is timed.
+- **Plain JAX** is the fastest way that we found to write each case without jaxops, under `jit`.
+- **Ceiling** compares jaxops with the hardware. At 100% a case takes only the time to read its inputs and
+  write its result once, or to do its arithmetic at the peak rate, whichever is longer. A whole program
+  must do much more than that, so its share is low.
+- **Compile time** is the time to trace and compile with jaxops, over that with plain JAX. Lower is better.
+- A **loss** is a case where jaxops has under {LOSS} of another's speed. Each is listed with that share.
+- The machines are shared, so one case's time can vary twofold between runs.
+
+[Benchmarks](benchmarks.md) has the commands and the details. `python -m benchmarks.report` writes this page
+from [the results files](../benchmarks/results), which hold every case."""
 
 
-class Section(NamedTuple):
-    parts: list[str]
-    timed: Sequence[overview.Comparison] = ()
-    device: str = "cpu"  # as the plot names it
-    is_on_gpu: bool = False
+def _device(results: Results) -> str:
+    return results.get("processor", results["device"])
 
 
-def _source(results: dict[str, Any]) -> str:
-    commits = dict.fromkeys(row.get("commit", results["commit"]) for row in results["rows"])
+def _source(results: Results) -> str:
+    commits = ", ".join(dict.fromkeys(row["commit"] for row in results["rows"]))
     versions = ", ".join(f"{package} {version}" for package, version in results["versions"].items())
-    return f"Commit {', '.join(commits)}, with {versions}."
+    return f"at commit {commits}, with {versions}."
 
 
-def _losses(found: Sequence[overview.Comparison]) -> str:
-    return "\n".join(f"- Losses in {line}" for line in overview.losses(found)) or "No losses."
-
-
-def _timed(
-    title: str, method: str, found: Sequence[overview.Comparison], device: str, is_on_gpu: bool
-) -> Section:
-    return Section(
-        [f"## {title}", method, overview.timed_table(found), _losses(found)], found, device, is_on_gpu
-    )
-
-
-def measured_section(results: dict[str, Any], name: str) -> Section:
-    ceilings = ", ".join(
-        f"copy {rate / 1e9:,.1f} GB/s"
+def _measured_on(results: Results) -> str:
+    ceilings = [
+        f"{rate / 1e9:,.1f} GB/s for a copy"
         if name == BANDWIDTH
-        else f"{name.partition('_')[0]} {rate / 1e9:,.0f} GFLOP/s"
+        else f"{rate / 1e9:,.0f} GFLOP/s in {name.partition('_')[0]}"
         for name, rate in results["ceilings"].items()
-    )
-    failed = [f"`{row['case']}` ({way})" for row in results["rows"] for way in row["failed"]]
-    method = f"`python -m benchmarks`. {_source(results)}\nCeilings: {ceilings}."
-    method += f" Failed, and so not timed: {', '.join(failed)}." * bool(failed)
-    title = f"Measured on {results.get('processor', results['device'])}, in {name}"
-    device = results["device"]
-    return _timed(title, method, overview.comparisons(results["rows"]), device, device != "cpu")
+    ]
+    lines = [
+        f"Measured on {_device(results)}, {_source(results)}",
+        f"Its ceilings are {', '.join(ceilings)}.",
+    ]
+    if seeds := sorted({row["seed"] for row in results["rows"] if "seed" in row}):
+        lines.append(f"The seed of the random cases is {', '.join(map(str, seeds))}.")
+    return "\n".join(lines)
 
 
-def einsum_section(path: pathlib.Path) -> Section:
-    results = json.loads(path.read_text("utf-8"))
-    machine, ceilings = results["machine"], results["ceilings"]
-    method = (
-        f"`python -m benchmarks.cpu --seed {results['seed']}`. {_source(results)}\n"
-        f"Ceilings: copy {ceilings['bandwidth'] / 1e9:,.1f} GB/s, "
-        f"float32 {ceilings['peak'] / 1e9:,.0f} GFLOP/s."
-    )
-    title = f"Dense einsum on {machine['cores']} cores of {machine['cpu']}, in {path.name}"
-    return _timed(title, method, einsums.comparisons(results), machine["cpu"], False)
+def _kinds(files: Sequence[Results]) -> Iterator[tuple[Kind, list[list[Row]]]]:
+    """Each kind of work that has any rows, with those of each file."""
+    listed = {suite for kind in KINDS for suite in kind.suites}
+    others = {row["suite"]: MISSING for each in files for row in each["rows"] if row["suite"] not in listed}
+    for kind in (*KINDS, Kind("Other cases", "These suites are not built in.", others)):
+        rows = [[x for suite in kind.suites for x in each["rows"] if x["suite"] == suite] for each in files]
+        if any(rows):
+            yield kind, rows
 
 
-def compiled_section(results: dict[str, Any]) -> Section:
-    device, rows = results["device"], results["rows"]
+def _headline(files: Sequence[Results]) -> str:
+    def mean(rows: Sequence[Row]) -> str:
+        suites = overview.by_suite([x for x in overview.comparisons(rows) if "jax" in x.speedups]).values()
+        means = [statistics.geometric_mean(x.speedups["jax"] for x in suite) for suite in suites]
+        return f"{statistics.geometric_mean(means):.1f}" if means else MISSING
+
+    lines = [[kind.title, *map(mean, rows)] for kind, rows in _kinds(files)]
+    return table(["Against plain JAX, with each suite counted once", *map(_device, files)], lines)
+
+
+def _remarks(found: Sequence[overview.Comparison], rows: Sequence[Row]) -> str:
+    remarks = list(overview.losses(found)) or ["There are no losses."]
+    if failed := [f"`{row['case']}` ({way})" for row in rows for way in row["failed"]]:
+        remarks.append(f"These failed, and have no figure: {', '.join(failed)}.")
+    for suite in dict.fromkeys(row["suite"] for row in rows):
+        if skipped := sorted(
+            {way for row in rows if row["suite"] == suite for way in row.get("skipped", ())}
+        ):
+            names = ", ".join(f"`{way}`" for way in skipped)
+            remarks.append(f"In `{suite}`, these baselines were skipped in some or all cases: {names}.")
+    return "\n".join(f"- {remark}" for remark in remarks)
+
+
+def _timed_sections(files: Sequence[Results]) -> Iterator[str]:
+    for kind, rows_by_file in _kinds(files):
+        yield from (f"## {kind.title}", kind.note)
+        for results, rows in zip(files, rows_by_file):
+            if rows:
+                found = overview.comparisons(rows)
+                yield from [f"On {_device(results)}:"] * (len(files) > 1)
+                yield from (overview.timed_table(found, kind.suites), _remarks(found, rows))
+
+
+def _compiled_section(results: Results) -> Iterator[str]:
+    rows = [row for _, (own,) in _kinds([results]) for row in own]
+    compiled = [row for row in rows if "compiled" in row]
 
     def line(suite: str) -> list[object]:
-        own = [row for row in rows if row["suite"] == suite]
+        own = [row for row in compiled if row["suite"] == suite]
         means = (traffic(own, name) for name in ("jaxops", "jax"))
         kernels = sum("triton" in (row["backend"] or "") for row in own)
         shown = (f"{statistics.geometric_mean(ratios):.2f}" if ratios else MISSING for ratios in means)
-        return [suite, len(own), kernels, *shown]
+        return [f"`{suite}`", len(own), kernels, *shown]
 
-    method = (
-        f"`python -m benchmarks --compile-only {device}`. {_source(results)}\n"
-        "These are not times, but the bytes that the programs move, over the least that they could."
-    )
-    header = ["Suite", "Cases", "On Triton", "jaxops", "Plain JAX"]
-    lines = list(map(line, dict.fromkeys(row["suite"] for row in rows)))
     shares = [
         overview.Comparison(row["suite"], row["case"], {"jax": theirs / ours}, 0, None)
-        for row in rows
+        for row in compiled
         for ours, theirs in zip(traffic([row], "jaxops"), traffic([row], "jax"))
     ]
-    return Section([f"## Compiled for the {device}, not run", method, table(header, lines), _losses(shares)])
+    yield f"## Compiled for a GPU: the {results['device']}"
+    yield (
+        "These programs were compiled and not run, so the figures are not times. Each is the bytes that a "
+        "program's kernels take and return, over the bytes of its inputs and results. Lower is better. In "
+        "a loss, plain JAX moves that share of the bytes that jaxops does."
+    )
+    header = ["Suite", "Cases", "Of them on Triton", "jaxops", "Plain JAX"]
+    yield table(header, list(map(line, dict.fromkeys(row["suite"] for row in compiled))))
+    yield _remarks(shares, rows)
+    yield f"Compiled {_source(results)}"
 
 
-def sections(folder: pathlib.Path) -> list[Section]:
-    """Those of `python -m benchmarks.cpu` lie in a folder "cpu"."""
-    dense = map(einsum_section, sorted(folder.glob("cpu/*.json")))
-    files = {path.name: read_results(path) for path in sorted(folder.glob("*.json"))}
-    others = [
-        compiled_section(results) if results["mode"] == "compiled" else measured_section(results, name)
-        for name, results in files.items()
-    ]
-    return sorted([*dense, *others], key=lambda section: (not section.is_on_gpu, not section.timed))
+def read_folder(folder: pathlib.Path) -> list[Results]:
+    return [read_results(path) for path in sorted(folder.glob("*.json"))]
 
 
-def page(found: Sequence[Section], plot: str) -> str:
-    parts = [_INTRODUCTION]
-    parts += [] if any(section.is_on_gpu for section in found) else [_NO_GPU]
-    parts += [f"![The speed of each case over plain JAX's]({plot})"] * any(section.timed for section in found)
-    return "\n\n".join([*parts, *(part for section in found for part in section.parts)]) + "\n"
+def _measured(files: Sequence[Results]) -> list[Results]:
+    return [results for results in files if results["mode"] == "measured"]
+
+
+def page(files: Sequence[Results], plot: str) -> str:
+    parts, measured = [_OPENING], _measured(files)
+    parts += [_NO_GPU] * all(results["device"] == "cpu" for results in measured)
+    if measured:
+        parts += [_headline(measured), f"![The speed of each case over plain JAX's]({plot})"]
+    parts += [_METHOD, *map(_measured_on, measured), *_timed_sections(measured)]
+    parts += [part for each in files if each["mode"] == "compiled" for part in _compiled_section(each)]
+    return "\n\n".join(parts) + "\n"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -131,15 +155,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--out", type=pathlib.Path, default=ROOT / "docs" / "performance.md", metavar="FILE")
     arguments = parser.parse_args(argv)
     try:
-        if not (found := sections(arguments.results)):
+        if not (files := read_folder(arguments.results)):
             parser.error(f"no results in {arguments.results}; run python -m benchmarks first")
         plot = arguments.out.with_suffix(".png")
-        arguments.out.write_text(page(found, plot.name), encoding="utf-8")
+        arguments.out.write_text(page(files, plot.name), encoding="utf-8")
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    timed = [x._replace(suite=f"{x.suite} ({each.device})") for each in found for x in each.timed]
-    if timed:
-        overview.plot(timed, plot)
+    measured = _measured(files)
+    dots = [
+        each._replace(suite=each.title + f" ({_device(results)})" * (len(measured) > 1), scale=1)
+        for _, rows_by_file in _kinds(measured)
+        for results, rows in zip(measured, rows_by_file)
+        for each in overview.comparisons(rows)
+    ]
+    if dots:
+        overview.plot(dots, plot)
     print(f"Wrote {arguments.out}")
 
 

@@ -14,11 +14,12 @@ from typing import Any
 
 import jax
 
+from benchmarks import ROOT
 from benchmarks.backends import NAMED_BACKENDS
 from benchmarks.case import Case
+from benchmarks.cpu_ceilings import cores
 from jaxops._backends.llvm.toolchain import processor
 
-ROOT = pathlib.Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
 _PACKAGES = (
     "jax",
@@ -28,6 +29,7 @@ _PACKAGES = (
     "numpy",
     "llvmlite",
     "scipy",
+    "pytblis",
     "torch",
     "cupy",
     "cupy-cuda12x",
@@ -39,6 +41,7 @@ Row = dict[str, Any]
 
 def new_row(case: Case) -> Row:
     names = {"suite": case.suite, "case": case.name, "description": case.description}
+    names |= {} if case.seed is None else {"seed": case.seed}
     return names | {"backend": None, "accepted": [], "declined": {}, "failed": {}}
 
 
@@ -81,10 +84,9 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def _processor() -> str:
-    with contextlib.suppress(OSError, IndexError):
-        return re.findall(r"model name\s*: (.*)", pathlib.Path("/proc/cpuinfo").read_text())[0]
-    return platform.processor() or platform.machine()
+def cpu_name() -> str:
+    """LLVM's name for the kind of core, with AMD's spelled as AMD does."""
+    return processor().model.replace("znver", "zen").replace("unknown", "cpu")
 
 
 def read_results(path: pathlib.Path) -> dict[str, Any]:
@@ -135,8 +137,8 @@ class ResultsFile:
         device = compiled_for or jax.devices()[0].device_kind
         self.header = {"device": device, "mode": "compiled" if compiled_for else "measured"}
         if device == "cpu":
-            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-            self.header["processor"] = f"{cores} cores of {processor().model} ({_processor()})"
+            device = cpu_name()
+            self.header["processor"] = f"{cores()} cores of {device}"
         stem = re.sub(r"[^a-z0-9]+", "-", device.lower()) + "-compiled" * bool(compiled_for)
         self.path = out if out.suffix == ".json" else out / f"{stem}.json"
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -146,17 +148,26 @@ class ResultsFile:
         if not self.path.exists():
             return {"rows": []}
         stored = read_results(self.path)
-        if (stored["device"], stored["mode"]) != (self.header["device"], self.header["mode"]):
-            raise ValueError(
-                f"{self.path} holds figures {stored['mode']} for {stored['device']}; change --out"
-            )
+        if any(stored.get(field) != value for field, value in self.header.items()):
+            device = stored.get("processor", stored["device"])
+            raise ValueError(f"{self.path} holds figures {stored['mode']} for {device}; change --out")
         return stored
+
+    def ceilings(self) -> dict[str, float]:
+        """Those stored at this commit, so that the parts of a split run share them."""
+        stored = self._stored()
+        return stored["ceilings"] if stored.get("commit") == commit() else {}
+
+    def finished(self, scale: float) -> set[str]:
+        """The cases that ran without a fault at this commit and scale."""
+        rows = (row for row in self._stored()["rows"] if (row["commit"], row["scale"]) == (commit(), scale))
+        return {f"{row['suite']}/{row['case']}" for row in rows if not has_fault(row)}
 
     def add(self, row: Row, scale: float, ceilings: dict[str, float]) -> Row:
         """Replaces the row of the same case and scale, so that a rehearsal never costs a full-size figure."""
         stored, row = self._stored(), row | {"scale": scale, "commit": commit()}
         rows = {(old["suite"], old["case"], old["scale"]): old for old in (*stored["rows"], row)}
-        rates = stored.get("ceilings", {}) | {name: significant(rate) for name, rate in ceilings.items()}
+        rates = self.ceilings() | {name: significant(rate) for name, rate in ceilings.items()}
         run = {"commit": commit(), "versions": _versions(), "ceilings": rates}
         write_atomically(self.path, _compact(self.header | run | {"rows": list(rows.values())}))
         return row

@@ -8,11 +8,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from benchmarks import cpu_ceilings
 from benchmarks.case import Case, Input
 from benchmarks.libraries import on_gpu
+from benchmarks.results import Row, significant
+from jaxops._backends.llvm.toolchain import toolchain_fault
 from jaxops._tools.measure import Timed, time_in_turn
 
 BANDWIDTH = "copy_bytes_per_second"
+# A complex multiplication is four real ones, and a 64-bit one takes the room of two in a vector.
+# The CPU's kernels widen 16-bit floats, so those count as float32.
+FLOAT32_OPERATIONS = {"float64": 2, "complex64": 4}
 
 
 class Floor(NamedTuple):
@@ -20,8 +26,8 @@ class Floor(NamedTuple):
     bound: str  # "bandwidth" or "compute"
 
 
-def floor_of(case: Case, bandwidth: float, flop_rate: float) -> Floor:
-    moving, computing = case.least_bytes / bandwidth, case.flops / flop_rate
+def floor_of(case: Case, bandwidth: float, flops_a_second: float) -> Floor:
+    moving, computing = case.least_bytes / bandwidth, case.flops / flops_a_second
     return Floor(1e3 * max(moving, computing), "compute" if computing > moving else "bandwidth")
 
 
@@ -31,8 +37,10 @@ def _best_seconds(call: Callable[[], Any]) -> float:
 
 def copy_bandwidth() -> float:
     """Bytes read plus bytes written a second, on an array far larger than the caches."""
-    array = Input((1 << (28 if on_gpu() else 26),)).make(0)
-    # Negated, or XLA would copy nothing. Donated, or a CPU would spend the time mapping new pages.
+    if not on_gpu():
+        return cpu_ceilings.copy_bandwidth()
+    array = Input((1 << 28,)).make(0)
+    # Negated, or XLA would copy nothing. Donated, so that nothing is allocated.
     negate = jax.jit(jnp.negative, donate_argnums=0)
 
     def call() -> jax.Array:
@@ -43,7 +51,10 @@ def copy_bandwidth() -> float:
     return 2 * array.nbytes / _best_seconds(call)
 
 
-def matmul_rate(dtype: Any) -> float:
+def flop_rate(dtype: Any) -> float:
+    """A CPU's peak of multiply-adds, or else the rate of a large matmul."""
+    if not (on_gpu() or toolchain_fault()):
+        return cpu_ceilings.float32_peak()
     size = 8192 if on_gpu() else 2048
     factors = [Input((size, size), dtype).make(seed) for seed in range(2)]
     # Both operands run along the sum, which every tensor core reads without a transpose.
@@ -62,8 +73,11 @@ class Ceilings:
             self.rates[name] = measure()
         return self.rates[name]
 
-    def floor(self, case: Case) -> Floor:
-        flop_rate = float("inf")
+    def floor_fields(self, case: Case) -> Row:
+        rate = float("inf")
         if case.flops:
-            flop_rate = self._rate(f"{case.dtype}_flops_per_second", lambda: matmul_rate(case.dtype))
-        return floor_of(case, self._rate(BANDWIDTH, copy_bandwidth), flop_rate)
+            dtype = case.dtype.name if on_gpu() else "float32"
+            rate = self._rate(f"{dtype}_flops_per_second", lambda: flop_rate(dtype))
+            rate /= 1 if on_gpu() else FLOAT32_OPERATIONS.get(case.dtype.name, 1)
+        floor = floor_of(case, self._rate(BANDWIDTH, copy_bandwidth), rate)
+        return {"floor_ms": significant(floor.ms), "bound": floor.bound}

@@ -153,10 +153,12 @@ def _compiled(rows: Sequence[Row]) -> Iterator[str]:
 
 
 def _suite(rows: Sequence[Row]) -> Iterator[str]:
-    yield from _compiled(rows) if "compiled" in rows[0] else _measured(rows)
-    asked = (name for name in NAMED_BACKENDS if any(name in (*x["accepted"], *x["declined"]) for x in rows))
-    counts = (f"{name} {sum(name in row['accepted'] for row in rows)}" for name in asked)
-    yield f"Cases that each backend accepts, of {len(rows)}: {', '.join(counts)}."
+    # A case whose process died has no figures at all.
+    if finished := [row for row in rows if "bound" in row]:
+        yield from _compiled(finished) if "compiled" in finished[0] else _measured(finished)
+    if any(row["accepted"] or row["declined"] for row in rows):
+        counts = (f"{name} {sum(name in row['accepted'] for row in rows)}" for name in NAMED_BACKENDS)
+        yield f"Cases that each backend accepts, of {len(rows)}: {', '.join(counts)}."
     if failures := [[row["case"], name, why[:200]] for row in rows for name, why in row["failed"].items()]:
         yield table(["case", "failed", "why"], failures)
 

@@ -1,6 +1,8 @@
 import contextlib
 import dataclasses
 import json
+import os
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -8,22 +10,24 @@ import numpy as np
 import pytest
 
 import jaxops
+from benchmarks import ROOT, kinds, overview, report, roofline, timing, worker
 from benchmarks import __main__ as command
-from benchmarks import overview, report, roofline
 from benchmarks.accuracy import Checker, WrongResult
-from benchmarks.case import Case, Implementation, Input, Setting, with_gradient
+from benchmarks.case import MOST_DRAWN, Case, Implementation, Input, Setting, with_gradient
 from benchmarks.case_file import read_cases
+from benchmarks.compare import __main__ as compare
 from benchmarks.compiled import compiled_row, moved_bytes
 from benchmarks.cross_compile import CrossCompiled
 from benchmarks.einsum_case import einsum_case
+from benchmarks.libraries import on_gpu
 from benchmarks.measure import Measurement
-from benchmarks.results import RESULTS, ROOT, ResultsFile, has_fault, new_row, read_results
+from benchmarks.results import RESULTS, ResultsFile, has_fault, new_row, read_results
 from benchmarks.sectors import launch_sector_use, sector_use
 from benchmarks.tables import summary
-from benchmarks.workloads import built_in_cases
+from benchmarks.workloads import built_in_cases, networks, random_pairs, tccg
 from jaxops._backends.triton.launch import Launch
 from jaxops._core.arrays import ArrayType
-from jaxops._tools import measure as timing
+from jaxops._tools.measure import Timed, time_in_turn
 
 with contextlib.suppress(ImportError):
     import triton.language as tl
@@ -36,7 +40,7 @@ PRODUCT = einsum_case("suite", "product", LINE["equation"], SIZES)
 @pytest.fixture(autouse=True)
 def quick_timing(monkeypatch):
     monkeypatch.setattr(roofline, "copy_bandwidth", lambda: 1e9)
-    monkeypatch.setattr(roofline, "matmul_rate", lambda dtype: 1e12)
+    monkeypatch.setattr(roofline, "flop_rate", lambda dtype: 1e12)
     monkeypatch.setattr(timing, "MOST_CALLS", 2)
 
 
@@ -47,7 +51,7 @@ def case_file(folder, *lines):
 
 
 def measured(case):
-    return Measurement(case).run(roofline.Ceilings(), rounds=1)
+    return Measurement(case).run(timing.device_schedule(rounds=1))
 
 
 def timed_row(name, **ms):
@@ -69,8 +73,43 @@ def cells(text, first):
 def test_built_in_cases_have_their_own_names_and_agree_in_type_with_jax():
     cases = built_in_cases(Setting(scale=1e-4))
     assert len(set(map(str, cases))) == len(cases)
+    assert {case.suite for case in cases} <= {suite for kind in kinds.KINDS for suite in kind.suites}
     for case in cases:
         assert jax.eval_shape(case.jaxops.run, *case.prepared_types(case.jaxops)) == case.result, case
+
+
+def test_the_seed_draws_the_random_cases_and_a_smaller_count_gives_the_first():
+    def drawn(**setting):
+        return [case.description for case in random_pairs.cases(Setting(**setting))]
+
+    assert drawn(seed=1, count=3) == drawn(seed=1, count=5)[:3] != drawn(seed=2, count=3)
+    assert drawn() == list(networks.cases(Setting())) == []
+
+
+def test_the_tccg_file_makes_a_suite_for_each_limit(tmp_path):
+    case_file(tmp_path, *(LINE | {"name": str(number)} for number in range(48))).rename(tmp_path / tccg.FILE)
+    suites = [case.suite for case in tccg.cases(Setting(data=tmp_path))]
+    assert list(map(suites.count, tccg.SUITES)) == [29, 7, 12]
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex64"])
+def test_a_network_is_checked_in_its_own_dtype_in_every_library(dtype):
+    sizes, path = dict.fromkeys("abcde", 6), [(0, 1), (0, 2), (0, 1)]
+    case = einsum_case("suite", "chain", "ab,bc,cd,de->ea", sizes, dtype, path=path)
+    off = {"float64": 1 + 1e-8, "complex64": 1 + 0.01j}[dtype]
+    wrong = Implementation(lambda *operands: off * case.oracle.run(*operands))
+    case = dataclasses.replace(case, baselines={**case.baselines, "wrong": wrong})
+    with case.enabling_dtypes(), jax.default_matmul_precision("highest"):
+        row = measured(case)
+        assert 0.2 < np.asarray(case.oracle.run(*case.arguments())).std() < 5
+    assert case.dtype == dtype
+    assert list(row["failed"]) == ["wrong"]
+
+
+def test_a_large_input_repeats_the_values_drawn():
+    values = np.asarray(Input((2, MOST_DRAWN)).make(0))
+    np.testing.assert_array_equal(*values)
+    assert values.std() == pytest.approx(1, abs=0.01)
 
 
 def test_scale_shrinks_the_long_labels_first():
@@ -132,6 +171,8 @@ def test_a_bad_line_is_named(tmp_path, line, message):
         (["--suite", "nothing"], 'no suite "nothing"; there are: einsum'),
         (["--filter", "nothing"], 'has "nothing" in its name'),
         (["--cases", "nothing.jsonl"], "nothing.jsonl"),
+        (["--filter", "matmul", "--exclude", "mat"], "leaves no case"),
+        (["--seconds", "0"], "must be over 0"),
         (["--scale", "0"], "must be over 0"),
     ],
 )
@@ -144,17 +185,107 @@ def test_bad_arguments_are_explained(capsys, arguments, message):
 def test_contenders_are_timed_in_turn_with_one_wait_a_batch():
     events = []
     contenders = {
-        name: timing.Timed(lambda name=name: events.append(name), lambda _: events.append(" "))
-        for name in "ab"
+        name: Timed(lambda name=name: events.append(name), lambda _: events.append(" ")) for name in "ab"
     }
-    assert timing.time_in_turn(contenders, rounds=3).keys() == {"a", "b"}
+    assert time_in_turn(contenders, rounds=3).keys() == {"a", "b"}
     assert [batch[0] for batch in "".join(events).split()[-6:]] == list("abbaab")
+
+
+def test_a_slow_contender_gets_few_calls_and_a_slow_first_call_does_not_count():
+    batches = []
+
+    def contender(name, first, seconds):
+        return timing.Contender(lambda count: batches.append((name, count)) or seconds, first)
+
+    contenders = {"quick": contender("quick", 0.5, 0.001), "slow": contender("slow", 0.9, 0.8)}
+    contenders["slowest"] = contender("slowest", 3, None)
+    samples = timing.time_in_turn(contenders, timing.Schedule(rounds=3, batch_seconds=0.03, seconds=2))
+    assert samples == {"quick": [0.001] * 3, "slow": [0.8] * 2, "slowest": [3]}
+    assert batches == [("quick", 1), ("quick", 2), ("slow", 1), ("slow", 1), ("quick", 2), ("quick", 2)]
+
+
+def test_a_worker_outlives_an_error_and_is_replaced_when_it_dies():
+    with worker.Worker(dict, {"key": 1}) as table:
+        with pytest.raises(worker.WorkerFailed, match="KeyError"):
+            table.ask("pop", "other")
+        assert table.ask("pop", "key") == 1
+        table._process.kill()
+        with pytest.raises(worker.WorkerFailed, match="the process ended"):
+            table.ask("pop", "key")
+        assert table.ask("pop", "key") == 1
+
+
+def test_a_run_goes_on_after_a_case_dies_and_resumes_with_that_case(tmp_path, monkeypatch, capsys):
+    asked = []
+
+    def ask(self, method, name):
+        asked.append(name)
+        if len(asked) == 1:
+            raise worker.WorkerFailed("the process ended")
+        return timed_row(name.partition("/")[2], jaxops=1, jax=2) | {"suite": "mine", "backend": "xla"}
+
+    monkeypatch.setattr(worker.Worker, "ask", ask)
+    path = case_file(tmp_path, LINE | {"name": "dies"}, LINE)
+    arguments = ["--cases", str(path), "--out", str(tmp_path), "--resume"]
+    assert command.main(arguments) == 1
+    assert "the process ended" in capsys.readouterr().out
+    assert "have no figure: `dies` (case)" in report.page(report.read_folder(tmp_path), "plot.png")
+    assert command.main(arguments) == 0
+    assert asked == ["mine/dies", "mine/product", "mine/dies"]
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/meminfo") or on_gpu(), reason="it reads Linux's free memory")
+def test_a_baseline_that_cannot_fit_in_memory_is_not_run():
+    case = dataclasses.replace(PRODUCT, baselines={**PRODUCT.baselines, "huge": PRODUCT.oracle})
+    measurement = Measurement(case)
+    measurement.compile()
+    measurement.row["temporary_bytes"]["huge"] = 1 << 50
+    row = measurement.run(timing.device_schedule(rounds=1))
+    assert list(row["failed"]) == ["huge"]
+    assert "MemoryError" in row["failed"]["huge"]
+    assert "jaxops" in row["ms"]
+
+
+def test_a_comparison_takes_only_public_names_from_the_other_checkout(tmp_path, capsys):
+    (tmp_path / "jaxops").mkdir()
+    (tmp_path / "jaxops" / "__init__.py").write_text(
+        "import jax.numpy as jnp\n"
+        "def einsum(equation, a, b):\n"
+        "    assert a.dtype == 'float32', 'the other one'\n"
+        "    return jnp.einsum(equation, a, b)\n"
+        "def __getattr__(name):\n"
+        "    if name.startswith('_'):\n"
+        "        raise AttributeError(name)\n"
+        "    return print\n"
+    )
+    path = case_file(tmp_path, LINE | {"name": "narrow", "dtype": "bfloat16"}, LINE)
+    assert compare.main([str(tmp_path), "--cases", str(path), "--rounds", "1"]) == 1
+    text = capsys.readouterr().out
+    assert "mine/narrow  failed in other checkout: AssertionError: the other one" in text
+    assert cells(text, "mine")[0][0] == cells(text, "all")[0][0] == "1"
+    shutil.rmtree(tmp_path / "jaxops")
+    with pytest.raises(SystemExit):
+        compare.main([str(tmp_path)])
+    assert "not a checkout" in capsys.readouterr().err
+
+
+def test_a_comparison_of_compiled_figures_lists_what_changed(tmp_path, capsys):
+    for file, registers in (("old", {"same": 32, "more": 64, "gone": 8}), ("new", {"same": 32, "more": 96})):
+        for name, count in registers.items():
+            figures = {"registers": count, "spilled_bytes": 0, "temporary_bytes": 0}
+            row = timed_row(name) | {"compiled": {"jaxops": figures}}
+            ResultsFile(tmp_path / f"{file}.json", "H100").add(row, 1, {})
+    files = [str(tmp_path / "old.json"), "--results", str(tmp_path / "new.json")]
+    assert compare.main([*files, "--compile-only", "h100"]) == 0
+    text = capsys.readouterr().out
+    assert "1 of 2 cases changed. 1 more" in text
+    assert (cells(text, "registers"), cells(text, "suite/more")) == ([["1", "0"]], [["64 -> 96", "", ""]])
 
 
 def test_the_command_writes_results_that_the_report_reads(tmp_path, capsys):
     path = case_file(tmp_path, LINE | {"gradient": True})
     assert command.main(["--cases", str(path), "--out", str(tmp_path), "--rounds", "1"]) == 0
-    assert "Cases that each backend accepts, of 1" in capsys.readouterr().out
+    assert "product_grad" in capsys.readouterr().out
     (written,) = tmp_path.glob("*.json")
     results = json.loads(written.read_text())
     (row,) = results["rows"]
@@ -166,8 +297,8 @@ def test_the_command_writes_results_that_the_report_reads(tmp_path, capsys):
 
     report.main(["--results", str(tmp_path), "--out", str(tmp_path / "page.md")])
     page = (tmp_path / "page.md").read_text()
-    assert "## Measured on" in page
-    assert cells(page, "mine")[0][0] == "1"
+    assert "## Other cases" in page
+    assert cells(page, "`mine`")[0][1] == "1"
     assert (tmp_path / "page.png").exists()
 
 
@@ -239,9 +370,8 @@ def test_a_results_file_has_a_line_for_each_row_and_each_refusal_once(tmp_path):
 
 
 def test_the_page_is_that_of_the_results_and_each_file_is_of_one_commit():
-    assert (
-        report.page(report.sections(RESULTS), "performance.png") == (ROOT / "docs/performance.md").read_text()
-    )
+    page = report.page(report.read_folder(RESULTS), "performance.png")
+    assert page == (ROOT / "docs/performance.md").read_text()
     for path in RESULTS.rglob("*.json"):
         assert path.read_text().count('"commit"') == 1 and "dirty" not in path.read_text()
 
@@ -263,10 +393,10 @@ def test_the_overview_has_geometric_means_and_every_loss():
     found = overview.comparisons(
         [timed_row("wins", jaxops=1, jax=8, torch=3), timed_row("loses", jaxops=4, jax=2)]
     )
-    assert cells(overview.timed_table(found), "suite") == [
-        ["2", "2.00 (0.50)", "torch 3.00 (3.00)", "25%", "-"]
+    assert cells(overview.timed_table(found, {"suite": "products"}), "`suite`") == [
+        ["products", "2", "2.00 (0.50)", "torch 3.00 (3.00)", "25%", "-"]
     ]
-    assert list(overview.losses(found)) == ["suite, to jax: `loses` 0.50."]
+    assert list(overview.losses(found)) == ["In `suite`, jaxops loses to plain JAX: `loses` 0.50."]
 
 
 def test_moved_bytes_count_each_launch_but_no_repeated_operand_or_workspace():
@@ -296,9 +426,9 @@ def test_compile_only_sees_the_transpose_that_the_kernel_saves(tmp_path):
 
     results = ResultsFile(tmp_path, compiled_for="H100")
     results.add(row, 1, {})
-    page = report.page([report.compiled_section(read_results(tmp_path / "h100-compiled.json"))], "plot.png")
+    page = report.page([read_results(tmp_path / "h100-compiled.json")], "plot.png")
     assert "No time on a GPU has been measured" in page
-    assert "Compiled for the H100, not run" in page
+    assert "Compiled for a GPU: the H100" in page
 
 
 def every_fourth(source, target):

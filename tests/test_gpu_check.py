@@ -9,6 +9,7 @@ import jax
 import pytest
 
 import jaxops
+from benchmarks import ROOT
 from benchmarks.accuracy import WrongResult
 from benchmarks.backends import on_backend
 from benchmarks.gpu_check import checks, command, journal
@@ -16,7 +17,6 @@ from benchmarks.gpu_check.journal import Journal
 from benchmarks.gpu_check.kernel_cases import KERNEL_CASES
 from benchmarks.gpu_check.processes import Job, run_jobs
 from benchmarks.gpu_check.stages import ON_GPU, Stage, stages
-from benchmarks.results import ROOT
 from jaxops._core.backend import backends_for
 from jaxops._core.devices import Gpu
 from jaxops._core.primitive import OPERATIONS

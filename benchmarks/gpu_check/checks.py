@@ -26,6 +26,7 @@ from benchmarks.measure import Measurement, lowered
 from benchmarks.results import ResultsFile, has_fault, write_atomically
 from benchmarks.roofline import Ceilings
 from benchmarks.selection import available_cases
+from benchmarks.timing import device_schedule
 from jaxops._backends.triton.toolchain import compiler_fault, interpreter_fault
 from jaxops._core.devices import device_target
 
@@ -151,7 +152,8 @@ def check_benchmarks(names: Sequence[str], selection: Mapping[str, Any], **batch
     ceilings = Ceilings(json.loads(stored.read_text()) if stored.exists() else {})
 
     def measure(measurement: Measurement) -> str:
-        row = measurement.run(ceilings, None if on_gpu() else 1)
+        row = measurement.run(device_schedule(None if on_gpu() else 1))
+        row |= ceilings.floor_fields(measurement.case)
         write_atomically(stored, ceilings.rates)
         ResultsFile(cases.folder).add(row, selection["scale"], ceilings.rates)
         if has_fault(row):

@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 import jax
 from tqdm import tqdm
 
+from benchmarks import ROOT
 from benchmarks.case import Case, Setting
 from benchmarks.gpu_check.journal import GOOD, JOURNAL, Journal, Outcome, source_fingerprint
 from benchmarks.gpu_check.processes import Finished, Job, run_jobs
@@ -26,9 +27,10 @@ from benchmarks.gpu_check.stages import (
     stages,
 )
 from benchmarks.libraries import share_the_gpu
-from benchmarks.results import ROOT, read_results
+from benchmarks.results import read_results
 from benchmarks.selection import add_selection_arguments, available_cases, positive_count
 from benchmarks.tables import summary, table
+from benchmarks.workloads import tccg
 
 CARRY = ROOT / "carry"
 FAILED, UNFINISHED = 1, 3
@@ -57,7 +59,8 @@ def _complete(run: argparse.Namespace) -> None:
     run.scale = run.scale or (REHEARSED_SCALE if run.rehearse else 1.0)
     data = run.data or CARRY / "data"
     run.data = data.resolve() if data.is_dir() else None
-    run.cases = [path.resolve() for path in run.cases or sorted(data.glob("*.jsonl"))]
+    found = (path for path in sorted(data.glob("*.jsonl")) if path.name != tccg.FILE)
+    run.cases = [path.resolve() for path in run.cases or found]
 
 
 def _chosen_cases(run: argparse.Namespace) -> list[Case]:

@@ -147,7 +147,7 @@ def _benchmarks(run: argparse.Namespace, cases: Sequence[Case]) -> Stage:
 
 def _cores(run: argparse.Namespace) -> Stage:
     """A machine with a GPU has many cores, on which to see how the CPU kernels scale."""
-    command = [sys.executable, "-m", "benchmarks.cpu.scaling", str(run.out / "scaling.txt")]
+    command = [sys.executable, "-m", "benchmarks.scaling", str(run.out / "scaling.txt")]
     job = Job("scaling", command + ["--cores", "1"] * run.rehearse, 2 * run.timeout, {"JAX_PLATFORMS": "cpu"})
     return Stage("cores", [job.name] * (run.filter in job.name), lambda _: job)
 

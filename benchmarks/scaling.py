@@ -1,6 +1,7 @@
 """How the CPU kernels and jnp.einsum scale with the number of cores."""
 
 import argparse
+import dataclasses
 import hashlib
 import json
 import os
@@ -26,25 +27,27 @@ def _measure_here() -> dict[str, Any]:
     """JAX sizes its thread pool when it is loaded, so it is imported only once the affinity is set."""
     import numpy as np
 
-    import jaxops
-    from benchmarks.cpu.contenders import arguments_of
-    from benchmarks.cpu.measure import measure
-    from benchmarks.cpu.workloads import Contraction
-    from jaxops._backends.llvm.toolchain import processor
+    from benchmarks.backends import on_backend
+    from benchmarks.einsum_case import einsum_case
+    from benchmarks.measure import Measurement
+    from benchmarks.results import cpu_name
+    from benchmarks.timing import device_schedule
 
     rows = {}
     for name, (equation, sizes) in CASES.items():
-        case = Contraction(name, equation, sizes)
-        rows[name] = measure(case, (), 2, "llvm")
-        with jaxops.options(backend="llvm"):
-            result = np.asarray(jaxops.einsum(equation, *arguments_of(case)))
-        rows[name]["bits"] = hashlib.sha1(result.data).hexdigest()[:8]
-    return {"cpu": processor().model, "vectors": processor().vectors.name, "cases": rows}
+        case = einsum_case("scaling", name, equation, sizes)
+        case = dataclasses.replace(case, jaxops=on_backend(case, "llvm")).without(list(case.baselines))
+        rows[name] = row = Measurement(case).run(device_schedule(rounds=3))
+        if row["failed"]:
+            sys.exit(f"{name}: {row['failed']}")
+        result = np.asarray(case.jaxops.run(*case.arguments()))
+        row["bits"] = hashlib.sha1(result.data).hexdigest()[:8]
+    return {"cpu": cpu_name(), "cases": rows}
 
 
 def main() -> None:
     available = sorted(os.sched_getaffinity(0))
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu.scaling", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling", description=__doc__)
     parser.add_argument("out", type=pathlib.Path, metavar="FILE", help="the JSON file to write")
     parser.add_argument("--cores", type=int, nargs="+", help="by default 1, 4 and all")
     given = parser.parse_args()

@@ -7,11 +7,6 @@ import time
 from collections.abc import Callable
 
 import numpy as np
-from llvmlite import ir
-
-from jaxops._backends.llvm.code import Code
-from jaxops._backends.llvm.compiler import compile_module, host
-from jaxops._backends.llvm.vectors import Arithmetic
 
 COPIED_BYTES = 2**29
 ROUNDS = 10_000_000
@@ -20,7 +15,7 @@ SUMS = 12
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0))
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _least_seconds(work: Callable[[int], object]) -> float:
@@ -41,7 +36,13 @@ def copy_bandwidth() -> float:
 
 
 def float32_peak() -> float:
-    """Operations a second, two for each multiply-add."""
+    """Operations a second, two for each multiply-add. It needs the toolchain of the CPU kernels."""
+    from llvmlite import ir
+
+    from jaxops._backends.llvm.code import Code
+    from jaxops._backends.llvm.compiler import compile_module, host
+    from jaxops._backends.llvm.vectors import Arithmetic
+
     code, dtype, width = Code(ir.Module(), "peak", 1), np.dtype("float32"), host().vectors.nbytes // 4
     numbers, places = (
         Arithmetic(code, dtype),

@@ -1,0 +1,1 @@
+"""Compare this checkout of jaxops with another: `python -m benchmarks.compare --help`."""

@@ -1,1 +1,0 @@
-"""The benchmark of einsum on the CPU: `python -m benchmarks.cpu --help`."""
