@@ -72,7 +72,9 @@ def _kinds(files: Sequence[Results]) -> Iterator[tuple[Kind, list[list[Row]]]]:
 
 def _headline(files: Sequence[Results]) -> str:
     def mean(rows: Sequence[Row]) -> str:
-        suites = overview.by_suite([x for x in overview.comparisons(rows) if "jax" in x.speedups]).values()
+        # A few shrunk cases belong to their suite, and must not weigh as much as a whole one.
+        found = [each._replace(scale=1) for each in overview.comparisons(rows) if "jax" in each.speedups]
+        suites = overview.by_suite(found).values()
         means = [statistics.geometric_mean(x.speedups["jax"] for x in suite) for suite in suites]
         return f"{statistics.geometric_mean(means):.1f}" if means else MISSING
 
