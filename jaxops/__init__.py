@@ -1,6 +1,6 @@
 """einsum, gather and scatter as JAX primitives that lower to GPU and CPU kernels."""
 
-from jaxops import _backends  # noqa: F401  (registers them)
+import jaxops._backends as _backends  # noqa: F401  (registers them)
 from jaxops._api import autoray_backend as _autoray_backend  # noqa: F401  (registers itself)
 from jaxops._api.einsum.api import einsum, matmul
 from jaxops._api.einsum.by_axes import dot_general, tensordot, transpose

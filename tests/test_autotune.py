@@ -106,10 +106,8 @@ def test_the_whole_function_also_decides_where_a_kernel_was_the_default(clock, t
 )
 def test_a_wrong_or_broken_candidate_is_reported_and_never_chosen(clock, monkeypatch, capsys, spoil, fault):
     kernels = BACKENDS["pallas"].kernels
-    run = kernels["gather"].run
-    monkeypatch.setitem(
-        kernels, "gather", dataclasses.replace(kernels["gather"], run=lambda *a: spoil(run(*a)))
-    )
+    run = kernels["nest"].run
+    monkeypatch.setitem(kernels, "nest", dataclasses.replace(kernels["nest"], run=lambda *a: spoil(run(*a))))
     assert jaxops.autotune(jaxops.gather, TABLE, INDICES).operations[0].winner.backend == "triton"
     assert "rejected pallas" in (printed := capsys.readouterr().out) and fault in printed
 
@@ -120,12 +118,12 @@ def test_skewed_indices_raise_no_false_alarm(clock, monkeypatch):
 
     def rounding(problem, tiles, launcher, *operands):
         factors = (jax.lax.reduce_precision(x, 8, 10) for x in operands[:-1])
-        return LOWERINGS["sparse_einsum"](problem, *factors, operands[-1])
+        return LOWERINGS["nest"](problem, *factors, operands[-1])
 
     def layer(weights, messages, indices):
         return jaxops.einsum("e,ef,ed->df", weights, messages, jaxops.one_hot(indices, 256))
 
-    monkeypatch.setitem(kernels, "sparse_einsum", dataclasses.replace(kernels["sparse_einsum"], run=rounding))
+    monkeypatch.setitem(kernels, "nest", dataclasses.replace(kernels["nest"], run=rounding))
     indices = np.arange(10_000, dtype="int32").clip(max=255)
     report = jaxops.autotune(layer, np.ones(10_000, "float32"), np.ones((10_000, 128), "float32"), indices)
     assert report.operations[0].winner.backend == "triton", str(report)
@@ -322,11 +320,13 @@ def test_a_write_keeps_a_link_and_the_permissions(path, tmp_path):
 
 
 def test_a_file_of_format_1_opens_whole(path):
+    """Its timings are of earlier kernels, so they are kept and not obeyed."""
     problem = "einsum mk,kn->mn on float32[9,64], float32[64,9]"
     key = f"NVIDIA H100 80GB HBM3 | kernels 1 | {problem} | 6be066d643c262bc"
     entry = {"winner": "triton", "tiles": {"triton": "unknown"}, "microseconds": {"triton": 5}, "extra": 1}
     path.parent.mkdir()
     path.write_text(json.dumps({"format": 1, "entries": {key: entry}}), encoding="utf-8-sig")
-    assert jaxops.explain(jaxops.matmul, TABLE, TABLE.T, device="H100").operations[0].backend == "triton"
+    assert "autotune" not in jaxops.explain(jaxops.matmul, TABLE, TABLE.T, device="H100").operations[0].reason
+    assert tuning_cache.tuning_cache().entries[key].winner == "triton"
     assert tuning_cache.tuning_cache().store({"a": ENTRY})
     assert json.loads(path.read_text())["entries"][key] == entry

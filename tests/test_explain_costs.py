@@ -87,4 +87,4 @@ def test_symbolic_shapes_have_no_peak():
 def test_no_reason_on_a_gpu_speaks_of_the_cpu():
     data, ids = abstract((64, 8)), abstract((64,), "int32")
     text = str(jaxops.explain(lambda x, ids: jaxops.segment_softmax(x, ids, 4), data, ids, device="H100"))
-    assert "it has no GPU kernel" in text and "CPU" not in text
+    assert "not triton" in text and "CPU" not in text

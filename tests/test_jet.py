@@ -12,7 +12,7 @@ from jax.experimental.sparse import BCSR
 
 import jaxops
 from jaxops._core.primitive import OPERATIONS
-from tests.backends import assert_close, normal
+from tests.backends import assert_close, normal, widened
 
 IDS = np.array([2, 0, 2, 1, 1], "int32")
 HOT = np.eye(3, dtype="float32")[IDS]
@@ -126,3 +126,51 @@ def test_the_gradient_of_a_series(rng):
 
 def test_every_primitive_has_a_rule():
     assert [primitive for primitive in OPERATIONS if primitive not in jet.jet_rules] == []
+
+
+def derivatives_along(fn, x, direction):
+    """The first three, by nested JVPs."""
+    found, along = [], lambda t: fn(x + t * direction)
+    for _ in range(3):
+        along = functools.partial(lambda inner, t: jax.jvp(inner, (t,), (1.0,))[1], along)
+        found.append(along(0.0))
+    return found
+
+
+@pytest.mark.parametrize(("combine", "reduction"), [("mul", "add"), ("add", "max"), ("add", "logsumexp")])
+def test_a_sliced_plan(rng, combine, reduction):
+    def ring(a, **limit):
+        path = [(0, 1), (0, 2), (0, 1)]
+        return jaxops.einsum(
+            "ik,jk,il,jl->", *[a] * 4, optimize=path, combine=combine, reduction=reduction, **limit
+        )
+
+    a, direction = normal(rng, (2, 12, 2))
+    sliced = functools.partial(ring, memory_limit=200)
+    assert "scan" in str(jax.make_jaxpr(sliced)(a))
+    found = jax.jit(lambda a, d: jet.jet(sliced, (a,), ([d, 0 * d, 0 * d],))[1])(a, direction)
+    assert_close(
+        jnp.stack(found), np.stack(jax.jit(functools.partial(derivatives_along, ring))(a, direction)), 1e-4
+    )
+
+
+def test_a_large_operand_that_needs_a_mask(rng):
+    x, w, src = normal(rng, (1024, 256)), normal(rng, (256, 4)), rng.integers(1024, size=20_000)
+
+    def layer(x):
+        return jaxops.einsum("es,si,io->eo", jaxops.one_hot(src, 1024), x, w)
+
+    assert_close(jet.jet(layer, (x,), ([x],))[1], [(widened(x) @ w)[src]])
+
+
+def test_a_logsumexp_scatter_that_includes_the_old_value(rng):
+    def into(x):
+        return jaxops.scatter(x[:3], [0, 2, 2, 0], x[3:], reduction="logsumexp")
+
+    def plain(x):
+        return jnp.stack([jax.nn.logsumexp(x[np.array(some)]) for some in ([0, 3, 6], [1], [2, 4, 5])])
+
+    x, d = normal(rng, (2, 7))
+    assert_close(
+        jnp.stack(jet.jet(into, (x,), ([d, 0 * d, 0 * d],))[1]), np.stack(derivatives_along(plain, x, d))
+    )

@@ -18,11 +18,6 @@ import jaxops
 from jaxops._backends.llvm import launch
 from jaxops._backends.llvm.dense import backend as dense
 from jaxops._backends.llvm.toolchain import is_tested_platform, toolchain_fault
-from jaxops._core.operation import Problem
-from jaxops._core.tuning_cache import key_of
-from jaxops._ir.contraction import Contraction
-from jaxops._ir.types import types_of
-from jaxops._tools.explain import target_of
 from tests.backends import abstract, assert_close, has_gpu, normal, operands_of, shapes_of, widened
 
 pytestmark = pytest.mark.skipif(has_gpu(0) or not is_tested_platform(), reason="needs x86-64 Linux alone")
@@ -103,13 +98,6 @@ def test_outer_products_take_a_kernel_only_on_their_way_to_a_matmul(rng):
         "c,d,a,acd->a": ["xla"] * 2,  # no matmul: XLA can fuse such a sum
     }.items():
         assert products_backends(equation, operands_of(rng, equation, sizes)) == expected
-
-
-def test_a_stored_product_has_the_tuning_key_of_a_plain_one():
-    fields = (("i",), ("j",), ("i", "j"), np.dtype("float32"), ())
-    operands = types_of([abstract((4,)), abstract((5,))])
-    plain, stored = (Problem(kind(*fields), operands, False, "cpu") for kind in (Contraction, StoredProduct))
-    assert key_of("einsum", plain, target_of(None).device) == key_of("einsum", stored, target_of(None).device)
 
 
 def test_a_plain_product_that_is_left_to_xla_does_not_copy_the_matrix():
@@ -400,3 +388,9 @@ def test_autotune_keeps_a_winner_for_this_cpu(rng, tmp_path, monkeypatch):
         line for line in pathlib.Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line
     )
     assert model.partition(":")[2].strip() in "".join(path.read_text() for path in tmp_path.glob("*.json"))
+
+
+def test_a_program_of_an_earlier_release_is_refused():
+    call = jax.ffi.ffi_call("jaxops_llvm_1", abstract((4,)))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="jaxops_llvm_1"):
+        call(jnp.ones(4), description="rows []", key=np.int64(0)).block_until_ready()

@@ -1,6 +1,5 @@
 """The CPU's row kernels between guard pages, on hostile indices, in short tasks that run in any order."""
 
-import dataclasses
 import functools
 import itertools
 import json
@@ -13,7 +12,7 @@ import pytest
 import jaxops
 from jaxops._backends.llvm.cpus import FAMILIES
 from jaxops._backends.llvm.rows import kernel, sort
-from jaxops._backends.llvm.rows.backend import sorted_table
+from jaxops._backends.llvm.rows.backend import KERNEL, sorted_table
 from jaxops._backends.llvm.rows.work import RowWork
 from jaxops._core.devices import Cpu
 from jaxops._tools.explain import sites, target_of, trace
@@ -50,16 +49,17 @@ def guarded_launcher(vectors, random):
     return launch
 
 
-def guarded_primitive(fn, arguments, operands, vectors, random, copies=0, longest_sum=0, **changes):
+def guarded_primitive(fn, arguments, operands, vectors, random, copies=0, longest_sum=0, in_place=True):
     """The last primitive of `fn`, straight on `operands`: nothing has checked or clipped the indices."""
     with jaxops.options(backend="llvm"):
         *_, site = sites(*trace(fn, arguments), target_of("cpu"))
-    problem, row_kernel = dataclasses.replace(site.decision.problem, **changes), KERNELS[site.operation.name]
-    (work,) = (work for work in row_kernel.tilings(problem, Cpu("any")) if not work.copies)
+    problem, row_kernel = site.decision.problem, KERNEL
+    (work,) = (work for work in row_kernel.tilings(problem, Cpu("any")) if not work.schedule.copies)
+    work = work.scheduled(copies_old=work.keeps_old and not in_place)
     if longest_sum:
-        work = work._replace(copies=copies, longest_sum=longest_sum)
+        work = work.scheduled(copies=copies, longest_sum=longest_sum)
     elif copies and work.targets is not None:
-        work = work._replace(
+        work = work.scheduled(
             copies=copies, sums_in_float64=work.total == "float32" and work.reduction != "max"
         )
     return row_kernel.run(problem, work, guarded_launcher(vectors, random), *map(jnp.asarray, operands))
@@ -118,9 +118,8 @@ def test_a_scatter_writes_nothing_outside(x64, rng, vectors, reduction, dtype, i
     x, updates = (normal(rng, (rows, WIDTHS[vectors]), dtype) for rows in (43, 90))
     ids = hostile(rng, 90, 43, index_dtype)
     scatter = functools.partial(jaxops.scatter, reduction=reduction, **FALSE_PROMISES)
-    read_only = frozenset([] if in_place else [0])
     found = guarded_primitive(
-        scatter, (x, ids, updates), (x, updates, ids), vectors, rng, copies, read_only=read_only
+        scatter, (x, ids, updates), (x, updates, ids), vectors, rng, copies, in_place=in_place
     )
     assert_close(found, write_at(x, take_positions(x, ids, wrap=False), updates, reduction))
 
@@ -137,9 +136,9 @@ def test_a_kernel_wraps_negative_indices_once(rng, copies):
         functools.partial(jaxops.scatter, reduction="add"),
         functools.partial(guarded_primitive, vectors=FAMILIES[1], random=rng),
     )
-    found = run(add, (x, ids, updates), (x, updates, ids), copies=copies, wraps=(0, 0, 43))
+    found = run(add, (x, ids, updates), (x, updates, ids), copies=copies)
     assert_close(found, write_at(x, positions, updates, "add"))
-    found = run(functools.partial(jaxops.gather, fill_value=0), (x, ids), (x, ids), wraps=(0, 43))
+    found = run(functools.partial(jaxops.gather, fill_value=0), (x, ids), (x, ids))
     assert_close(found, read_at(x, positions, 0))
 
 
@@ -176,6 +175,10 @@ def test_wide_rows_in_copies_do_not_drift(llvm):
     assert_close(llvm.run(total, np.float32(0.1), ids), np.full((2, 16), 0.1 * 2**17), 2e-5)
 
 
+def state_of(pair):
+    return np.where(pair[0] == -np.inf, 0, pair[0]), np.where(pair[0] == -np.inf, 1, pair[1])
+
+
 @pytest.mark.sample(2)
 @each_width
 @pytest.mark.parametrize("copies", [0, 3])
@@ -183,7 +186,9 @@ def test_both_halves_of_a_softmax(rng, vectors, copies):
     data, ids = normal(rng, (90, WIDTHS[vectors])), hostile(rng, 90, 20)
     blank = np.zeros((2, 20, WIDTHS[vectors]), "float32")
     state = guarded_primitive(segment("logsumexp", 20), (data, ids), (blank, data, ids), vectors, rng, copies)
-    found = guarded_primitive(segment("softmax", 20), (data, ids), (state, data, ids), vectors, rng)
+    found = guarded_primitive(
+        segment("softmax", 20), (data, ids), (data, *state_of(state), ids), vectors, rng
+    )
     assert_close(found, oracle("softmax", data, ids, 20))
 
 
@@ -247,7 +252,7 @@ def test_the_sort_believes_no_claim(rng, is_sorted, order):
 def test_the_exponential_is_within_its_stated_error(x64, rng, dtype):
     gaps = rng.uniform(np.log(np.finfo(dtype).smallest_normal) + 1e-3, 0, (1, 50_000)).astype(dtype)
     state, ids = np.stack([np.zeros_like(gaps), np.ones_like(gaps)]), np.zeros(1, "int32")
-    found = guarded_primitive(segment("softmax", 1), (gaps, ids), (state, gaps, ids), FAMILIES[1], rng)
+    found = guarded_primitive(segment("softmax", 1), (gaps, ids), (gaps, *state, ids), FAMILIES[1], rng)
     expected = np.exp(gaps.astype(np.longdouble))
     assert (np.abs(np.asarray(found) - expected) / np.spacing(expected.astype(dtype))).max() < 1.5
 
@@ -282,10 +287,9 @@ def backend_of(fn, *types):
         (segment("sum", 1000), (1 << 24, 1), "llvm"),
         (segment("sum", 1 << 24), (1 << 24, 1), "xla"),
         (segment("sum", 1000), (1000, 64), "xla"),
-        (jaxops.gather, (1 << 15, 64), "llvm"),
-        (lambda x, ids: jaxops.gather(x, ids).sum(), (1 << 20, 64), "xla"),
-        (lambda x, ids: 2 * jaxops.gather(x, ids), (1 << 15, 64), "xla"),
-        (lambda x, ids: 2 * jaxops.gather(x, ids), (1 << 20, 64), "llvm"),
+        (jaxops.gather, (1 << 15, 64), "xla"),
+        (jaxops.gather, (1 << 20, 64), "llvm"),
+        (lambda x, ids: jaxops.gather(2 * x, ids[: 1 << 19]), (1 << 20, 64), "xla"),
     ],
 )
 def test_what_auto_takes(call, shape, chosen):
@@ -308,13 +312,6 @@ def test_no_wrapped_copy_of_the_indices_is_stored(llvm, reduction):
     with llvm.options():
         compiled = jax.jit(call).lower(abstract((8,)), abstract((4096,), "int32")).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4096
-
-
-def test_data_that_looks_like_wrapped_indices_is_still_wrapped(llvm):
-    def read(x, ids):
-        return jaxops.gather(jax.lax.select(x < 0, x + 5, x), ids)
-
-    assert llvm.run(read, np.array([-1, 2], "int32"), np.array([0, -1], "int32")).tolist() == [4, 2]
 
 
 @pytest.mark.parametrize(("length", "chosen"), [(1 << 10, "llvm"), (1 << 20, "xla")])

@@ -13,7 +13,7 @@ import jaxops
 from benchmarks.cross_compile import cross_compile
 from benchmarks.plan_sweep import largest_array, random_equation
 from jaxops import one_hot
-from jaxops._plan import search
+from jaxops._plan import costs, search
 from jaxops._plan.limits import DEFAULT_BYTES
 from tests.backends import abstract, assert_close, normal
 from tests.one_hot_oracle import Example, random_example

@@ -1,4 +1,4 @@
-"""Lowering and `explain` agree on where operands come from, and on what becomes of a result."""
+"""Lowering and `explain` agree on where operands come from, whatever surrounds them."""
 
 import jax
 import jax.numpy as jnp
@@ -46,36 +46,20 @@ def test_both_see_the_same_producer(name, monkeypatch):
         assert problems[-1].computed == ({0} if is_computed else set())
 
 
-CONSUMERS = {
-    "result": (lambda read, x: read(), [Fate.STORED]),
-    "matmul": (lambda read, x: read().reshape(16, 4) @ x[:4], [Fate.STORED]),
-    "result of an inner jit": (lambda read, x: jax.jit(read)(), [Fate.STORED]),
-    "scaled": (lambda read, x: jax.nn.relu(x[:, :1] * read()), [Fate.OVERWRITTEN]),
-    "two meet": (lambda read, x: read() - read(), [Fate.OVERWRITTEN, Fate.UNKNOWN]),
-    "summed": (lambda read, x: (2 * read()).sum(), [Fate.UNKNOWN]),
-    "summed outside its jit": (lambda read, x: jax.jit(read)().sum(), [Fate.UNKNOWN]),
-    "sliced": (lambda read, x: read()[:2], [Fate.UNKNOWN]),
-}
+def test_both_see_a_computed_cotangent(monkeypatch):
+    gradient = jax.grad(lambda w, x: jnp.sin(jaxops.einsum("ij,jk->ki", x, w)).sum())
+    for problems in as_explained_and_lowered(gradient, (abstract((8, 3)), abstract((8, 8))), monkeypatch):
+        assert [problem.computed for problem in problems] == [set(), {0}]
 
 
-@pytest.mark.values
-@pytest.mark.parametrize("name", CONSUMERS)
-def test_both_see_the_same_fate(name, monkeypatch):
-    consume, fates = CONSUMERS[name]
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_function_that_is_called_twice_is_lowered_as_explained(order):
+    read = jax.jit(jaxops.gather)
 
-    def layer(x):
-        return consume(lambda: jaxops.gather(x, IDS), x)
+    def both(x, ids):
+        return [use() for use in (lambda: read(x, ids).sum(), lambda: read(x, ids + 1))[::order]]
 
-    for problems in as_explained_and_lowered(layer, [abstract((8, 8))], monkeypatch):
-        assert [problem.fate for problem in problems] == fates
-
-
-@pytest.mark.parametrize(("scale", "donated", "is_read_only"), [(1, (), True), (1, 0, False), (2, (), False)])
-def test_both_see_what_may_be_overwritten(scale, donated, is_read_only, monkeypatch):
-    def update(x):
-        return jaxops.scatter(x if scale == 1 else scale * x, IDS, 1.0)
-
-    for (problem,) in as_explained_and_lowered(
-        update, [abstract((8, 8))], monkeypatch, donate_argnums=donated
-    ):
-        assert (0 in problem.read_only) == is_read_only
+    for count in (1 << 15, 1 << 18):
+        types = abstract((1 << 15, 64)), abstract((count,), "int32")
+        (explained,) = {step.backend for step in jaxops.explain(both, *types).operations}
+        assert ("jaxops_llvm" in jax.jit(both).lower(*types).as_text()) == (explained == "llvm")

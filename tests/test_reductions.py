@@ -13,7 +13,7 @@ import scipy.special
 import jaxops
 from jaxops import einsum, one_hot
 from tests import term_oracle
-from tests.backends import Backend, abstract, assert_close, normal, operands_of, widened
+from tests.backends import Backend, abstract, assert_close, normal, operands_of, shapes_of, widened
 from tests.one_hot_oracle import Example, random_example
 
 COMPARING = ["max", "min", "logsumexp"]
@@ -329,3 +329,42 @@ def test_no_gradient_holds_all_terms(backend, rng, name, algebra):
         compiled = jax.jit(function).lower(example.indices, example.data, result).compile()
     given = sum(4 * x.size for x in (*example.indices, *example.data, result))
     assert compiled.memory_analysis().temp_size_in_bytes <= 4 * given
+
+
+@pytest.mark.parametrize(
+    ("reduction", "combine", "dtype"),
+    [("min", "add", "int32"), ("max", "add", "int8"), ("min", "mul", "uint16")],
+)
+def test_an_empty_integer_extreme_absorbs(backend, reduction, combine, dtype):
+    """The path 0 -> 1 -> 2, and an edge to 1 from a node 3 that nothing reaches."""
+    limits, weight = np.iinfo(dtype), -3 if reduction == "max" else 3
+    empty, edges = limits.min if reduction == "max" else limits.max, np.array([[1, 2, 1], [0, 1, 3]])
+
+    def two_steps(weights, start):
+        step = functools.partial(jaxops.einsum, "ij,j->i", combine=combine, reduction=reduction)
+        lengths = jaxops.coo(weights, tuple(edges), (4, 4))
+        dense = jnp.full((4, 4), empty, dtype).at[tuple(edges)].set(weights)
+        return step(lengths, step(lengths, start)), step(dense, step(dense, start))
+
+    found = backend.run(two_steps, np.full(3, weight, dtype), np.array([1, empty, empty, empty], dtype))
+    reached = 9 if combine == "mul" else 1 + 2 * weight
+    assert_close(found, [np.array([empty, empty, reached, empty])] * 2)
+
+
+@pytest.mark.parametrize(
+    ("equation", "others"), [("ik,k->i", {"i": 1}), ("ki,k->i", {"i": 8}), ("ik,kj->ij", {"i": 24, "j": 24})]
+)
+def test_a_long_logsumexp_keeps_its_small_terms(backend, equation, others):
+    """One score of 17 comes first. In float32, a running sum would lose all that follow."""
+    count = 2**13 if backend.interpreted else 2**20 if len(others) == 1 else 2**17
+    x, y = (np.zeros(shape, "float32") for shape in shapes_of(equation, others | {"k": count}))
+    y[0] = 17
+
+    def with_weights(x, y):
+        total = functools.partial(jaxops.einsum, equation, x, combine="add", reduction="logsumexp")
+        value, pull_back = jax.vjp(total, y)
+        return value, pull_back(jnp.ones_like(value))[0]
+
+    value, weights = backend.run(with_weights, x, y)
+    assert_close(value, np.full(value.shape, np.log(np.exp(17) + count - 1)))
+    np.testing.assert_allclose(widened(weights).sum(), value.size, 1e-4)

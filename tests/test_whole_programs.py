@@ -10,6 +10,7 @@ import jaxops
 from benchmarks.compiled import moved_bytes
 from benchmarks.cross_compile import cross_compile
 from benchmarks.workloads.layouts import random_layout
+from jaxops._backends.common.contraction_layout import contraction_layout
 from jaxops._backends.triton.dense.rival import copied_by_xla
 from jaxops._tools.explain import sites, target_of, trace
 from tests.backends import abstract, shapes_of
@@ -33,7 +34,7 @@ def operands(equation, sizes, dtype):
 def test_xla_is_not_charged_for_transposes_that_it_folds(name):
     einsum, types = functools.partial(jaxops.einsum, LAYOUTS[name][0]), operands(*LAYOUTS[name])
     (site,) = sites(*trace(einsum, types), target_of("H100"))
-    layout = layout_of(site.decision.problem)
+    layout = contraction_layout(site.decision.problem)
     charged = sum(layout.nbytes) + 2 * sum(layout.nbytes[tensor] for tensor in copied_by_xla(layout))
     with jaxops.options(backend="xla"):
         assert charged <= 1.05 * moved_bytes(cross_compile(einsum, *types))

@@ -36,7 +36,7 @@ def computed_positions(operands: Sequence[Any]) -> tuple[int, ...]:
 
 
 def jit_inline(static: int) -> Callable[[Callable[..., jax.Array]], Callable[..., jax.Array]]:
-    """`jax.jit` for a function whose first arguments are static, and which leaves no call in a traced program.
+    """`jax.jit` with some leading static arguments, which leaves no call in a traced program.
 
     There its primitives are bound again, so that they see what makes their operands.
     """

@@ -27,7 +27,7 @@ def strides_of(term: Term, sizes: Mapping[Label, int]) -> Strides:
 
 
 def merged_axes(labels: Iterable[Any], sizes: Any, arrays: Sequence[Mapping[Any, int]]) -> dict[Term, Axis]:
-    """Slowest first, by the labels that each covers. Neighbours that follow each other in every array are one."""
+    """Slowest first, by the labels that each covers. Neighbours that adjoin in every array become one."""
     axes: dict[Term, Axis] = {}
     for label in (label for label in labels if sizes[label] > 1):
         covered: Term = (label,)

@@ -124,10 +124,10 @@ class Nest:
         wraps: bool = False,
         has_order: bool = False,
     ) -> "Nest":
-        """The updates, whose dtype is `given`, broadcast along the labels of `addressing.read` that they lack.
+        """The updates, of dtype `given`, broadcast along the labels of `addressing.read` that they lack.
 
-        Reductions whose state is a pair are for a blank x alone: ARGMIN and ARGMAX give the entry's position in
-        its batch, and EXP gives both parts, along the axis PAIR.
+        Reductions whose state is a pair are for a blank x alone: ARGMIN and ARGMAX give the entry's
+        position in its batch, and EXP gives both parts, along the axis PAIR.
         """
         fields = {"factors": (updates,), "output": addressing.x, "body": Body.product(1, given)}
         return cls._through(
@@ -154,7 +154,7 @@ class Nest:
 
     @functools.cached_property
     def is_product(self) -> bool:
-        """Whether it is a sum of products: linear in each factor, and work for a matmul where the shapes allow."""
+        """Whether it is a sum of products: linear in each factor, and perhaps work for a matmul."""
         return (
             self.reduction is ADD
             and self.old is None
@@ -217,8 +217,8 @@ class Nest:
 
     @property
     def reduces(self) -> bool:
-        """Whether a place can get more than one term."""
-        return bool(self.old) or not {*self.entries, *self.window} <= set(self.output)
+        """False if each value of the labels has a place of its own, and no other place is there."""
+        return bool(self.old) or self.scatters or not {*self.entries, *self.window} <= set(self.output)
 
     @property
     def unsplittable(self) -> frozenset[Label]:
@@ -300,7 +300,8 @@ class Nest:
             return f"{show(self.output) or 'scalar'} = {self.addressing}{prepared}"
         if self.old:
             own = ", without the old value" * (self.old is Old.REPLACED)
-            return f"{self.reduction} {show(self.factors[0]) or 'a scalar'} into {self.addressing}{prepared}{own}"
+            updates = show(self.factors[0]) or "a scalar"
+            return f"{self.reduction} {updates} into {self.addressing}{prepared}{own}"
         text = show_equation(self.factors, self.output) + f" with {', '.join(map(str, self.indices))}" * bool(
             self.indices
         )

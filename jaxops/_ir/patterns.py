@@ -1,4 +1,4 @@
-"""Recognise in a nest what deserves a kernel of its own: rows that share a matrix, and small sparse blocks."""
+"""Recognise what deserves a kernel of its own: rows that share a matrix, and small sparse blocks."""
 
 import dataclasses
 import itertools

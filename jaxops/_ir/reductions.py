@@ -56,7 +56,7 @@ def _bounds(dtype: Any) -> np.ndarray:
 
 
 def _logsumexp(highest: Any, total: Any) -> jax.Array:
-    """The result does not depend on the shift, so that has no derivative. Nor has a place whose terms are all -inf."""
+    """The shift counts as a constant. Where every term is -inf the gradient is 0."""
     highest = jax.lax.stop_gradient(highest)
     return highest + jnp.log(jnp.where(highest == -jnp.inf, 1, total))
 

@@ -31,6 +31,8 @@ OPERATIONS: dict[str, Callable[..., jax.Array]] = {
     "jaxops_with_tangent_of": with_tangent_of,
 }
 _RENAMED = {"add_any": "add"}
+# On a scalar these change nothing, unless it is the dtype.
+_CONVERSIONS = (CAST, "broadcast_in_dim", "reshape", "reduce_sum", "squeeze", "copy", "reshard", "stage")
 
 
 def evaluate(body: Body, factors: Sequence[Any]) -> jax.Array:
@@ -67,9 +69,9 @@ def _read(closed: Any, inputs: Sequence[int], ops: list[Op]) -> list[int]:
         dtype = equation.outvars[0].aval.dtype.name
         if name == "jit":
             results = _read(equation.params["jaxpr"], arguments, ops)
-        elif name in (CAST, "broadcast_in_dim") and (first := ops[arguments[0]]).name == CONSTANT:
+        elif name in _CONVERSIONS and (first := ops[arguments[0]]).name == CONSTANT:
             results = [append(constant(first.number, dtype))]
-        elif name in (CAST, "broadcast_in_dim") and first.dtype == dtype:
+        elif name in _CONVERSIONS and first.dtype == dtype:
             results = [arguments[0]]
         else:
             results = [append(Op(_RENAMED.get(name, name), dtype, arguments))]

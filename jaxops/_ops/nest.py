@@ -1,4 +1,4 @@
-"""The primitive `jaxops_sparse_einsum`, which carries out a nest. Its derivatives and batches are nests again."""
+"""The primitive `jaxops_sparse_einsum`: any nest. Its derivatives and batches are nests again."""
 
 import dataclasses
 import functools

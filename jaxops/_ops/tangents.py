@@ -1,4 +1,4 @@
-"""The primitive `jaxops_with_tangent_of`. Unlike a custom JVP, it is plain data in a body, and `jet` obeys it."""
+"""The primitive `jaxops_with_tangent_of`. Unlike a custom JVP, it is plain data, and `jet` obeys it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ with_tangent_p = Primitive("jaxops_with_tangent_of")
 
 
 def with_tangent_of(value: Any, moving: Any) -> jax.Array:
-    """`value`, which changes as `moving` does. That may have another dtype, and nothing reads its own value."""
+    """`value`, which changes as `moving` does. That may have another dtype, and its value is not read."""
     return with_tangent_p.bind(*vary_together(jnp.broadcast_arrays(value, moving)))
 
 

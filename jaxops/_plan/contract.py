@@ -46,7 +46,7 @@ class Contractor:
     algebra: Algebra = PLAIN  # or one that compares
 
     def _trimmed(self, values: list[Any], sizes: dict[Label, Any]) -> list[Any]:
-        """Take the diagonals of the dense values, and reduce the labels that only one has, if the algebra may."""
+        """Take the dense values' diagonals and, if the algebra allows, reduce labels that only one has."""
         uses = collections.Counter(x for term in (*(v.term for v in values), self.output) for x in set(term))
         scorer = ScoredStepper(stepper := Stepper(sizes, self.precision, self.options), self.algebra)
         selectors = [value for value in values if isinstance(value, Selector)]

@@ -16,7 +16,7 @@ from jaxops._core.arrays import Labelled, align, cast, sum_to
 from jaxops._core.operation import Problem
 from jaxops._ir.labels import Label, Term, distinct, volume
 from jaxops._ir.nest import Nest
-from jaxops._ir.reductions import ADD, MAX, MIN, Reduction
+from jaxops._ir.reductions import ADD, Reduction
 from jaxops._ir.types import accumulator_dtype, arithmetic_dtype
 from jaxops._ops.formulas import evaluate
 
@@ -25,7 +25,6 @@ CHUNK_ELEMENTS = 1 << 23  # what an accelerator takes at once, to be worth a lau
 MATMUL_REUSE = 4
 # XLA's CPU backend stores a product before it sums it, but fuses a sum that is written out.
 WRITTEN_OUT_TERMS = 8
-_REDUCE = {ADD: lax.reduce_sum, MAX: lax.reduce_max, MIN: lax.reduce_min}
 
 
 def _masked_labels(spec: Nest) -> Term:
@@ -133,7 +132,7 @@ def _term_by_term(
         values = functools.reduce(reduction.joined, jnp.unstack(values, axis=term.index(label)))
         term = tuple(x for x in term if x != label)
     if axes := [axis for axis, label in enumerate(term) if label not in kept]:
-        values = _REDUCE[reduction](values, axes)
+        values = lax.reduce(values, reduction.identity(dtype), reduction.combine, axes)  # type: ignore[arg-type]
     return Labelled(align(values, tuple(x for x in term if x in kept), kept), kept)
 
 

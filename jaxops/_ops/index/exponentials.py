@@ -17,5 +17,5 @@ def as_reference(highest: jax.Array) -> jax.Array:
 
 
 def weight_against(values: jax.Array, shift: jax.Array) -> jax.Array:
-    """exp(values - shift) for a constant shift. Against +inf, each value of +inf weighs 1 and has a gradient."""
+    """exp(values - shift) for a constant shift. Against +inf, a value of +inf weighs 1, and moves."""
     return jnp.exp(with_tangent_of(jnp.where(values == shift, 0, values - shift), values))

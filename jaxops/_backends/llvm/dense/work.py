@@ -114,7 +114,7 @@ class DenseWork:
 
 
 def strided_axes(terms: Sequence[Term], sizes: Mapping[Label, int]) -> tuple[DenseAxis, ...]:
-    """Those of row-major lhs, rhs, result and addend, in an order that does not depend on the labels' names."""
+    """Those of row-major lhs, rhs, result and addend, in an order that no label's name affects."""
     arrays = [strides_of(term, sizes) for term in terms]
     labels = sorted(
         distinct(*terms), key=lambda label: [array.get(label, 0) for array in arrays], reverse=True

@@ -53,7 +53,7 @@ def _is_read_as(stored: np.dtype, wanted: np.dtype) -> str:
 
 
 def _arithmetic(problem: Problem[Nest]) -> tuple[list[str], Body, np.dtype, np.dtype]:
-    """The dtype in which each factor is handed over, the body, and the dtypes of its reduction and the result."""
+    """Each factor's dtype as it is handed over, the body, and the dtypes of the reduction and the result."""
     nest = problem.spec
     stored, result = [held_dtype(x.dtype) for x in nest.unpack(problem.operands)[0]], held_dtype(nest.dtype)
     if nest.reduction is UPDATE:

@@ -16,7 +16,7 @@ _LOG_2 = (355 / 512, -2.1219444005469058e-4)
 
 
 def polynomial(x: "Numbers", coefficients: Sequence[float]) -> "Numbers":
-    """Lowest power first. Neighbours are joined in pairs, so that the multiplications do not wait for each other."""
+    """Lowest power first. Neighbours are joined in pairs, so that few multiplications wait for another."""
     terms: list[Any] = list(coefficients)
     while len(terms) > 1:
         pairs = [x.fused(high, low) for low, high in zip(terms[::2], terms[1::2])]

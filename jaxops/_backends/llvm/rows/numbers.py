@@ -108,6 +108,21 @@ class Numbers:
         values = (model.like(x).value for x in (chosen, otherwise))
         return model._with(self.code.builder.select(self.value, *values))
 
+    def plus(self, term: "Numbers") -> "Numbers":
+        """An addition that may be rounded as one with the multiplication that makes `term`."""
+        return self._binary("fadd", "add", term, "contract")
+
+    def extreme(self, relation: str, new: "Numbers", has_nans: bool = True) -> "Numbers":
+        """`new` where it is in that relation to this, or is NaN."""
+        best = new.compared(relation, self).select(new, self)  # one instruction, which keeps an old NaN
+        if self.dtype.kind != "f" or not has_nans:
+            return best
+        bits = best.view("int")
+        nans = self.code.builder.sext(
+            new.compared("!=", new).value, bits.value.type
+        )  # all bits set make a NaN
+        return (bits | bits._with(nans)).view("float")
+
     def any(self) -> Value:
         bits = self.code.builder.bitcast(self.value, ir.IntType(self.width))
         return self.code.builder.icmp_unsigned("!=", bits, bits.type(0))

@@ -1,4 +1,4 @@
-"""The CPU's table of the operations of a body."""
+"""The CPU's tables: the operations of a body, and the reductions."""
 
 import operator
 from collections.abc import Callable
@@ -22,3 +22,12 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "select_n": lambda holds, otherwise, chosen: holds.select(chosen, otherwise),
 }
 COSTLY = {"exp"}  # each takes a dozen instructions or more
+
+# Each joins the `Numbers` so far and a later term, and is told whether that may be NaN.
+REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "update": lambda old, new, has_nans: new,
+    "add": lambda old, new, has_nans: old.plus(new),
+    "mul": lambda old, new, has_nans: old * new,
+    "min": lambda old, new, has_nans: old.extreme("<", new, has_nans),
+    "max": lambda old, new, has_nans: old.extreme(">", new, has_nans),
+}

@@ -6,7 +6,6 @@ from llvmlite import ir
 from jaxops._backends.llvm.code import I32, Code, Int, Value
 from jaxops._backends.llvm.rows.exponential import exp_of_negative
 from jaxops._backends.llvm.rows.lanes import Floats, Integers, lanes_of
-from jaxops._backends.llvm.rows.numbers import Numbers
 from jaxops._backends.llvm.rows.work import RowWork
 
 
@@ -16,10 +15,9 @@ class Single:
     def __init__(self, code: Code, work: RowWork, has_nans: bool) -> None:
         self.code, self.builder, self.work = code, code.builder, work
         self.lanes = [lanes_of(code, part, has_nans) for part in work.parts]
-        self.identity = np.frombuffer(bytes.fromhex(work.identity), work.total)[0]
 
     def start(self, width: int) -> list[Value]:
-        return [self.lanes[0].filled(self.identity, width)]
+        return [self.lanes[0].filled(self.work.empty, width)]
 
     def term(self, value: Value, number: Int) -> list[Value]:
         """The state of one value, from the row of this number."""
@@ -44,11 +42,9 @@ class MaximumAndSum(Single):
 
     def joined(self, old: list[Value], new: list[Value]) -> list[Value]:
         (a, a_sum), (b, b_sum), (maxima, sums), select = old, new, self.lanes, self.builder.select
-        assert isinstance(maxima, Floats) and isinstance(sums, Floats)
+        assert isinstance(sums, Floats)
         stays = self.builder.fcmp_ordered(">", a, b)
-        low, high = (
-            Numbers(self.code, select(stays, *pair), maxima.arithmetic.dtype) for pair in ((b, a), (a, b))
-        )
+        low, high = (maxima.numbers(select(stays, *pair)) for pair in ((b, a), (a, b)))
         scale = sums.widened(exp_of_negative(low.compared("==", high).select(0, low - high)).value)
         total = sums.arithmetic.multiply_add(select(stays, b_sum, a_sum), scale, select(stays, a_sum, b_sum))
         return [maxima.combined("max", a, b), total]
@@ -73,13 +69,20 @@ class ExtremeAndPosition(Single):
 
     def joined(self, old: list[Value], new: list[Value]) -> list[Value]:
         builder, none = self.builder, self.start(old[0].type.count)[1]
-        leads = self.lanes[0].leads("<" if self.work.reduction == "argmin" else ">", new[0], old[0])
+        value, best = map(self.lanes[0].numbers, (new[0], old[0]))
+        # The first NaN leads everything.
+        leads = (
+            ~value.compared(">=" if self.work.reduction == "argmin" else "<=", best)
+            & best.compared("==", best)
+        ).value
         replaces = builder.or_(builder.icmp_signed("==", old[1], none), leads)
         return [builder.select(replaces, *pair) for pair in zip(new, old)]
 
     def put(self, state: list[Value], pieces: list[Int]) -> None:
         positions = Integers(self.code, np.dtype(self.work.result.dtype))
-        narrow = self.builder.trunc(state[1], ir.VectorType(positions.kind, state[1].type.count))
+        narrow = self.builder.trunc(
+            state[1], ir.VectorType(ir.IntType(8 * positions.dtype.itemsize), state[1].type.count)
+        )
         positions.store(narrow, pieces, self.work.result.dtype)
 
 

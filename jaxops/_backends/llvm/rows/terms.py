@@ -21,8 +21,6 @@ from jaxops._ir.body import CONSTANT, OPERAND, Body, constant
 
 # Past this much of a row, the CPU's own prefetcher has seen where the reads go.
 PREFETCHED_BYTES = 512
-# Only -0 changes no sum, so that the first addition can be left out.
-_NEUTRAL = {"add": -0.0, "max": -np.inf, "min": np.inf}
 
 
 def load_index(code: Code, address: Int, itemsize: int, wrap: int) -> Int:
@@ -77,7 +75,7 @@ class Terms:
             and self.work.schedule.packed
             and effort(self._body.part(op.arguments[2])) >= 1
         ):
-            # A matmul serves most dense exponentials, unless the scores lie far apart. Then few have any weight.
+            # A matmul serves most dense exponentials, unless scores lie far apart. Then few have weight.
             holds, otherwise = (self._emit(x, known, places, width) for x in op.arguments[:2])
 
             def chosen() -> list[Value]:
@@ -113,7 +111,10 @@ class Terms:
 
     def dot(self, addresses: Sequence[Int], axis: Axis, vector: int, shared: dict[int, Numbers]) -> Value:
         """The reduction of the values along `axis`, as a vector of one."""
-        lanes, nothing = Floats(self.code, self.work.parts[0]), _NEUTRAL[self.work.reduction]
+        lanes = Floats(self.code, self.work.parts[0])
+        nothing = (
+            float(self.work.empty.real) or -0.0
+        )  # only -0 changes no sum, so that an addition can be left out
         arithmetic, join = lanes.arithmetic, functools.partial(lanes.combined, self.work.reduction)
         vector = min(vector, 1 << axis.size.bit_length() - 1)
         with self.code.variables([arithmetic.filled(vector, nothing)]) as total:

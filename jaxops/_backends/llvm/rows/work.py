@@ -84,6 +84,10 @@ class RowWork(NamedTuple):
         return self.reduction == "add" and self.body == Body.product(len(self.factors), self.body.dtype)
 
     @property
+    def empty(self) -> np.generic:
+        return np.frombuffer(bytes.fromhex(self.identity), self.total)[0]
+
+    @property
     def arrays(self) -> list[Array]:
         return [*self.factors, *self.indices, self.result]
 
@@ -114,7 +118,8 @@ class RowWork(NamedTuple):
 
     def __str__(self) -> str:
         if self.schedule.tile:
-            return f"tiles of {' x '.join(map(str, self.schedule.tile[-2:]))}, {len(self.schedule.packed)} operands packed"
+            sides = " x ".join(map(str, self.schedule.tile[-2:]))
+            return f"tiles of {sides}, {len(self.schedule.packed)} operands packed"
         rows = f"{extent(self.rows):,} rows of {self.row_size:,}"
         if self.targets is None:
             return f"{rows}, stored"

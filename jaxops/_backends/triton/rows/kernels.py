@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
+from jaxops._backends.triton import reductions
 from jaxops._backends.triton.library import load_keys, offsets_of
-from jaxops._backends.triton.rows.reductions import (
+from jaxops._backends.triton.rows.runs import (
     chunks_of,
-    combine,
     empty_carry,
     last_row,
     row_numbers,
@@ -64,7 +64,7 @@ def jaxops_gather(
 def _write(places: tl.tensor, values: tl.tensor, mask: tl.tensor, STEP: tl.constexpr) -> None:
     """No other thread has these places."""
     if STEP.reads_x:
-        values = combine(tl.load(places, mask).to(values.dtype), values, STEP.reduction)
+        values = getattr(reductions, STEP.reduction)(tl.load(places, mask).to(values.dtype), values)
     tl.store(places, values.to(places.dtype.element_ty), mask)
 
 

@@ -53,7 +53,7 @@ def rows_by_key(
     itemsize: int,
     in_runs: bool = False,
 ) -> KeyedRows:
-    """`values` labels the array that has a row for each entry. `in_runs` numbers the entries batch by batch."""
+    """`values` labels the array that has a row for each entry. `in_runs` numbers them batch by batch."""
     space, window = KeySpace(addressing, sizes), [label for label in addressing.window if label != PAIR]
     order, (start, strides) = (
         space.entries if in_runs else addressing.entries,

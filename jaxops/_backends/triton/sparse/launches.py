@@ -41,7 +41,7 @@ class Instruction(NamedTuple):
     function: str  # of the module `operations`, unless it is an operand, a constant or a cast
     dtype: Any
     arguments: tuple[int, ...]
-    value: Any
+    number: Any  # an operand's position, or a constant. Triton keeps the name `value` for itself.
 
 
 class Rule(NamedTuple):

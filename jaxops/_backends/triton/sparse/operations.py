@@ -1,4 +1,4 @@
-"""Triton's table of the operations of a body: a function for each, with `_` after a name that Python reserves."""
+"""Triton's table of the operations of a body. A name that Python reserves has `_` after it."""
 
 import triton
 import triton.language as tl

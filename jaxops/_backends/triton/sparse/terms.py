@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from jaxops._backends.triton import reductions
 from jaxops._backends.triton.sparse import operations
 
 
@@ -17,9 +18,9 @@ def term_of(factors: tl.tuple, BODY: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _value(factors: tl.tuple, values: tl.tuple, OP: tl.constexpr) -> tl.tensor:
     if OP.function == "operand":
-        value = factors[OP.value].to(OP.dtype)
+        value = factors[OP.number].to(OP.dtype)
     elif OP.function == "constant":
-        value = tl.full((1,), OP.value, OP.dtype)
+        value = tl.full((1,), OP.number, OP.dtype)
     elif OP.function == "convert_element_type":
         value = values[OP.arguments[0]].to(OP.dtype)
     elif len(OP.arguments) == 1:
@@ -35,13 +36,7 @@ def _value(factors: tl.tuple, values: tl.tuple, OP: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def joined(a: tl.tensor, b: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
-    if RULE.reduction == "add":
-        result = a + b
-    elif RULE.reduction == "min":
-        result = tl.minimum(a, b, tl.PropagateNan.ALL)
-    else:
-        result = tl.maximum(a, b, tl.PropagateNan.ALL)
-    return result
+    return getattr(reductions, RULE.reduction)(a, b)
 
 
 @triton.jit
