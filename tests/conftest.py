@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 from benchmarks import cross_compile
-from tests import sampling
-from tests.backends import GENERAL, Backend, has_gpu
+from tests.support import sampling
+from tests.support.backends import GENERAL, Backend, has_gpu
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_traceback_in_locations_limit", 0)

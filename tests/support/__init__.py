@@ -1,0 +1,5 @@
+"""Oracles and helpers that several tests share."""
+
+import pathlib
+
+ROOT = pathlib.Path(__file__).parents[2]
