@@ -16,7 +16,8 @@ def gather(x: ArrayLike, indices: Any, axis: int = 0, **settings: Unpack[ReadSet
 
     Every read takes these keywords:
         mode="fill": what an index out of range does. "fill" or "drop" reads `fill_value` and drops a write,
-            "clip" clamps, "raise" fails, and "promise_in_bounds" is unchecked.
+            "clip" clamps, and "raise" fails. "promise_in_bounds" is unchecked: if it is false, a read takes
+            the nearest slice, and a write or a read's cotangent is dropped.
         fill_value=None: by default NaN, the lowest signed integer, the highest unsigned one, or True.
         wrap_negative_indices=True: whether -1 means the last. Otherwise it is out of range.
         indices_are_sorted=False, unique_indices=False: unchecked promises about the indices once wrapped.

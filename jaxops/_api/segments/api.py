@@ -21,8 +21,8 @@ def segment_sum(
 
     Ids outside `[0, num_segments)` are padding, unless `mode` says otherwise as in `scatter`.
     `num_segments` is needed under jit, and is otherwise the largest id plus one. `indices_are_sorted`
-    and `unique_indices` are unchecked promises. With a `bucket_size`, a sum, product or mean of floats
-    takes that many rows at a time and then combines the results, which rounds less.
+    and `unique_indices` are unchecked promises. With a `bucket_size`, a sum, mean or variance of floats
+    takes that many rows at a time and then adds the results, which rounds less. A product ignores it.
     The ids may be a `one_hot`, which brings `num_segments` and its order. A `fill_value` replaces the result
     of an empty segment. On a GPU, what adds or multiplies floats repeats its bits only if `deterministic`.
 
@@ -37,9 +37,9 @@ def segment_prod(
     unique_indices: bool = False, bucket_size: int | None = None, mode: Any = None, out_sharding: Any = None,
     *, deterministic: bool | None = None, fill_value: ArrayLike | None = None,
 ) -> jax.Array:
-    """Each segment's product, or 1. Its derivatives are right at zeros.
+    """Each segment's product, or 1. Its derivatives of any order are right at zeros.
 
-    The arguments are those of `segment_sum`.
+    The arguments are those of `segment_sum`, but `bucket_size` has no effect.
 
     >>> print(jaxops.segment_prod(jnp.array([2.0, 2.0, 5.0]), [0, 0, 2]))
     [4. 1. 5.]
