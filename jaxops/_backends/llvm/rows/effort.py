@@ -1,7 +1,7 @@
 """How much work rows are, counted in bytes, and so how they are shared among threads."""
 
 from jaxops._backends.llvm.cpus import LINE_BYTES
-from jaxops._backends.llvm.rows.operations import COSTLY
+from jaxops._backends.llvm.rows.operations import instructions
 from jaxops._backends.llvm.rows.work import RowWork
 from jaxops._ir.axes import extent
 from jaxops._ir.body import Body
@@ -10,6 +10,8 @@ TASK_BYTES = 1 << 18
 THREAD_BYTES = 1 << 19  # less work than this does not repay waking a thread
 AHEAD_BYTES = 4096  # are read in the time of one trip to memory
 NEAREST, FARTHEST = 4, 48
+COSTLY = 12  # instructions: an operation with so many hides the loads around it
+INSTRUCTIONS_A_READ = 7  # of such an operation take as long as a vector does from memory
 
 
 def bytes_a_row(work: RowWork) -> int:
@@ -18,7 +20,8 @@ def bytes_a_row(work: RowWork) -> int:
 
 def effort(body: Body) -> float:
     """A term in registers takes about as long as this share of its bytes does from memory."""
-    return max(sum(op.name in COSTLY for op in body.ops) * 2, min(len(body.ops) // 6 + 1, 3) / 4)
+    costly = sum(count for op in body.ops if (count := instructions(op.name)) >= COSTLY)
+    return max(costly / INSTRUCTIONS_A_READ, min(len(body.ops) // 6 + 1, 3) / 4)
 
 
 def threads_for(nbytes: int) -> int:

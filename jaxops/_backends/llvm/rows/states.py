@@ -4,7 +4,7 @@ import numpy as np
 from llvmlite import ir
 
 from jaxops._backends.llvm.code import I32, Code, Int, Value
-from jaxops._backends.llvm.rows.exponential import exp_of_negative
+from jaxops._backends.llvm.maths.exponential import exp
 from jaxops._backends.llvm.rows.lanes import Floats, Integers, lanes_of
 from jaxops._backends.llvm.rows.work import RowWork
 
@@ -45,7 +45,7 @@ class MaximumAndSum(Single):
         assert isinstance(sums, Floats)
         stays = self.builder.fcmp_ordered(">", a, b)
         low, high = (maxima.numbers(select(stays, *pair)) for pair in ((b, a), (a, b)))
-        scale = sums.widened(exp_of_negative(low.compared("==", high).select(0, low - high)).value)
+        scale = sums.widened(exp(low.compared("==", high).select(0, low - high)).value)
         total = sums.arithmetic.multiply_add(select(stays, b_sum, a_sum), scale, select(stays, a_sum, b_sum))
         return [maxima.combined("max", a, b), total]
 
