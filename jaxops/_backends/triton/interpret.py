@@ -17,8 +17,10 @@ import jax.numpy as jnp
 import numpy as np
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
+from jaxops._backends.triton.host_maths import LIBDEVICE, maximum, minimum
 from jaxops._backends.triton.launch import TRITON_LOCK, Launch, fill_unused
 
 _builder = interpreter.interpreter_builder
@@ -97,6 +99,31 @@ def _splat(block: Any, scalar: Any) -> Any:
     return _Handle(np.full(block.shape, scalar.data.reshape(())), scalar.dtype.scalar)
 
 
+def _all_ones(kind: Any) -> Any:
+    """Triton 3.6's own fails for unsigned integers."""
+    return _Handle(~np.zeros(1, interpreter._get_np_dtype(kind)), kind.scalar)
+
+
+def _on_handles(function: Callable[..., np.ndarray]) -> Callable[..., Any]:
+    def call(*handles: Any) -> Any:
+        return _Handle(
+            function(*(x.data for x in handles)).astype(handles[0].data.dtype), handles[0].dtype.scalar
+        )
+
+    return call
+
+
+def _on_tensors(function: Callable[..., np.ndarray]) -> Callable[..., Any]:
+    """In float64, and rounded to the dtype of the first argument."""
+
+    def call(*tensors: Any) -> Any:
+        first = functools.reduce(lambda x, y: tl.broadcast(x, y)[0], tensors)
+        result = function(*(x.handle.data.astype(np.float64) for x in tensors))
+        return tl.tensor(_Handle(result.astype(first.handle.data.dtype), first.dtype), first.type)
+
+    return call
+
+
 def _scan(scan: Any, inputs: Sequence[Any]) -> list[Any]:
     """By doubling, a tile at a time. The interpreter's own scan calls Python for every element."""
     arrays = [np.moveaxis(tensor.handle.data, scan.axis, 0).copy() for tensor in inputs]
@@ -128,13 +155,18 @@ def _interpreting(memory: _Memory) -> Iterator[None]:
         "create_fp_to_fp": _cast,
         "create_dot": _dot,
         "create_splat": _splat,
+        "get_all_ones_value": _all_ones,
+        "create_maximumf": _on_handles(maximum),
+        "create_minimumf": _on_handles(minimum),
         "options": dataclasses.replace(_builder.options, sanitize_overflow=False),
     }
+    library: dict[str, Any] = {name: _on_tensors(function) for name, function in LIBDEVICE.items()}
     with contextlib.ExitStack() as stack:
         # Triton's own library functions reach the builtins through triton.language.core.
         for function in (memory.launch.kernel.fn, tl.standard.zeros.fn):
             stack.callback(interpreter._patch_lang(function).restore)
         stack.enter_context(mock.patch.multiple(_builder, **replacements))
+        stack.enter_context(mock.patch.multiple(libdevice, **library))
         stack.enter_context(mock.patch.object(triton.JITFunction, "__call__", _call_nested))
         stack.enter_context(mock.patch.object(interpreter.ScanOps, "generic_scan", _scan))
         # Triton 3.6's own conversion, which run-time loop bounds use, fails under NumPy 2.5.

@@ -13,6 +13,7 @@ from jaxops._backends.triton.sparse import tiling
 from jaxops._backends.triton.sparse.grouped_launches import GroupedLayout, run_grouped
 from jaxops._backends.triton.sparse.launches import run_products, scatter_layout
 from jaxops._backends.triton.sparse.outer import outer_axes
+from jaxops._backends.triton.sparse.supported import lacking
 from jaxops._backends.triton.turing import ONLY_DETERMINISTIC, is_turing, turing_refusal
 from jaxops._backends.xla.long_sums import sparse_bucket_length
 from jaxops._backends.xla.shifted import through_matmul
@@ -44,6 +45,8 @@ def _grouped_layout(problem: Problem[Nest]) -> GroupedLayout | None:
 def _declines(problem: Problem[Nest], gpu: Gpu) -> str | None:
     if any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in problem.dtypes):
         return "the kernels serve real dtypes only"
+    if not problem.spec.is_product and (operation := lacking(problem.spec.body.plain)):
+        return f"the kernels have no {operation}"
     if refusal := turing_refusal(problem, gpu, has_dot=_grouped_layout(problem) is not None):
         return refusal
     layout = ProductLayout(problem)

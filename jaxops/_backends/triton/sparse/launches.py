@@ -41,7 +41,7 @@ class Instruction(NamedTuple):
     function: str  # of the module `operations`, unless it is an operand, a constant or a cast
     dtype: Any
     arguments: tuple[int, ...]
-    number: Any  # an operand's position, or a constant. Triton keeps the name `value` for itself.
+    number: Any  # an operand's position, or a constant's bits. Triton keeps the name `value` for itself.
 
 
 class Rule(NamedTuple):
@@ -78,6 +78,10 @@ def _held(dtype: np.dtype) -> Any:
     )
 
 
+def _bits(number: Any) -> int:
+    return int(number.view(f"uint{8 * number.itemsize}"))
+
+
 def _rule(problem: Problem[Nest], total: np.dtype, depth: int) -> Rule:
     spec = problem.spec
     body = Body.product(len(spec.factors), total) if spec.is_product else spec.body.plain
@@ -86,7 +90,7 @@ def _rule(problem: Problem[Nest], total: np.dtype, depth: int) -> Rule:
             function_name(op),
             _held(jnp.dtype(op.dtype)),
             op.arguments,
-            op.number.item() if op.name == CONSTANT else op.value or 0,
+            _bits(op.number) if op.name == CONSTANT else op.value or 0,
         )
         for op in body.ops
     )

@@ -1,37 +1,36 @@
 """Triton functions that make terms of loaded factors, and reduce them. `RULE` is a `launches.Rule`."""
 
+import hashlib
+import inspect
+
 import triton
 import triton.language as tl
 
 from jaxops._backends.triton import reductions
 from jaxops._backends.triton.sparse import operations
 
+# Triton's cache key covers the functions and the constants that a kernel names, but not what `getattr` finds.
+_TABLES = tl.constexpr(
+    hashlib.sha256("".join(map(inspect.getsource, (operations, reductions))).encode()).hexdigest()
+)
+
 
 @triton.jit
 def term_of(factors: tl.tuple, BODY: tl.constexpr) -> tl.tensor:
+    """No function is handed all the values so far, since it would be compiled anew for each operation."""
+    tl.static_assert(_TABLES != "")
     values = ()  # type: tuple
     for at in tl.static_range(len(BODY)):
-        values = values + (_value(factors, values, BODY[at]),)  # noqa: RUF005  (Triton has no unpacking)
+        if BODY[at].function == "operand":
+            value = operations.convert_element_type(factors[BODY[at].number], BODY[at].dtype)
+        elif BODY[at].function == "constant":
+            value = operations.constant(BODY[at].number, BODY[at].dtype)
+        elif BODY[at].function == "convert_element_type":
+            value = operations.convert_element_type(values[BODY[at].arguments[0]], BODY[at].dtype)
+        else:
+            value = getattr(operations, BODY[at].function)(*[values[x] for x in BODY[at].arguments])
+        values = values + (value,)  # noqa: RUF005  (Triton has no unpacking)
     return values[len(BODY) - 1]
-
-
-@triton.jit
-def _value(factors: tl.tuple, values: tl.tuple, OP: tl.constexpr) -> tl.tensor:
-    if OP.function == "operand":
-        value = factors[OP.number].to(OP.dtype)
-    elif OP.function == "constant":
-        value = tl.full((1,), OP.number, OP.dtype)
-    elif OP.function == "convert_element_type":
-        value = values[OP.arguments[0]].to(OP.dtype)
-    elif len(OP.arguments) == 1:
-        value = getattr(operations, OP.function)(values[OP.arguments[0]])
-    elif len(OP.arguments) == 2:
-        value = getattr(operations, OP.function)(values[OP.arguments[0]], values[OP.arguments[1]])
-    else:
-        value = getattr(operations, OP.function)(
-            values[OP.arguments[0]], values[OP.arguments[1]], values[OP.arguments[2]]
-        )
-    return value
 
 
 @triton.jit
