@@ -1,6 +1,7 @@
 """What depends on the versions installed."""
 
 import importlib.metadata
+from collections.abc import Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,14 @@ if TYPE_CHECKING:
 else:
     Primitive = type(jax.lax.add_p)
 
-__all__ = ["Primitive", "installed_version", "mosaic_interpreter_state", "producer_of", "remat_p"]
+__all__ = [
+    "Primitive",
+    "bind_equation",
+    "installed_version",
+    "mosaic_interpreter_state",
+    "producer_of",
+    "remat_p",
+]
 
 
 def installed_version(package: str) -> str:
@@ -28,6 +36,14 @@ def mosaic_interpreter_state() -> ModuleType:
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
     return gpu_callbacks
+
+
+def bind_equation(equation: Any, operands: Sequence[Any]) -> Sequence[Any]:
+    """The results of an equation of a jaxpr, on other operands."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]
 
 
 def producer_of(value: Any) -> tuple[str, Any] | None:

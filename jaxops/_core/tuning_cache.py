@@ -42,7 +42,7 @@ class Tuned:
 def _plain(value: Any) -> Any:
     """Text that no library's repr has a part in."""
     if dataclasses.is_dataclass(value) and not isinstance(value, Reduction):
-        return [_plain(getattr(value, field.name)) for field in dataclasses.fields(value)]
+        return [_plain(getattr(value, field.name)) for field in dataclasses.fields(value) if field.repr]
     return (
         list(map(_plain, value)) if isinstance(value, tuple) else getattr(value, "name", None) or str(value)
     )

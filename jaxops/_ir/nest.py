@@ -15,6 +15,9 @@ from jaxops._ir.labels import Label, Term, distinct, label_sizes, show, show_equ
 from jaxops._ir.reductions import ADD, UPDATE, Reduction
 from jaxops._ir.types import DEFAULT_PRECISION, ArrayType, Precision, arithmetic_dtype
 
+# The label of the output along which a body's several results lie.
+PART = "part"
+
 
 class Index(NamedTuple):
     """An array labelled `term` that gives the position along `label`, whose size is `classes`."""
@@ -27,6 +30,7 @@ class Index(NamedTuple):
     # If it does so only when read through a permutation, the term of the array that holds that.
     order: Term | None = None
     wraps: bool = False  # a negative index counts from the end
+    known: tuple[int, ...] | None = None  # its values, where a kernel may be compiled for them
 
     def __str__(self) -> str:
         state = "" if self.sorted_along is None else " sorted" if self.order is None else " prepared"
@@ -204,7 +208,7 @@ class Nest:
     def window(self) -> Term:
         """The labels of what each entry reads and writes."""
         labels = distinct(*map(self.reach, (self.output, *self.factors)))
-        return tuple(label for label in labels if label not in self.entries)
+        return tuple(label for label in labels if label not in (*self.entries, PART))
 
     @property
     def scatters(self) -> bool:
@@ -226,7 +230,7 @@ class Nest:
         permuted = (index.sorted_along or () for index in self.indices if index.order and not self.is_gather)
         joins_shards = self.reduction.joins_shards and self.old is not Old.REPLACED
         reduced = () if joins_shards else {*self.entries, *self.window} - set(self.output)
-        return frozenset(self.given).union(sliced, reduced, [PAIR], *permuted)
+        return frozenset(self.given).union(sliced, reduced, [PAIR, PART], *permuted)
 
     def reach(self, term: Term) -> Term:
         """The labels that a position in a tensor depends on: those of its indices, then its own."""
@@ -258,7 +262,16 @@ class Nest:
 
     @property
     def own_sizes(self) -> dict[Label, int]:
-        return {part.label: part.size for _, part in self.slices} | {x.label: x.classes for x in self.indices}
+        sizes = {part.label: part.size for _, part in self.slices} | {
+            x.label: x.classes for x in self.indices
+        }
+        return sizes | {PART: len(self.body.results)} if PART in self.output else sizes
+
+    @property
+    def apart(self) -> "list[Nest]":
+        """A nest for each result of the body."""
+        output = tuple(label for label in self.output if label != PART)
+        return [dataclasses.replace(self, output=output, body=self.body.part(at)) for at in self.body.results]
 
     def sizes(self, operands: Sequence[Any]) -> dict[Label, Any]:
         return label_sizes(self.inputs, operands) | self.own_sizes

@@ -13,6 +13,8 @@ NARROWEST = 8
 FEWEST_ROWS = 4
 # A block is cleared and stored whole, so it must stay in the cache, and enough of it must be used.
 LARGEST_BLOCK, SPARSEST_BLOCK, FEWEST_BLOCKS = 1 << 15, 4, 64
+# A kernel is written out for up to so many constant entries, where each serves at least so many terms.
+MOST_KNOWN, FEWEST_USES = 1024, 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,3 +88,18 @@ def inner_entries(spec: Nest, sizes: Mapping[Label, int]) -> Term:
 def block_labels(spec: Nest, inner: Collection[Label]) -> Term:
     """Those of the output whose position these entry labels decide."""
     return tuple(x for x in spec.output if (reach := spec.reach((x,))) and set(reach) <= set(inner))
+
+
+def written_out(spec: Nest, sizes: Mapping[Label, int]) -> Term:
+    """Entry labels whose indices are all constants, so that a kernel needs no loop and no lookup for them."""
+    labels = (*spec.entries, *spec.window)
+    if not (any(index.known for index in spec.indices) and all(isinstance(sizes[x], int) for x in labels)):
+        return ()
+    found: Term = ()
+    for label in sorted(spec.entries, key=sizes.__getitem__):
+        count = volume((*found, label), sizes)
+        # A shard of the entries has fewer than are known.
+        is_known = all(len(x.known or ()) == sizes[label] for x in spec.indices if label in x.term)
+        if is_known and count <= MOST_KNOWN and count * max(count, FEWEST_USES) <= volume(labels, sizes):
+            found = (*found, label)
+    return found

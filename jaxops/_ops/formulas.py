@@ -1,4 +1,4 @@
-"""Turn a function of scalars into a body and back, so that JAX can differentiate it."""
+"""XLA's table of the operations of a body, and the body as a JAX function."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -10,121 +10,64 @@ import numpy as np
 from jax import lax
 
 from jaxops._core.arrays import cast
-from jaxops._ir.body import CAST, CONSTANT, OPERAND, Body, Op, constant
+from jaxops._ir.body import CAST, CONSTANT, GUARD, OPERAND, STACK, Body, Call, Op
 from jaxops._ops.tangents import with_tangent_of
 
-# XLA's table: each operation of a body, in jax.lax.
-OPERATIONS: dict[str, Callable[..., jax.Array]] = {
-    "add": lax.add,
-    "sub": lax.sub,
-    "mul": lax.mul,
-    "div": lax.div,
-    "exp": lax.exp,
-    "eq": lax.eq,
-    "ne": lax.ne,
-    "lt": lax.lt,
-    "and": lax.bitwise_and,
-    "or": lax.bitwise_or,
-    "not": lax.bitwise_not,
+
+def _round_to_float16(x: jax.Array) -> jax.Array:
+    """XLA would skip a cast there and back, and `reduce_precision` has no subnormals."""
+    steps = lax.round(x * 2.0**24, lax.RoundingMethod.TO_NEAREST_EVEN)
+    return jnp.where(abs(x) < 2.0**-14, steps * 2.0**-24, lax.reduce_precision(x, 5, 10))
+
+
+_AS_IN_LAX = (
+    "add sub mul div rem neg abs sign max min floor ceil sqrt rsqrt cbrt exp exp2 expm1 log log1p tanh "
+    "logistic erf erfc sin cos tan pow atan2 is_finite eq ne lt le gt ge stop_gradient"
+)
+OPERATIONS: dict[str, Callable[..., jax.Array]] = {name: getattr(lax, name) for name in _AS_IN_LAX.split()}
+OPERATIONS |= {name: getattr(lax, f"bitwise_{name}") for name in ("and", "or", "xor", "not")}
+OPERATIONS |= {
+    "round_to_even": functools.partial(lax.round, rounding_method=lax.RoundingMethod.TO_NEAREST_EVEN),
+    "round_away": lax.round,
+    "round_to_bfloat16": lambda x: lax.reduce_precision(x, 8, 7),
+    "round_to_float16": _round_to_float16,
+    "clamp": lambda *arguments: lax.clamp(*jnp.broadcast_arrays(*arguments)),
     "select_n": lambda *arguments: lax.select_n(*jnp.broadcast_arrays(*arguments)),
-    "stop_gradient": lax.stop_gradient,
+    "multiply_add": lambda x, y, z: lax.add(lax.mul(x, y), z),
     "jaxops_with_tangent_of": with_tangent_of,
+    GUARD: lambda holds, value: jnp.where(holds, value, jnp.zeros_like(value, shape=())),
 }
-_RENAMED = {"add_any": "add"}
-# On a scalar these change nothing, unless it is the dtype.
-_CONVERSIONS = (CAST, "broadcast_in_dim", "reshape", "reduce_sum", "squeeze", "copy", "reshard", "stage")
+
+
+def _called(call: Call, arguments: Sequence[Any]) -> Sequence[jax.Array]:
+    function, arrays = call.function, jnp.broadcast_arrays(*arguments)
+    for _ in arrays[0].shape if arrays else ():
+        function = jax.vmap(function)
+    return function(*arrays)
+
+
+def results_of(
+    body: Body, factors: Sequence[Any], change: Callable[[int, Op, Any], Any] = lambda at, op, value: value
+) -> list[jax.Array]:
+    """The factors have one rank, and broadcast together. `change` may replace the value of each operation."""
+    values: list[Any] = []
+    calls: dict[Any, Sequence[jax.Array]] = {}
+    for at, op in enumerate(op for op in body.ops if op.name != STACK):
+        arguments, dtype = [values[at] for at in op.arguments], jnp.dtype(op.dtype)
+        if op.name == CONSTANT:
+            value = np.asarray(op.number)
+        elif op.name in (OPERAND, CAST):
+            value = cast(factors[op.value] if op.name == OPERAND else arguments[0], dtype)
+        elif isinstance(op.value, Call):
+            if (key := (op.value.key, op.arguments)) not in calls:
+                calls[key] = _called(op.value, arguments)
+            value = cast(calls[key][op.value.result], dtype)
+        else:
+            value = OPERATIONS[op.name](*arguments)
+        values.append(change(at, op, value))
+    return [jnp.asarray(values[at]) for at in body.results]
 
 
 def evaluate(body: Body, factors: Sequence[Any]) -> jax.Array:
-    """The factors have one rank, and broadcast together."""
-    values: list[Any] = []
-    for op in body.ops:
-        arguments = [values[at] for at in op.arguments]
-        if op.name == CONSTANT:
-            values.append(np.asarray(op.number))
-        elif op.name in (OPERAND, CAST):
-            values.append(
-                cast(factors[op.value] if op.name == OPERAND else arguments[0], jnp.dtype(op.dtype))
-            )
-        else:
-            values.append(OPERATIONS[op.name](*arguments))
-    return jnp.asarray(values[-1])
-
-
-def _read(closed: Any, inputs: Sequence[int], ops: list[Op]) -> list[int]:
-    """Append a jaxpr's operations, and return the positions of its results."""
-
-    def append(op: Op) -> int:
-        ops.append(op)
-        return len(ops) - 1
-
-    jaxpr, constants = closed.jaxpr, (append(constant(x, x.dtype)) for x in closed.consts)
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs]))
-
-    def position(atom: Any) -> int:
-        return append(constant(atom.val, atom.aval.dtype)) if hasattr(atom, "val") else known[atom]
-
-    for equation in jaxpr.eqns:
-        name, arguments = equation.primitive.name, tuple(map(position, equation.invars))
-        dtype = equation.outvars[0].aval.dtype.name
-        if name == "jit":
-            results = _read(equation.params["jaxpr"], arguments, ops)
-        elif name in _CONVERSIONS and (first := ops[arguments[0]]).name == CONSTANT:
-            results = [append(constant(first.number, dtype))]
-        elif name in _CONVERSIONS and first.dtype == dtype:
-            results = [arguments[0]]
-        else:
-            results = [append(Op(_RENAMED.get(name, name), dtype, arguments))]
-        known.update(zip(equation.outvars, results))
-    return list(map(position, jaxpr.outvars))
-
-
-def traced(function: Callable[..., Any], dtypes: Sequence[Any]) -> Body:
-    """`function` takes a scalar of each dtype."""
-    jaxpr = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct((), dtype) for dtype in dtypes))
-    ops = [Op(OPERAND, jnp.dtype(dtype).name, value=at) for at, dtype in enumerate(dtypes)]
-    (result,) = _read(jaxpr, range(len(ops)), ops)
-    return Body.of(ops, result)
-
-
-def _dtypes(body: Body, count: int) -> list[np.dtype]:
-    return [body.operands.get(at, body.dtype) for at in range(count)]
-
-
-def composed(function: Callable[..., Any], count: int, *bodies: Body) -> Body:
-    """`function` of the values of some bodies, which read the same `count` factors."""
-    dtypes = functools.reduce(dict.__or__, (body.operands for body in bodies))
-
-    def whole(*factors: Any) -> Any:
-        return function(*(evaluate(body, factors) for body in bodies))
-
-    return traced(whole, [dtypes.get(at, bool) for at in range(count)])
-
-
-def where(condition: Body, value: Body, count: int) -> Body:
-    """0 wherever the condition fails, even if `value` is NaN there. So are all its derivatives."""
-    return composed(
-        lambda holds, term: lax.select(holds, term, jnp.zeros_like(term)), count, condition, value
-    )
-
-
-@functools.lru_cache(1024)
-def derivative(body: Body, factor: int, count: int) -> Body | None:
-    """The partial derivative for one of `count` factors, times one more factor. None if it is always 0.
-
-    A number times a real number is its own transpose, so this one body serves tangents and cotangents.
-    """
-    if guard := body.guarded():
-        inner = derivative(body.part(guard[1]), factor, count)
-        return inner and where(body.part(guard[0]), inner, count + 1)
-
-    def pulled_back(*factors: Any) -> Any:
-        def along(x: Any) -> jax.Array:
-            return evaluate(body, [*factors[:factor], x, *factors[factor + 1 :]])
-
-        return jax.vjp(along, factors[factor])[1](factors[count])[0]
-
-    if factor not in body.operands or not jnp.issubdtype(body.operands[factor], jnp.inexact):
-        return None
-    found = traced(pulled_back, [*_dtypes(body, count), body.dtype])
-    return found if count in found.operands else None
+    (result,) = results_of(body, factors)
+    return result

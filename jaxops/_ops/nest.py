@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,12 +14,12 @@ from jax.interpreters import ad, batching
 from jaxops._core.arrays import Labelled, cast, cotangent_dtype, with_weak_type
 from jaxops._core.operation import NEST, Operation
 from jaxops._core.primitive import batch_by_label, bind, define_primitive, split_masks
-from jaxops._core.sharding import cotangent_sharding
+from jaxops._core.sharding import cotangent_sharding, restricted_sharding
 from jaxops._ir.body import Body
 from jaxops._ir.labels import distinct
-from jaxops._ir.nest import Nest
+from jaxops._ir.nest import PART, Nest
 from jaxops._ir.reductions import ADD
-from jaxops._ops.formulas import derivative, where
+from jaxops._ops.derivatives import tangent, transposed, value_under_jvp
 from jaxops._ops.index.shards import join_shards
 from jaxops._ops.scores import ties
 
@@ -39,79 +39,93 @@ def _sum_of(
     count = len(nest.factors)
     factors = [*map(Labelled, operands, nest.factors), *more]
     kept = sorted(body.operands)
-    for at, factor in enumerate(factors):  # one that is not read may still be all that loops over a label
-        looped = distinct(nest.entries, nest.given, *(factors[x].term for x in kept))
-        kept += [at] * (not set(factor.term) <= set(looped))
+    # A factor that is not read may still be all that loops over a label, once a tangent is transposed away.
+    for at, term in enumerate(nest.factors):
+        looped = distinct(nest.entries, nest.given, *(factors[x].term for x in kept if x < count))
+        kept += [at] * (not set(term) <= set(looped))
     terms, arrays = (tuple(getattr(factors[at], name) for at in kept) for name in ("term", "array"))
     summed = dataclasses.replace(nest, factors=terms, body=body.renumbered(kept.index), reduction=ADD)
     return bind(sparse_p, [*arrays, *operands[count:]], summed, **params)
 
 
+def _sharing_a_walk(nest: Nest, positions: Iterable[int], operands: Sequence[Any]) -> list[tuple[int, ...]]:
+    """Groups of factors that have one place, so that one nest gives all their cotangents."""
+    groups: dict[Any, list[int]] = {}
+    for at in positions:
+        dtype = getattr(operands[at], "aval", operands[at]).dtype
+        groups.setdefault((nest.factors[at], dtype, nest.body.operands.get(at)), []).append(at)
+    return list(map(tuple, groups.values()))
+
+
 def _tangent_parts(
-    nest: Nest, primals: Sequence[Any], tangents: dict[int, Any], params: dict[str, Any]
-) -> Iterator[jax.Array]:
-    """A sum moves by the sum of each partial derivative of its body, times that factor's tangent."""
-    for at, tangent in tangents.items():
-        if nest.is_product:
-            yield bind(sparse_p, _replaced(primals, at, tangent), nest, **params)
-        elif body := derivative(nest.body, at, len(nest.factors)):
-            yield _sum_of(nest, body, primals, [Labelled(tangent, nest.factors[at])], params)
-
-
-def _extreme_parts(
     nest: Nest, best: jax.Array, primals: Sequence[Any], tangents: dict[int, Any], params: dict[str, Any]
-) -> list[jax.Array]:
-    """An extreme moves with the mean of the terms that tie for it."""
-    count, reference = len(nest.factors), Labelled(lax.stop_gradient(best), nest.output)
-    is_best = ties(nest.body, count)
-    parts = [
-        _sum_of(
-            nest,
-            where(is_best, body, count + 2),
-            primals,
-            [reference, Labelled(tangent, nest.factors[at])],
-            params,
-        )
-        for at, tangent in tangents.items()
-        if (body := derivative(nest.body, at, count + 1))
-    ]
-    tied = _sum_of(
-        nest, where(is_best, Body.product(0, nest.body.dtype), count + 1), primals, [reference], params
-    )
-    return parts and [functools.reduce(operator.add, parts) / jnp.maximum(tied, 1)]
+) -> Iterator[jax.Array]:
+    """A sum moves by the sum of its body's tangents, and an extreme by that of the terms that tie for it."""
+    if nest.is_product:
+        yield from (bind(sparse_p, _replaced(primals, at, x), nest, **params) for at, x in tangents.items())
+        return
+    count = len(nest.factors)
+    reference = [] if nest.reduction is ADD else [Labelled(lax.stop_gradient(best), nest.output)]
+    for group in _sharing_a_walk(nest, tangents, primals):
+        if body := tangent(nest.body, group, count + len(reference)):
+            moves = [Labelled(tangents[at], nest.factors[at]) for at in group]
+            body = body.where(ties(nest.body, count)) if reference else body
+            yield _sum_of(nest, body, primals, [*reference, *moves], params)
+
+
+def _count_ties(nest: Nest, best: jax.Array, primals: Sequence[Any], params: dict[str, Any]) -> jax.Array:
+    ones = Body.product(0, nest.body.dtype).where(ties(nest.body, len(nest.factors)))
+    return _sum_of(nest, ones, primals, [Labelled(lax.stop_gradient(best), nest.output)], params)
 
 
 def _jvp(primals: Sequence[Any], all_tangents: Sequence[Any], *, spec: Nest, **params: Any) -> Any:
     primals, params["masks"] = split_masks(primals, params["masks"])
-    result, is_smooth = bind(sparse_p, primals, spec, **params), jnp.issubdtype(spec.dtype, jnp.inexact)
+    is_smooth = jnp.issubdtype(spec.dtype, jnp.inexact)
     tangents = {at: x for at, x in enumerate(all_tangents) if type(x) is not ad.Zero and is_smooth}
-    if spec.reduction is not ADD and tangents:
-        parts = _extreme_parts(spec, result, primals, tangents, params)
-    else:
-        parts = list(_tangent_parts(spec, primals, tangents, params))
-    return result, functools.reduce(operator.add, parts) if parts else ad.Zero(
-        jax.typeof(result).to_tangent_aval()
-    )
+    body = value_under_jvp(spec.body, tuple(tangents), len(spec.factors))
+    result = bind(sparse_p, primals, dataclasses.replace(spec, body=body), **params)
+    if not (parts := list(_tangent_parts(spec, result, primals, tangents, params))):
+        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+    total = functools.reduce(operator.add, parts)
+    if spec.reduction is ADD:
+        return result, total
+    return result, total / jnp.maximum(_count_ties(spec, result, primals, params), 1)
 
 
-# The body is linear in the unknown factor, so that and the output play symmetric roles: they change places.
+def _cotangents(
+    nest: Nest, group: tuple[int, ...], cotangent: Any, operands: Sequence[Any], options: Any, masks: Any
+) -> Sequence[jax.Array]:
+    """The factors in `group` and the results change places."""
+    aval, count, term = operands[group[0]].aval, len(nest.factors), nest.factors[group[0]]
+    dtype, placed = cotangent_dtype(aval, cotangent), cotangent_sharding(aval)
+    if nest.is_product:
+        factors = _replaced(nest.factors, group[0], nest.output)
+        back = dataclasses.replace(nest, factors=factors, output=term, dtype=dtype)
+        return [bind(sparse_p, _replaced(operands, group[0], cotangent), back, options, placed, masks=masks)]
+    is_stacked = PART in nest.output
+    parts = jnp.unstack(cotangent, axis=nest.output.index(PART)) if is_stacked else [cotangent]
+    own = tuple(label for label in nest.output if label != PART)
+    output = (PART, *term) if len(group) > 1 else term
+    back = dataclasses.replace(nest, factors=(*nest.factors, *[own] * len(parts)), output=output, dtype=dtype)
+    known = [ad.instantiate_zeros(ad.Zero(x.aval)) if ad.is_undefined_primal(x) else x for x in operands]
+    params = {"options": options, "out_sharding": restricted_sharding(placed, term, output)}
+    body = transposed(nest.body, group, count)
+    total = _sum_of(back, body, [*known[:count], *parts, *known[count:]], (), params)
+    return jnp.unstack(total) if len(group) > 1 else [total]
+
+
 def _transpose(cotangent: Any, *operands: Any, spec: Nest, options: Any, masks: Any, **_: Any) -> Any:
+    if spec.reduction is not ADD:
+        raise NotImplementedError(f"an einsum with reduction={spec.reduction.name!r} is not linear")
     own, masks = split_masks(operands, masks)
-
-    def of_factor(at: int, aval: Any) -> jax.Array:
-        factors, dtype = _replaced(spec.factors, at, spec.output), cotangent_dtype(aval, cotangent)
-        back = dataclasses.replace(spec, factors=factors, output=spec.factors[at], dtype=dtype)
-        total = bind(
-            sparse_p, _replaced(own, at, cotangent), back, options, cotangent_sharding(aval), masks=masks
-        )
-        return with_weak_type(cast(total, dtype), aval.weak_type)
-
-    return [
-        of_factor(at, operand.aval)
-        if ad.is_undefined_primal(operand) and type(cotangent) is not ad.Zero
-        else None
-        for at, operand in enumerate(operands)
-    ]
+    unknown = [at for at, x in enumerate(own) if ad.is_undefined_primal(x) and type(cotangent) is not ad.Zero]
+    found: list[Any] = [None] * len(operands)
+    for group in _sharing_a_walk(spec, unknown, own):
+        for at, total in zip(group, _cotangents(spec, group, cotangent, own, options, masks)):
+            found[at] = with_weak_type(
+                cast(total, cotangent_dtype(own[at].aval, cotangent)), own[at].aval.weak_type
+            )
+    return found
 
 
 ad.primitive_jvps[sparse_p] = _jvp

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxops._ir.reductions import ADD, EXP, MAX, MEAN, MIN, MUL, Reduction
 
-COMBINERS = {"mul": MUL, "add": ADD}
+COMBINERS = {"mul": MUL, "add": ADD, "min": MIN, "max": MAX}
 REDUCTIONS = {"add": ADD, "sum": ADD, "mean": MEAN, "max": MAX, "min": MIN, "logsumexp": EXP}
 
 
@@ -23,6 +23,8 @@ class Algebra(NamedTuple):
 
         max(a + b) is a + max(b), and so for min and logsumexp. max(a * b) is not a * max(b) if a is negative.
         """
+        if self.combine.compares:
+            return self.reduction in (MIN, MAX)
         return self.combine is (ADD if self.reduction.compares else MUL)
 
     def result_dtype(self, dtype: np.dtype) -> np.dtype:
@@ -38,11 +40,12 @@ def _named(
     argument: str, name: Any, table: Mapping[str, Reduction], error: Callable[[str], Exception]
 ) -> Any:
     if not isinstance(name, str) or name not in table:
-        raise error(f"{argument} must be one of {', '.join(map(repr, table))}, not {name!r}")
+        function = ", or a function" * (table is COMBINERS)
+        raise error(f"{argument} must be one of {', '.join(map(repr, table))}{function}, not {name!r}")
     return table[name]
 
 
 def algebra_of(combine: Any, reduction: Any, error: Callable[[str], Exception]) -> Algebra:
-    return Algebra(
-        _named("combine", combine, COMBINERS, error), _named("reduction", reduction, REDUCTIONS, error)
-    )
+    """The value of a function is one factor of a product."""
+    joins = MUL if callable(combine) else _named("combine", combine, COMBINERS, error)
+    return Algebra(joins, _named("reduction", reduction, REDUCTIONS, error))

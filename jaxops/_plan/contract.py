@@ -22,8 +22,9 @@ from jaxops._ir.reductions import EXP
 from jaxops._ir.types import Precision
 from jaxops._ops.dense.primitive import einsum_p
 from jaxops._plan.algebra import PLAIN, Algebra
+from jaxops._plan.applied import Applied
 from jaxops._plan.epilogue import Epilogue
-from jaxops._plan.indexed_steps import Selector, Stepper, as_array, hots_of
+from jaxops._plan.indexed_steps import Selector, Stepper, arrays_of, hots_of
 from jaxops._plan.limits import Limit, Plan, best_plan
 from jaxops._plan.presence import Presence, projected
 from jaxops._plan.rewrites import rewrites, unchanged
@@ -68,10 +69,17 @@ class Contractor:
             )
             return Labelled(scorer.contract(scorer.masked([value], [], list(used)), kept, self.working), kept)
 
-        return [value if isinstance(value, Selector) else trimmed(value) for value in values]
+        def diagonals(value: Applied) -> Applied:
+            parts = (keep_only(x, x.term, x.term, x.array.dtype, self.options) for x in value.parts)
+            return value._replace(parts=tuple(parts))
+
+        return [
+            trimmed(x) if isinstance(x, Labelled) else diagonals(x) if isinstance(x, Applied) else x
+            for x in values
+        ]
 
     def _whole_labels(self, values: Sequence[Any], sizes: dict[Label, Any]) -> set[Label]:
-        shardings = [(term, jax.typeof(array).sharding) for array, term in map(as_array, values)]
+        shardings = [(term, jax.typeof(array).sharding) for array, term in arrays_of(values)]
         shardings += [(self.output, self.out_sharding)] if self.out_sharding else []
         split = {label for term, sharding in shardings for label in shard_counts(term, sharding)}
         return split.union(label for label, size in sizes.items() if not (isinstance(size, int) and size))
@@ -96,7 +104,8 @@ class Contractor:
 
         def planned(values: list[Any]) -> Plan:
             terms = [value.term for value in values]
-            return best_plan(terms, hots_of(values), output, sizes, optimize, limit, self.algebra)
+            functions = [at for at, value in enumerate(values) if isinstance(value, Applied)]
+            return best_plan(terms, hots_of(values), output, sizes, optimize, limit, self.algebra, functions)
 
         offers = [(planned(form.values), form) for form in forms]
         if len(offers) > 1:
@@ -114,6 +123,17 @@ class Contractor:
         contract = sliced(take, plan.lengths, distinct(self.output), self.algebra.reduction)
         return cast(contract(values, sizes), self.dtype)
 
+    def _for_matmul(
+        self, value: Any, other: Any, step: Step, scorer: ScoredStepper, presence: Presence, number: int
+    ) -> Any:
+        """A function that a matmul would read many times is stored first, if one operand is as large."""
+        is_small = isinstance(value, Applied) and any(set(x.term) == set(value.term) for x in value.parts)
+        if not (is_small and set(other.term) - set(value.term) and set(value.term) - set(step.output)):
+            return value
+        masks = projected(scorer.stepper, presence.masks(number), value.term)
+        inputs = [value, *map(scorer.selector_of, masks)]
+        return Labelled(scorer.contract(inputs, value.term, self.working), value.term)
+
     def _take(self, steps: Sequence[Step], given: list[Any], sizes: dict[Label, Any]) -> jax.Array:
         values, hots = list(given), hots_of(given)
         stored = set() if hots else stored_outer_products(steps, [value.term for value in given], sizes)
@@ -124,15 +144,22 @@ class Contractor:
             placed = restricted_sharding(self.out_sharding, self.output, step.output)
             inputs = [values[at] for at in sorted(step.inputs, key=lambda at: at not in hots)]
             if not is_last:
-                placed = passing_sharding(list(map(as_array, inputs)), step.output, placed)
+                placed = passing_sharding(arrays_of(inputs), step.output, placed)
             is_smooth, factors = jnp.issubdtype(dtype, jnp.inexact), len(set(step.inputs) - set(hots))
             multiplies = hots and is_smooth and factors > 1 and not self.algebra.reduction.compares
             masks = presence.masks(number) if multiplies else ()
+            if len(inputs) == 2 and not hots.keys() & step.inputs and not self.algebra.reduction.compares:
+                inputs = [
+                    self._for_matmul(x, y, step, scorer, presence, number) for x, y in (inputs, inputs[::-1])
+                ]
             if self.algebra.reduction.compares:
                 used = presence.used(number) if self.algebra.reduction is EXP else ()
                 result = scorer.contract(
                     scorer.masked(inputs, presence.filled(number), used), step.output, dtype, placed
                 )
+            elif any(isinstance(value, Applied) for value in inputs):
+                present = map(scorer.selector_of, presence.masks(number))
+                result = scorer.contract([*inputs, *present], step.output, dtype, placed)
             # Steps that are no work for matrix units stay with the primitive that the one-hots need anyway.
             elif factors < len(inputs) or (hots and (dtype.itemsize == 1 or not is_smooth)):
                 result = stepper.contract(inputs, step.output, dtype, placed, masks)

@@ -15,10 +15,12 @@ from jaxops._core.primitive import bind
 from jaxops._core.sharding import in_agreement, infer_sharding, is_sharded
 from jaxops._ir.labels import Label, Term, distinct, volume
 from jaxops._ir.nest import Index, Nest
+from jaxops._ir.patterns import written_out
 from jaxops._ir.types import Precision, accumulator_dtype
 from jaxops._ops.index.keys import ascending
 from jaxops._ops.index.primitive import Places
 from jaxops._ops.nest import sparse_p
+from jaxops._plan.applied import parts_of
 from jaxops._plan.loops import Hot, Loops
 
 
@@ -34,8 +36,9 @@ class Selector(NamedTuple):
         return self.hot.term
 
 
-def as_array(value: Labelled | Selector) -> Labelled:
-    return Labelled(value.indices, value.hot.entries) if isinstance(value, Selector) else value
+def arrays_of(values: Sequence[Any]) -> list[Labelled]:
+    parts = (part for value in values for part in parts_of(value))
+    return [Labelled(x.indices, x.hot.entries) if isinstance(x, Selector) else x for x in parts]
 
 
 def hots_of(values: Sequence[Labelled | Selector]) -> dict[int, Hot]:
@@ -91,6 +94,17 @@ class Stepper:
         indices = loops.indices([tuple(self.sizes)])
         orders = (selector.order for selector, index in zip(selectors, indices) if index.order is not None)
         return indices, [*self._index_arrays(selectors, loops), *orders]
+
+    def bind(
+        self, spec: Nest, operands: Sequence[Any], placed: Any, masks: Sequence[Labelled] = ()
+    ) -> jax.Array:
+        """The nest keeps only the constants that a kernel would be compiled for."""
+        kept = written_out(spec, self.sizes)
+        indices = tuple(
+            x if x.term[:1] and x.term[0] in kept else x._replace(known=None) for x in spec.indices
+        )
+        spec = dataclasses.replace(spec, indices=indices)
+        return bind(sparse_p, operands, spec, self.options, placed, masks=masks)
 
     def _plain(self, spec: Nest, operands: Sequence[Any], placed: Any) -> jax.Array | None:
         """The step as a gather or a scatter, if it is no more than that."""
@@ -148,4 +162,4 @@ class Stepper:
         terms, dtypes = [factor.term for factor in factors], [x.dtype for x in operands[: len(factors)]]
         spec = Nest.sum_of_products(terms, indices, output, dtype, self.precision, dtypes)
         plain = self._plain(spec, operands, placed) if selectors else None
-        return bind(sparse_p, operands, spec, self.options, placed, masks=masks) if plain is None else plain
+        return self.bind(spec, operands, placed, masks) if plain is None else plain

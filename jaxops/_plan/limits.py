@@ -127,15 +127,16 @@ def best_plan(
     optimize: Hashable,
     limit: Limit,
     algebra: Algebra = PLAIN,
+    functions: Collection[int] = (),
 ) -> Plan:
-    """One that does not fit is returned only if none does."""
+    """One that does not fit is returned only if none does. `functions` are among `terms`, by position."""
 
     def planned(most: float) -> Plan:
         steps = [Step(tuple(range(len(terms))), output)]
-        if algebra.splits:
+        if algebra.splits and not (functions and len(terms) == 1):
             steps = plan_steps(terms, hots, output, sizes, optimize, most)
-        if algebra.reduction.compares:
-            steps = without_outer_steps(steps, terms, sizes)
+        if algebra.reduction.compares or functions:
+            steps = without_outer_steps(steps, terms, sizes, functions)
         return Plan(terms, hots, known_sizes(sizes), steps)
 
     free = planned(math.inf)

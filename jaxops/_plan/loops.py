@@ -17,6 +17,7 @@ class Hot(NamedTuple):
     classes: Any
     is_sorted: bool = False
     is_prepared: bool = False
+    known: tuple[int, ...] | None = None  # as `Index.known`
 
     @property
     def term(self) -> Term:
@@ -65,4 +66,6 @@ class Loops:
                 indices.append(Index(hot.label, term, hot.classes, term, term if hot.is_prepared else None))
             else:
                 indices.append(Index(hot.label, term, hot.classes))
+            if (indices[-1].label, indices[-1].term) == (hot.label, hot.entries):
+                indices[-1] = indices[-1]._replace(known=hot.known)
         return tuple(indices)

@@ -18,7 +18,7 @@ import numpy as np
 from jaxops._core.arrays import Labelled, align, cast
 from jaxops._core.sharding import in_agreement, mesh_of, passing_sharding
 from jaxops._ir.labels import Term, distinct
-from jaxops._plan.indexed_steps import Selector, Stepper, as_array
+from jaxops._plan.indexed_steps import Selector, Stepper, arrays_of
 from jaxops._plan.steps import Step
 
 Condition = Labelled | Selector  # a mask of bools, or a one-hot
@@ -77,7 +77,7 @@ def projected(stepper: Stepper, conditions: Sequence[Condition], kept: Term) -> 
         ]
         term, arrays = (
             tuple(x for x in kept if any(x in own.term for own in group)),
-            list(map(as_array, group)),
+            arrays_of(group),
         )
         mesh = mesh_of(jax.typeof(x.array) for x in arrays)
         placed = (

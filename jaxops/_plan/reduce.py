@@ -86,7 +86,7 @@ class Reducer:
 
     def _scored(self, values: list[Any], optimize: Hashable) -> jax.Array:
         algebra = self.contractor.algebra
-        if sum(isinstance(value, Labelled) for value in values) == 1:  # there is nothing to combine
+        if sum(not isinstance(value, Selector) for value in values) == 1:  # there is nothing to combine
             algebra = Algebra(ADD, algebra.reduction)
         return self._contracted(values, self.output, optimize, algebra=algebra).array
 

@@ -1,6 +1,7 @@
-"""Take the steps of an einsum whose reduction is max, min or logsumexp."""
+"""Take the steps that are no sums of products: those with a function, or with max, min or logsumexp."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,17 +11,16 @@ import numpy as np
 from jax import lax
 
 from jaxops._core.arrays import Labelled, align, cast
-from jaxops._core.primitive import bind
 from jaxops._core.sharding import in_agreement
 from jaxops._ir.labels import Term, fresh_label
 from jaxops._ir.nest import Nest
 from jaxops._ir.reductions import ADD, EXP
 from jaxops._ir.types import arithmetic_dtype
 from jaxops._ops.index.exponentials import as_reference
-from jaxops._ops.nest import sparse_p
 from jaxops._ops.scores import exponentials, score
 from jaxops._plan.algebra import Algebra
-from jaxops._plan.indexed_steps import Selector, Stepper
+from jaxops._plan.applied import Applied, product_of
+from jaxops._plan.indexed_steps import Selector, Stepper, arrays_of
 from jaxops._plan.loops import Hot
 
 
@@ -29,29 +29,34 @@ class ScoredStepper:
     stepper: Stepper
     algebra: Algebra
 
-    def contract(
-        self, values: Sequence[Labelled | Selector], output: Term, dtype: np.dtype, placed: Any = None
-    ) -> jax.Array:
+    def contract(self, values: Sequence[Any], output: Term, dtype: np.dtype, placed: Any = None) -> jax.Array:
         """In `dtype`, which holds every factor: a gradient must find the unrounded result among the terms."""
-        (combine, reduction), options = self.algebra, self.stepper.options
-        factors = [value for value in values if isinstance(value, Labelled)]
+        (combine, reduction), bind = self.algebra, functools.partial(self.stepper.bind, placed=placed)
+        dense = [value for value in values if not isinstance(value, Selector)]
         indices, index_arrays = self.stepper.indices([x for x in values if isinstance(x, Selector)])
-        is_smooth = jnp.issubdtype(dtype, jnp.inexact)
-        arrays = [
-            x if is_smooth and jnp.issubdtype(x.dtype, jnp.inexact) else cast(x, dtype) for x, _ in factors
-        ]
-        terms, extreme = tuple(factor.term for factor in factors), reduction.leader or reduction
-        scores = score(combine, extreme, len(terms), arithmetic_dtype(dtype, *(x.dtype for x in arrays)))
+        is_smooth, extreme = jnp.issubdtype(dtype, jnp.inexact), reduction.leader or reduction
+
+        def converted(value: Any) -> Any:
+            is_read = isinstance(value, Applied) or (
+                is_smooth and jnp.issubdtype(value.array.dtype, jnp.inexact)
+            )
+            return value if is_read else Labelled(cast(value.array, dtype), value.term)
+
+        factors = arrays_of(dense := list(map(converted, dense)))
+        terms, arrays = tuple(x.term for x in factors), [x.array for x in factors]
+        wide = arithmetic_dtype(
+            dtype, *(x.body.dtype if isinstance(x, Applied) else x.array.dtype for x in dense)
+        )
+        has_function = any(isinstance(value, Applied) for value in dense)
+        scores = product_of(dense, wide) if has_function else score(combine, extreme, len(terms), wide)
         spec = Nest(terms, indices, output, dtype, scores, extreme, self.stepper.precision)
         if reduction is not EXP:
-            return bind(sparse_p, [*arrays, *index_arrays], spec, options, placed)
-        highest = bind(sparse_p, [*lax.stop_gradient(arrays), *index_arrays], spec, options, placed)
+            return bind(spec, [*arrays, *index_arrays])
+        highest = bind(spec, [*lax.stop_gradient(arrays), *index_arrays])
         weights = dataclasses.replace(
             spec, factors=(*terms, output), body=exponentials(scores, len(terms)), reduction=ADD
         )
-        return EXP.finish(
-            highest, bind(sparse_p, [*arrays, as_reference(highest), *index_arrays], weights, options, placed)
-        )
+        return EXP.finish(highest, bind(weights, [*arrays, as_reference(highest), *index_arrays]))
 
     def selector_of(self, mask: Labelled) -> Selector:
         """A one-hot of a single class, which is padding where the mask is false."""

@@ -14,6 +14,7 @@ from jaxops._ir.reductions import ADD, EXP, Reduction
 from jaxops._ir.types import accumulator_dtype
 from jaxops._ops.index.exponentials import as_reference, weight_against
 from jaxops._ops.tangents import with_tangent_of
+from jaxops._plan.applied import Applied
 from jaxops._plan.indexed_steps import Selector
 
 # Takes the values and the sizes.
@@ -29,6 +30,7 @@ def _slice(value: Labelled | Selector, label: Label, start: Any, length: int) ->
     if isinstance(value, Labelled):
         return Labelled(cut(*value), value.term)
     hot, indices, order = value
+    hot = hot._replace(known=None) if label in hot.term else hot
     if label in hot.entries:
         hot, indices, order = hot._replace(is_prepared=False), cut(indices, hot.entries), None
     if label == hot.label:  # the other classes become padding
@@ -36,8 +38,11 @@ def _slice(value: Labelled | Selector, label: Label, start: Any, length: int) ->
     return Selector(hot, indices, order)
 
 
-def _slicer(value: Labelled | Selector, label: Label) -> Callable[[Any, int], Labelled | Selector]:
+def _slicer(value: Labelled | Selector | Applied, label: Label) -> Callable[[Any, int], Any]:
     """From a start and a length to the value that a slice sees."""
+    if isinstance(value, Applied):
+        slicers = [_slicer(part, label) for part in value.parts]
+        return lambda *span: value._replace(parts=tuple(slicer(*span) for slicer in slicers))
     if isinstance(value, Selector) or label in value.term:
         return functools.partial(_slice, value, label)
     if (dtype := accumulator_dtype(value.array.dtype)) == value.array.dtype:

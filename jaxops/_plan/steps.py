@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import numbers
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import opt_einsum
@@ -108,15 +108,21 @@ def stored_outer_products(steps: Sequence[Step], terms: Sequence[Term], sizes: d
     return found
 
 
-def without_outer_steps(steps: Sequence[Step], terms: Sequence[Term], sizes: dict[str, Any]) -> list[Step]:
-    """Leave to its user each step that reduces nothing and outgrows its operands: it holds all its terms."""
+def without_outer_steps(
+    steps: Sequence[Step], terms: Sequence[Term], sizes: dict[str, Any], functions: Collection[int]
+) -> list[Step]:
+    """Leave to its user each step that reduces nothing and outgrows its operands: it holds all its terms.
+
+    Where some of `terms` are `functions`, which no array holds, this is for the steps that take those.
+    """
     known, values = known_sizes(sizes), list(terms)
     parts: dict[int, tuple[int, ...]] = {at: (at,) for at in range(len(terms))}
     kept: list[Step] = []
     for number, step in enumerate(steps, len(terms)):
         inputs = tuple(part for at in step.inputs for part in parts[at])
         given, size = [values[at] for at in inputs], volume(step.output, known)
-        grows = size == volume(distinct(*given), known) > max(volume(term, known) for term in given)
+        held = max((volume(values[at], known) for at in inputs if at not in functions), default=0)
+        grows = size == volume(distinct(*given), known) > held and (not functions or {*functions} & {*inputs})
         if grows and step is not steps[-1]:
             parts[number] = inputs
         else:

@@ -16,8 +16,8 @@ from jaxops._ir.body import Body
 from jaxops._ir.nest import Nest
 from jaxops._ir.reductions import ADD, EXP, MAX, MIN, MUL
 from jaxops._ir.types import types_of
-from jaxops._ops import formulas
 from jaxops._ops.scores import exponentials, score, ties
+from jaxops._ops.tracing import composed
 from tests.support.backends import Backend, assert_close, normal, widened
 from tests.support.cpu_kernels import each_width, guarded_launcher
 
@@ -87,13 +87,9 @@ def test_random_steps(monkeypatch, vectors, seed):
     if judge is EXP:
         weight = exponentials(spec.body, count)
     else:
-        weight = formulas.where(ties(spec.body, count), Body.product(0, single), count + 1)
-    condition, value = map(weight.part, weight.guarded())
-    body = formulas.where(
-        condition,
-        formulas.composed(operator.mul, count + 2, value, Body.product((count + 1,), single)),
-        count + 2,
-    )
+        weight = Body.product(0, single).where(ties(spec.body, count))
+    condition, value = weight.guarded()
+    body = composed(operator.mul, count + 2, value, Body.product((count + 1,), single)).where(condition)
     back = Nest((*spec.factors, spec.output, spec.output), (), tuple(own), single, body)
     assert_close(
         run(back, *arrays, best, cotangent), reduced(weights * spread(cotangent, output), np.sum, own)

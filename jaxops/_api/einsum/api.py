@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,8 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._api.einsum.evaluate import Request, contraction_dtype, evaluate
+from jaxops._api.einsum.expand import known_indices
+from jaxops._api.einsum.function import folding, traced_combine
 from jaxops._api.einsum.parse import Equation, parse_interleaved, parse_text
 from jaxops._api.indexing.fill import fill_array
 from jaxops._api.operands.operand import Multiplies
@@ -21,6 +23,7 @@ from jaxops._core.options import check_flag, current_options
 from jaxops._core.precision import resolve_precision
 from jaxops._core.producers import jit_inline
 from jaxops._core.sharding import as_named_sharding
+from jaxops._ir.reductions import MUL
 from jaxops._plan.algebra import PLAIN, Algebra, algebra_of
 from jaxops._plan.steps import freeze_optimize
 
@@ -77,8 +80,12 @@ def call(
     memory_limit: Any = None,
     algebra: Algebra = PLAIN,
     fill_value: Any = None,
+    function: Callable[..., Any] | None = None,
 ) -> jax.Array:
     arrays = [as_einsum_operand(x, f"{equation.caller}: operand {i}") for i, x in enumerate(operands)]
+    if algebra.combine.compares and not algebra.splits:
+        function, algebra = folding(algebra.combine), algebra._replace(combine=MUL)
+    body, captured, is_weak = traced_combine(function, arrays, equation) if function else (None, [], False)
     alpha, beta = _scalar(alpha, "alpha", equation), _scalar(beta, "beta", equation)
     request = Request(
         equation,
@@ -92,12 +99,15 @@ def call(
         trusts_order=tuple(hot.is_vouched_for for array in arrays for hot in array.one_hots),
         memory_limit=_byte_count(memory_limit, equation),
         algebra=algebra,
+        function=body,
+        function_is_weak=is_weak,
+        known=known_indices(arrays),
     )
     if fill_value is not None:
         fill_value = fill_array(str(equation), fill_value, contraction_dtype(request, arrays)[0])
     if addend is None:
-        return _einsum(request, arrays, alpha, None, None, fill_value)
-    return _einsum(request, arrays, alpha, beta, as_operand(addend, "addend"), fill_value)
+        return _einsum(request, arrays, alpha, None, None, fill_value, captured)
+    return _einsum(request, arrays, alpha, beta, as_operand(addend, "addend"), fill_value, captured)
 
 
 def einsum(
@@ -114,7 +124,7 @@ def einsum(
     beta: ArrayLike = 1,
     deterministic: bool | None = None,
     memory_limit: float | None = None,
-    combine: str = "mul",
+    combine: str | Callable[..., ArrayLike] = "mul",
     reduction: str = "add",
     fill_value: ArrayLike | None = None,
 ) -> jax.Array:
@@ -138,8 +148,10 @@ def einsum(
         memory_limit: the most bytes of any intermediate, in gradients too. Steps are fused, or labels sliced
             and looped over, to keep to it. By default a dense equation has no limit, and a sparse one the
             largest of 256 MiB, an operand and the result.
-        combine: "mul" or "add", which joins the operands' elements into a term. There is a term for each
-            value of all labels at which every one-hot is 1 and every sparse array has an entry.
+        combine: "mul", "add", "min", "max" or a function, which joins the operands' elements into a term.
+            There is a term for each value of all labels at which every one-hot is 1 and every sparse array
+            has an entry. A function takes a scalar for each operand that is not a one-hot, and may use any
+            elementwise JAX. The result has the dtype that it returns.
         reduction: "add", "mean", "max", "min" or "logsumexp", which joins the terms of an element.
         fill_value: an element that has no term. By default 0 for "add" and "mean", the dtype's highest value
             for "min", and otherwise its lowest.
@@ -148,6 +160,8 @@ def einsum(
     [4. 7.]
     >>> print(jaxops.einsum("ij,j->i", jnp.eye(2), jnp.array([1.0, 2.0]), combine="add", reduction="max"))
     [2. 3.]
+    >>> print(jaxops.einsum("i,j->i", jnp.arange(2.0), jnp.arange(3.0), combine=lambda x, y: abs(x - y)))
+    [3. 2.]
     """
     if isinstance(subscripts, str):
         equation, arrays = _parse_text(subscripts), list(operands)
@@ -169,6 +183,7 @@ def einsum(
         memory_limit,
         algebra_of(combine, reduction, equation.error),
         fill_value,
+        combine if callable(combine) else None,
     )
 
 

@@ -11,20 +11,23 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jaxops._api.einsum.expand import expand
+from jaxops._api.einsum.function import with_function
 from jaxops._api.einsum.parse import Equation, apply_shapes
-from jaxops._api.operands.operand import Operand
+from jaxops._api.operands.operand import Operand, stored_values
 from jaxops._core.arrays import Labelled, broadcasts_to, cast, drop_broadcast_axes, with_weak_type
 from jaxops._core.options import Options
 from jaxops._core.sharding import (
     is_sharded,
     mesh_of,
 )
+from jaxops._ir.body import Body
 from jaxops._ir.labels import distinct, volume
 from jaxops._ir.types import Precision, accumulator_dtype
 from jaxops._plan.algebra import PLAIN, Algebra
+from jaxops._plan.applied import Applied
 from jaxops._plan.contract import Contractor
 from jaxops._plan.epilogue import Epilogue, scale_and_add, sharded_for, working_dtype
-from jaxops._plan.indexed_steps import Selector, hots_of
+from jaxops._plan.indexed_steps import hots_of
 from jaxops._plan.limits import DEFAULT_BYTES
 from jaxops._plan.reduce import Reducer
 from jaxops._plan.unary import spread_to
@@ -45,13 +48,16 @@ class Request:
     trusts_order: tuple[bool, ...]  # for each one-hot among the operands and their parts
     memory_limit: float | None = None
     algebra: Algebra = PLAIN
+    function: Body | None = None  # of the dense values, and then of the scalars that it closes over
+    function_is_weak: bool = False
+    known: tuple[tuple[int, ...] | None, ...] = ()  # for each one-hot, as `Index.known`
 
 
 def _prepare(request: Request, values: list[Any], dtype: np.dtype, sums: np.dtype) -> list[Any]:
-    """Convert and conjugate the dense operands."""
+    """Convert the dense operands that are factors of a product."""
     has_one_hots = bool(hots_of(values))
 
-    def prepared(value: Labelled, conjugate: bool) -> Labelled:
+    def prepared(value: Labelled) -> Labelled:
         array, term = value
         # A kernel widens floats as it loads them; other mixtures meet in the result's dtype.
         mixes_kinds = jnp.issubdtype(dtype, jnp.floating) and not jnp.issubdtype(array.dtype, jnp.inexact)
@@ -61,9 +67,14 @@ def _prepare(request: Request, values: list[Any], dtype: np.dtype, sums: np.dtyp
             array = cast(array, dtype if not mixes_kinds and jnp.issubdtype(dtype, jnp.inexact) else sums)
         if has_one_hots and jax.dtypes.itemsize_bits(array.dtype) < 8:  # XLA's dot cannot widen such floats
             array = cast(array, accumulator_dtype(array.dtype))
-        return Labelled(array.conj() if conjugate and jnp.iscomplexobj(array) else array, term)
+        return Labelled(array, term)
 
-    return [x if isinstance(x, Selector) else prepared(x, flag) for x, flag in zip(values, request.conj)]
+    return [prepared(x) if isinstance(x, Labelled) else x for x in values]
+
+
+def _conjugated(value: Any, flag: bool) -> Any:
+    is_complex = isinstance(value, Labelled) and jnp.iscomplexobj(value.array)
+    return Labelled(value.array.conj(), value.term) if flag and is_complex else value
 
 
 def check_addend(equation: Equation, addend: Any, shape: tuple[Any, ...]) -> None:
@@ -84,11 +95,12 @@ def _memory_limit(request: Request, operands: Sequence[Operand], result_bytes: A
 
 def contraction_dtype(request: Request, operands: Sequence[Operand]) -> tuple[np.dtype, list[Any]]:
     """That of the result before `alpha` and `addend`, and the arrays or the dtype that promote to it."""
-    expansions = (operand.expand(tuple(map(str, range(len(operand.shape)))), "entry") for operand in operands)
-    dense = [value.array for expansion in expansions for value in expansion.values]
+    dense = stored_values(operands)
+    if request.function:
+        dense = [with_weak_type(jnp.zeros((), request.function.dtype), request.function_is_weak)]
     factors = (dense or [jax.dtypes.canonicalize_dtype(float)]) if request.dtype is None else [request.dtype]
     dtype = jax.dtypes.result_type(*factors)
-    if request.algebra.reduction.compares and any(map(jnp.iscomplexobj, [*dense, np.zeros((), dtype)])):
+    if any(x.compares for x in request.algebra) and any(map(jnp.iscomplexobj, [*dense, np.zeros((), dtype)])):
         raise TypeError(
             f"{request.equation}: complex numbers have no order, so they have no max, min or logsumexp"
         )
@@ -112,16 +124,25 @@ def _by_algebra(
 
 
 def evaluate(
-    request: Request, operands: Sequence[Operand], alpha: Any, beta: Any, addend: Any, fill: Any
+    request: Request,
+    operands: Sequence[Operand],
+    alpha: Any,
+    beta: Any,
+    addend: Any,
+    fill: Any,
+    captured: Sequence[Any],
 ) -> jax.Array:
     """An `alpha` or `beta` of None stands for 1, and a `fill` of None for the reduction's identity."""
     bare = [at for at, operand in enumerate(operands) if operand in operand.one_hots]
     equation = apply_shapes(request.equation, [operand.shape for operand in operands], bare)
-    parts = expand(operands, equation, request.trusts_order)
-    request = dataclasses.replace(
-        request, conj=parts.each(request.conj), optimize=parts.path(request.optimize)
-    )
-    values, one_hots = parts.values, hots_of(parts.values)
+    parts = expand(operands, equation, request.trusts_order, request.known)
+    values = list(map(_conjugated, parts.values, parts.each(request.conj)))
+    if request.function and isinstance(request.optimize, tuple) and request.optimize:
+        raise request.equation.error("a path cannot order the operands of a function; leave out optimize")
+    request = dataclasses.replace(request, optimize=parts.path(request.optimize))
+    if request.function:
+        values = with_function(values, request.function, captured, request.algebra.splits)
+    one_hots, has_function = hots_of(values), any(isinstance(value, Applied) for value in values)
     output, sizes = equation.output, equation.sizes
     extras = [extra for extra in (alpha, beta, addend) if extra is not None]
     dense = [value.array for value in values if isinstance(value, Labelled)]
@@ -133,8 +154,9 @@ def evaluate(
         beta = addend = None
 
     is_plain = request.algebra == PLAIN and fill is None
-    working = working_dtype(request.algebra.result_dtype(dtype), dense)
-    if working == jnp.bool_ and not is_plain:  # a sum is "or" and a product "and"
+    made = [jnp.zeros((), value.body.dtype) for value in values if isinstance(value, Applied)]
+    working = working_dtype(request.algebra.result_dtype(dtype), [*dense, *made])
+    if working == jnp.bool_ and (has_function or not is_plain):  # a sum is "or" and a product "and"
         working = np.dtype("int32")
     # What alpha will scale is rounded only afterwards, though a real dtype keeps just its real part.
     drops_imaginary = working.kind == "c" and dtype.kind != "c"
@@ -144,7 +166,10 @@ def evaluate(
     values = _prepare(request, values, dtype, working)
     epilogue = None
     in_kernel = (
-        len(values) > 1 and not one_hots and distinct(output) == output and request.memory_limit is None
+        len(values) > 1
+        and not (one_hots or has_function)
+        and distinct(output) == output
+        and request.memory_limit is None
     )
     is_one_kind = any(
         jnp.issubdtype(dtype, kind) and jnp.issubdtype(final, kind)
@@ -160,7 +185,9 @@ def evaluate(
         epilogue = Epilogue(alpha, beta, labelled, final)
 
     # Only a dense step sums floats that are wider than its result, and only into floats.
-    narrows = working != accumulator_dtype(dtype) and (one_hots or not jnp.issubdtype(dtype, jnp.inexact))
+    narrows = working != accumulator_dtype(dtype) and (
+        one_hots or has_function or not jnp.issubdtype(dtype, jnp.inexact)
+    )
     limit = _memory_limit(request, operands, volume(output, sizes) * working.itemsize)
     last = working if narrows or not is_plain else unrounded
     contractor = Contractor(

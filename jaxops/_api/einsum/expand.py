@@ -4,9 +4,12 @@ import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+import jax
+
 from jaxops._api.einsum.parse import SizedEquation
 from jaxops._api.operands.one_hot import OneHot
 from jaxops._api.operands.operand import Operand
+from jaxops._compat.versions import producer_of
 from jaxops._core.arrays import Labelled, drop_broadcast_axes
 from jaxops._core.sharding import is_sharded
 from jaxops._ir.labels import Label, Term, fresh_label
@@ -37,7 +40,13 @@ class Expanded(NamedTuple):
         return tuple(path)
 
 
-def _selector(operand: OneHot, term: Term, sizes: dict[Label, Any]) -> Selector:
+def known_indices(operands: Sequence[Operand]) -> tuple[tuple[int, ...] | None, ...]:
+    """Each one-hot's indices, if they are few and are constants of a program that is being traced."""
+    is_traced = any(map(producer_of, jax.tree.leaves(operands)))
+    return tuple(hot.constant() if is_traced else None for operand in operands for hot in operand.one_hots)
+
+
+def _selector(operand: OneHot, term: Term, sizes: dict[Label, Any], known: Any) -> Selector:
     """A single class that broadcasts gets a label of its own, which is added to `sizes`."""
     label = term[-1]
     if sizes[label] != operand.num_classes:
@@ -46,12 +55,16 @@ def _selector(operand: OneHot, term: Term, sizes: dict[Label, Any]) -> Selector:
     # The order of the whole says nothing of a shard.
     is_prepared = operand.is_prepared and not is_sharded([indices])
     order = operand.order.reshape(indices.shape) if is_prepared else None
-    return Selector(Hot(entries, label, operand.num_classes, operand.is_sorted, is_prepared), indices, order)
+    hot = Hot(entries, label, operand.num_classes, operand.is_sorted, is_prepared, known if entries else None)
+    return Selector(hot, indices, order)
 
 
-def expand(operands: Sequence[Operand], equation: SizedEquation, trusts_order: Sequence[bool]) -> Expanded:
-    """`trusts_order` has a flag for each one-hot. New labels are added to the equation's sizes."""
+def expand(
+    operands: Sequence[Operand], equation: SizedEquation, trusts_order: Sequence[bool], known: Sequence[Any]
+) -> Expanded:
+    """`trusts_order` and `known` have an item for each one-hot. New labels are added to the equation's sizes."""
     sizes, trusted, expanded = equation.sizes, iter(trusts_order), Expanded([], [])
+    constants = iter(known)
     for position, (operand, term) in enumerate(zip(operands, equation.inputs)):
         entry = fresh_label("entry", sizes)
         arrays, hot_terms = operand.expand(term, entry)
@@ -61,7 +74,7 @@ def expand(operands: Sequence[Operand], equation: SizedEquation, trusts_order: S
         parts: list[Labelled | Selector] = [
             *(drop_broadcast_axes(array, sizes) for array in arrays),
             *(
-                _selector(hot.checked(next(trusted)), labels, sizes)
+                _selector(hot.checked(next(trusted)), labels, sizes, next(constants))
                 for hot, labels in zip(operand.one_hots, hot_terms)
             ),
         ]

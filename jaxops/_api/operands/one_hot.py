@@ -15,6 +15,7 @@ from jaxops._api.operands.order import sorting_order, true_order
 from jaxops._core.options import check_flag
 from jaxops._core.sharding import is_sharded
 from jaxops._ir.labels import Label, Term
+from jaxops._ir.patterns import MOST_KNOWN
 
 _LEAVES, _STATIC = ("indices", "order"), ("num_classes", "sorted_rank", "prepared_shape")
 
@@ -34,6 +35,8 @@ class OneHot(Multiplies):
     # Only `one_hot` and `prepare` vouch for an order. One that is rebuilt from leaves may have had anything
     # done to them, and jit's rebuilding cannot be told from tree.map's.
     is_vouched_for = False
+    # Under jit, `indices` are traced even if they were given as constants. These are such constants.
+    _given = None
 
     def __post_init__(self) -> None:
         vars(self).update(num_classes=_class_count(self.num_classes))
@@ -55,6 +58,11 @@ class OneHot(Multiplies):
     def _vouched_for(self) -> "OneHot":
         vars(self).update(is_vouched_for=True)
         return self
+
+    def constant(self) -> tuple[int, ...] | None:
+        """The indices, if they are a short list that is known while tracing."""
+        indices = self.indices if self._given is None else self._given
+        return tuple(np.asarray(indices).tolist()) if _is_short_constant(indices) else None
 
     def checked(self, trusts_order: bool) -> "OneHot":
         """An equal one-hot whose indices are wide enough, and whose claims of order are all true."""
@@ -120,6 +128,10 @@ class OneHot(Multiplies):
         return f"one_hot({self.indices!r}, {self.num_classes}{state})"
 
 
+def _is_short_constant(indices: Any) -> bool:
+    return not isinstance(indices, jax.core.Tracer) and indices.ndim == 1 and indices.size <= MOST_KNOWN
+
+
 def _wide_enough(indices: Any, count: Any) -> jax.Array:
     return jnp.asarray(narrowed(as_indices(indices, "one_hot: indices"), count, "one_hot"))
 
@@ -150,8 +162,10 @@ def one_hot(indices: Any, num_classes: int, *, indices_are_sorted: bool = False)
     >>> print(jaxops.einsum("blv,v->b", jaxops.one_hot(tokens, 3), table))
     [101.  10.]
     """
-    count = _class_count(num_classes)
+    count, indices = _class_count(num_classes), as_indices(indices, "one_hot: indices")
     hot = OneHot(_wide_enough(indices, count), count)
     if check_flag("indices_are_sorted", indices_are_sorted):
         hot = dataclasses.replace(hot, sorted_rank=hot.indices.ndim)
+    if isinstance(hot.indices, jax.core.Tracer) and _is_short_constant(indices):
+        vars(hot).update(_given=np.array(indices))
     return hot._vouched_for()

@@ -28,6 +28,12 @@ class Operand(Protocol):
         """`term` labels its axes, and `entry` is a label that the equation does not use."""
 
 
+def stored_values(operands: Sequence[Operand]) -> list[Any]:
+    """An array for each operand that is not a one-hot."""
+    expansions = (operand.expand(tuple(map(str, range(len(operand.shape)))), "entry") for operand in operands)
+    return [value.array for expansion in expansions for value in expansion.values]
+
+
 class Dense(NamedTuple):
     """An array or a scalar."""
 

@@ -1,21 +1,26 @@
 """Every operation in jax.lax: the lowering that always works."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxops._backends.common.wrapping import wrapped_first
 from jaxops._backends.xla import dense, pointers, rows, sparse
 from jaxops._backends.xla.masks import with_masks
 from jaxops._core.backend import Fallback
 from jaxops._core.operation import NEST, Problem
-from jaxops._ir.nest import Nest
+from jaxops._ir.nest import PART, Nest
 
 
 def _nest(problem: Problem[Nest], *given: Any) -> jax.Array:
     problem, operands = wrapped_first(problem, given)
     nest = problem.spec
+    if PART in nest.output:
+        parts = [sparse.contract(dataclasses.replace(problem, spec=part), *operands) for part in nest.apart]
+        return jnp.stack(parts, nest.output.index(PART))
     (factors, indices, _) = nest.unpack(operands)
     if nest.is_gather:
         return rows.gather(nest.addressing, factors[0], indices, nest.empty)

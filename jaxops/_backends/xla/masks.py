@@ -18,7 +18,7 @@ from jaxops._core.arrays import Labelled, align
 from jaxops._core.operation import Problem
 from jaxops._ir.labels import Term
 from jaxops._ir.nest import Nest
-from jaxops._ops.formulas import traced, where
+from jaxops._ops.tracing import traced
 
 CACHED_ELEMENTS = 1 << 17  # a smaller array is masked in less time than a branch takes
 
@@ -55,7 +55,7 @@ def _term_by_term(problem: Problem[Nest], operands: Sequence[Any], masks: Sequen
     total = count + len(masks)
     holds = traced(lambda *factors: functools.reduce(lax.bitwise_and, factors[count:]), [bool] * total)
     terms = (*spec.factors, *(mask.term for mask in masks))
-    spec = dataclasses.replace(spec, factors=terms, body=where(holds, spec.body, total))
+    spec = dataclasses.replace(spec, factors=terms, body=spec.body.where(holds))
     operands = [*operands[:count], *(mask.array for mask in masks), *operands[count:]]
     return contract(problem.part(spec, operands), *operands)
 

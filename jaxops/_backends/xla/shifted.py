@@ -42,18 +42,13 @@ def _owner(terms: Sequence[Term], term: Term) -> int | None:
 
 def _is_weighted_sum(nest: Nest) -> bool:
     """Whether a term is exp(a + b - reference), of the first three factors, times all the others."""
-    body = nest.body.plain
-    if (
-        nest.reduction is not ADD
-        or not (guard := body.guarded())
-        or not jnp.issubdtype(body.dtype, jnp.floating)
-    ):
+    guard, dtype = nest.body.guarded(), nest.body.dtype
+    if nest.reduction is not ADD or not guard or dtype.name not in ("float32", "float64"):
         return False
-    model = exponentials(score(ADD, MAX, 2, body.dtype), 2).plain
-    condition, weight = map(model.part, model.guarded() or ())
-    others = (Body.product((at,), body.dtype) for at in range(3, len(nest.factors)))
-    found = collections.Counter(map(body.part, body.multiplicands(guard[1])))
-    return body.part(guard[0]) == condition and found == collections.Counter([weight, *others])
+    condition, weight = (x.plain for x in exponentials(score(ADD, MAX, 2, dtype), 2).guarded() or ())
+    others, value = (Body.product((at,), dtype) for at in range(3, len(nest.factors))), guard[1].plain
+    found = collections.Counter(map(value.part, value.multiplicands()))
+    return guard[0].plain == condition and found == collections.Counter([weight, *others])
 
 
 def _is_matmul(problem: Problem[Nest]) -> bool:

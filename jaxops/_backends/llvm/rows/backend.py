@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._backends.common.ordering import Ordering
+from jaxops._backends.common.unrolling import unrolled
 from jaxops._backends.common.wrapping import wrapped_first
 from jaxops._backends.llvm.rows.describe import moved_dtype, read_indices, work_of
 from jaxops._backends.llvm.rows.hoisting import hoisted
 from jaxops._backends.llvm.rows.layout import row_layout
+from jaxops._backends.llvm.rows.operations import lacking
 from jaxops._backends.llvm.rows.sinks import plans
 from jaxops._backends.llvm.rows.verdicts import verdict
 from jaxops._backends.llvm.rows.work import Array, RowWork
@@ -72,7 +74,9 @@ def _scatter_few(problem: Problem[Nest], launch: Launcher, *operands: Any) -> ja
 
 
 def _launch(problem: Problem[Nest], work: RowWork, launch: Launcher, given: Sequence[Any]) -> jax.Array:
-    nest, layout = problem.spec, row_layout(problem)
+    shape, written = problem.result.shape, unrolled(problem)
+    problem, given = written.rest, written.operands(given)
+    nest, layout = problem.spec, row_layout(problem, written.block)
     ordering, read = layout.ordering, read_indices(nest, layout)
     # The kernels wrap the indices that they read, and one that is a key as it stands.
     is_key = len(ordering.space.axes) == 1 and [x.dtype for x in nest.unpack(given)[1]] == [jnp.int32]
@@ -97,9 +101,7 @@ def _launch(problem: Problem[Nest], work: RowWork, launch: Launcher, given: Sequ
         arrays.append(cast(jnp.isnan(sum(x.sum(dtype=work.total) for x in arrays[:2])), jnp.int32))
     if work.keeps_old:
         arrays.append(_handed_over(operands[0], work.result, moved))
-    like = jax.ShapeDtypeStruct(
-        problem.result.shape, work.result.dtype if moved is None else moved_dtype(moved)
-    )
+    like = jax.ShapeDtypeStruct(shape, work.result.dtype if moved is None else moved_dtype(moved))
     result = launch(f"rows {work.text()}", like, *arrays, in_place=work.in_place)
     return cast(result, nest.dtype) if nest.is_blank else narrowed_onto(operands[0], result)
 
@@ -117,6 +119,9 @@ def _run(problem: Problem[Nest], work: RowWork, launch: Launcher, *operands: Any
 
 
 def _tilings(problem: Problem[Nest], cpu: Cpu) -> list[RowWork] | str:
+    nest = problem.spec
+    if not (nest.old or nest.is_gather or nest.is_product) and (name := lacking(nest.body.plain)):
+        return f"the kernels have no {name}"
     return plans(work_of(problem))
 
 

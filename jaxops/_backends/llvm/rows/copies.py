@@ -17,7 +17,8 @@ from jaxops._backends.llvm.cpus import LINE_BYTES, Processor
 from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
 from jaxops._backends.llvm.program import Program, Stage
 from jaxops._backends.llvm.rows.effort import bytes_a_row, result_bytes, rows_ahead, threads_for
-from jaxops._backends.llvm.rows.source import Row, Source
+from jaxops._backends.llvm.rows.narrow import source_of
+from jaxops._backends.llvm.rows.source import Adder, Row, Source
 from jaxops._backends.llvm.rows.terms import load_index
 from jaxops._backends.llvm.rows.work import RowWork
 from jaxops._core.arrays import ceil_div, ceil_power_of_two
@@ -136,7 +137,7 @@ class _Copies:
         code.store(places[0], low.at_most(first))
         code.store(places[1], high.at_least(stop))
 
-    def _add_each(self, copy: Int, start: Int, stop: Int) -> None:
+    def _add_each(self, add: Adder, copy: Int, start: Int, stop: Int) -> None:
         code, source, key_of = self.code, self.source, self._keys_of_block(start)
         with code.loop(start, stop) as number:
             if self._is_heavy or self.copy_bytes > CACHED_BYTES:
@@ -147,15 +148,15 @@ class _Copies:
                 source.prefetch(later, everything=False)
             key = key_of(number)
             with code.when(key.is_within(self.targets), likely=True):
-                if source.has_one_term:
-                    source.add(self._row(copy, key), number)
+                if source.has_one_term or self.work.schedule.across_rows:
+                    add(self._row(copy, key), number)
                 else:
                     with source.new_row(self._scratch) as row:
-                        source.add(row, number)
+                        add(row, number)
                         source.merge(self._row(copy, key), row)
                 self._count_addition(copy, key)
 
-    def _add_runs(self, copy: Int, start: Int, stop: Int) -> None:
+    def _add_runs(self, add: Adder, copy: Int, start: Int, stop: Int) -> None:
         code, source, key_of = self.code, self.source, self._keys_of_block(start)
 
         def end_run(row: Row, key: Value) -> None:
@@ -172,7 +173,7 @@ class _Copies:
                 current[0] = key.value
                 if self._is_heavy:
                     source.prefetch((number + rows_ahead(self.work)).at_most(self.rows - 1), everything=False)
-                source.add(row, number)
+                add(row, number)
             end_run(row, current[0])
 
     def reduce(self) -> None:
@@ -186,12 +187,13 @@ class _Copies:
                 least, greatest, changes = self._survey(start)
                 with code.when(greatest.compared(">=", 0)):
                     self._clear_to_reach(copy, least, greatest)
+                    add = self.source.ready(self._surveyed + 4 * self.block, start, stop)
                     has_runs = changes.compared("<", int(RUNS_BELOW * self.block))
                     with code.builder.if_else(has_runs) as (in_runs, apart):
                         with in_runs:
-                            self._add_runs(copy, start, stop)
+                            self._add_runs(add, copy, start, stop)
                         with apart:
-                            self._add_each(copy, start, stop)
+                            self._add_each(add, copy, start, stop)
         code.finish()
 
     def join(self) -> None:
@@ -220,7 +222,7 @@ class _Copies:
 def generate(work: RowWork, processor: Processor, length: int | None) -> Program:
     module = ir.Module()
     copies, joined = (
-        _Copies(Source(Code(module, name, 4), work, processor), length or BLOCK)
+        _Copies(source_of(Code(module, name, 4), work, processor), length or BLOCK)
         for name in ("reduce", "join")
     )
     copies.reduce()
@@ -231,7 +233,7 @@ def generate(work: RowWork, processor: Processor, length: int | None) -> Program
             "reduce",
             work.schedule.copies,
             threads_for(copies.rows * bytes_a_row(work)),
-            work.row_bytes + 4 * copies.block,
+            work.row_bytes + 4 * copies.block + copies.source.spare_bytes(copies.block),
         ),
         Stage("join", copies.pages, threads_for(shared_bytes), copies.page * work.row_bytes),
     ]

@@ -1,12 +1,15 @@
 """Turn a nest into work for the row kernels."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._backends.common.unrolling import Position, Read, unrolled
 from jaxops._backends.llvm.rows.hoisting import hoisted, with_masked_lanes
 from jaxops._backends.llvm.rows.layout import RowLayout, row_layout
-from jaxops._backends.llvm.rows.tiling import dense_work
+from jaxops._backends.llvm.rows.tiling import dense_work, with_rows_as_lanes
 from jaxops._backends.llvm.rows.work import Array, RowWork
 from jaxops._backends.llvm.toolchain import processor
 from jaxops._core.operation import Problem
@@ -47,12 +50,12 @@ def _as_bits(dtype: np.dtype) -> str:
 
 def _is_read_as(stored: np.dtype, wanted: np.dtype) -> str:
     """Floats are widened as they are read. Anything else is converted first."""
-    return (
-        held_dtype(stored) if jnp.issubdtype(stored, jnp.inexact) and wanted.kind in "fc" else wanted
-    ).name
+    if jnp.issubdtype(stored, jnp.inexact) and wanted.kind in "fc":
+        return held_dtype(stored).name
+    return wanted.name
 
 
-def _arithmetic(problem: Problem[Nest]) -> tuple[list[str], Body, np.dtype, np.dtype]:
+def _arithmetic(problem: Problem[Nest], reads: Sequence[Read]) -> tuple[list[str], Body, np.dtype, np.dtype]:
     """Each factor's dtype as it is handed over, the body, and the dtypes of the reduction and the result."""
     nest = problem.spec
     stored, result = [held_dtype(x.dtype) for x in nest.unpack(problem.operands)[0]], held_dtype(nest.dtype)
@@ -69,14 +72,15 @@ def _arithmetic(problem: Problem[Nest]) -> tuple[list[str], Body, np.dtype, np.d
     elif not nest.old and total.kind != accumulator_dtype(result).kind:
         result = total
     body = Body.product(len(stored), total)
-    if not (nest.old or nest.is_product):
+    if reads or not (nest.old or nest.is_product):
         body = Body.of(
             nest.body.plain.ops,
             change=lambda op: (
                 op if op.dtype == "bool" else op._replace(dtype=held_dtype(jnp.dtype(op.dtype)).name)
             ),
         )
-    return [_is_read_as(x, body.operands.get(at, x)) for at, x in enumerate(stored)], body, total, result
+    wanted = {reads[at].factor if reads else at: dtype for at, dtype in body.operands.items()}
+    return [_is_read_as(x, wanted.get(at, x)) for at, x in enumerate(stored)], body, total, result
 
 
 def _identity(nest: Nest, total: np.dtype) -> bytes:
@@ -97,15 +101,23 @@ def read_indices(spec: Nest, layout: RowLayout) -> list[int]:
     return [at for at, x in enumerate(spec.indices) if x.label in followed or x.label not in spec.output]
 
 
-def work_of(problem: Problem[Nest]) -> RowWork:
-    problem = hoisted(problem).rest
-    nest, layout, sizes = problem.spec, row_layout(problem), problem.sizes
+def _offset(position: Position, strides: Strides) -> int:
+    return sum(count * strides[label] for label, count in position)
+
+
+def work_of(given: Problem[Nest]) -> RowWork:
+    written = unrolled(whole := hoisted(given).rest)
+    problem = written.rest
+    nest, layout, sizes = problem.spec, row_layout(problem, written.block), whole.sizes
     ordering, read, arrays = layout.ordering, read_indices(nest, layout), nest.unpack(problem.operands)[1]
-    indices, (dtypes, body, total, result) = [nest.indices[at] for at in read], _arithmetic(problem)
-    terms = (*nest.factors, *(index.term for index in indices), nest.output)
+    indices, (dtypes, body, total, result) = (
+        [nest.indices[at] for at in read],
+        _arithmetic(problem, written.reads),
+    )
+    terms = (*whole.spec.factors, *(index.term for index in indices), whole.spec.output)
     starts, strides = zip(*(nest.in_memory(term, sizes) for term in terms))
     absent = Strides()
-    sources, written = [*strides[:-1], absent], [*[absent] * (len(strides) - 1), strides[-1]]
+    sources, stored = [*strides[:-1], absent], [*[absent] * (len(strides) - 1), strides[-1]]
     in_row = strides_of((*layout.block, *layout.columns), sizes)
     work = RowWork(
         [
@@ -120,7 +132,7 @@ def work_of(problem: Problem[Nest]) -> RowWork:
         axes_along(ordering.entries, sizes, sources if layout.rows_meet else strides),
         axes_along(layout.depth, sizes, [*strides, in_row] if layout.block else strides),
         axes_along(layout.columns, sizes, strides),
-        axes_along(ordering.space.labels, sizes, written) if layout.rows_meet else None,
+        axes_along(ordering.space.labels, sizes, stored) if layout.rows_meet else None,
         body,
         total.name,
         nest.reduction.name,
@@ -132,17 +144,19 @@ def work_of(problem: Problem[Nest]) -> RowWork:
         if nest.reduction.gives_position
         else strides[-1].get(PAIR, 0),
         clamps=nest.is_gather and nest.promises.in_bounds,
-        block=axes_along(layout.block, sizes, written),
+        block=axes_along(layout.block, sizes, stored),
         block_steps=[in_row.get(index.label, 0) for index in indices],
+        reads=[(at, _offset(position, strides[at])) for at, position in written.reads],
+        places=[_offset(place, strides_of(layout.block, sizes)) for place in written.places],
     )
     # XLA would copy an x that the caller still holds. Where most of x changes, writing it anew is quicker.
-    is_rewritten = not (nest.slices or work.pair or OLD in problem.computed) and extent(work.rows) >= extent(
+    is_rewritten = not (nest.slices or work.pair or OLD in given.computed) and extent(work.rows) >= extent(
         work.targets
     )
-    is_long = extent(work.depth) > extent(work.block) * LONGEST_FLOAT32_SUM and nest.reduction is ADD
+    is_long = work.terms_a_place > LONGEST_FLOAT32_SUM and nest.reduction is ADD
     work = work.scheduled(
         copies_old=work.keeps_old and is_rewritten, sums_in_float64=is_long and total.kind in "fc"
     )
-    if nest.indices or nest.old or nest.is_gather or nest.is_product:
-        return with_masked_lanes(work)
+    if nest.indices or nest.old or nest.is_gather or work.is_product:
+        return with_rows_as_lanes(with_masked_lanes(work), processor().vectors)
     return dense_work(work, nest, sizes, strides, processor().vectors)

@@ -10,6 +10,7 @@ from jaxops._backends.llvm.rows.work import FEWEST_LANES, RowWork
 from jaxops._core.operation import Problem
 from jaxops._ir.labels import volume
 from jaxops._ir.nest import Nest
+from jaxops._ir.patterns import written_out
 from jaxops._ir.types import ArrayType
 
 FEWEST_LOOKUPS = 4  # of each number
@@ -29,6 +30,7 @@ def hoisted(problem: Problem[Nest]) -> Hoisted:
         if (
             is_looked_up
             and spec.is_product
+            and not written_out(spec, sizes)
             and not spec.window
             and FEWEST_LOOKUPS * volume(reach, sizes) <= volume(spec.entries, sizes)
         ):

@@ -19,7 +19,8 @@ class RowLayout(NamedTuple):
     rows_meet: bool
 
 
-def row_layout(problem: Problem[Nest]) -> RowLayout:
+def row_layout(problem: Problem[Nest], written_out: Term = ()) -> RowLayout:
+    """`written_out` holds further labels of the result, along which the body has several results."""
     spec, plain = problem.spec, ProductLayout(problem)
     if spec.old:
         columns = tuple(label for label in spec.addressing.window if label != PAIR)
@@ -28,10 +29,14 @@ def row_layout(problem: Problem[Nest]) -> RowLayout:
         # Whatever comes before the last entry in the result is walked as rows, so that writes run in order.
         split = max((at + 1 for at, label in enumerate(spec.output) if label in spec.entries), default=0)
         return RowLayout(
-            Ordering(spec, plain.sizes, spec.output, spec.output[:split]), (), (), spec.output[split:], False
+            Ordering(spec, plain.sizes, spec.output, spec.output[:split]),
+            (),
+            written_out,
+            spec.output[split:],
+            False,
         )
-    if not (inner := inner_entries(spec, plain.sizes)):
-        return RowLayout(plain.ordering, plain.axes.depth, (), plain.axes.column, plain.rows_meet)
+    if written_out or not (inner := inner_entries(spec, plain.sizes)):
+        return RowLayout(plain.ordering, plain.axes.depth, written_out, plain.axes.column, plain.rows_meet)
     block = block_labels(spec, inner)
     leading = [label for label in spec.output[: spec.output.index(block[0])] if label in spec.window]
     rows = (*leading, *(label for label in spec.entries if label not in inner))

@@ -14,7 +14,8 @@ from jaxops._backends.llvm.cpus import LINE_BYTES, Processor
 from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
 from jaxops._backends.llvm.program import Program, Stage
 from jaxops._backends.llvm.rows.effort import TASK_BYTES, bytes_a_row, result_bytes, rows_ahead, threads_for
-from jaxops._backends.llvm.rows.source import Source
+from jaxops._backends.llvm.rows.narrow import source_of
+from jaxops._backends.llvm.rows.source import Adder, Source
 from jaxops._backends.llvm.rows.work import RowWork
 from jaxops._core.arrays import ceil_div
 from jaxops._ir.axes import extent
@@ -68,7 +69,7 @@ class _Path:
             self.source.prefetch_indices(self.row_of_rank((rank + 2 * ahead).at_most(self.rows - 1)))
         self.source.prefetch(self.row_of_rank((rank + ahead).at_most(self.rows - 1)), everything=True)
 
-    def _reduce_target(self, task: Int, target: Int, start: Int, stop: Int) -> None:
+    def _reduce_target(self, add: Adder, task: Int, target: Int, start: Int, stop: Int) -> None:
         code, source, work = self.code, self.source, self.work
         begin = task * self.length
         low, high = start.at_least(begin - target - 1), stop.at_most(begin - target + (self.length - 1))
@@ -79,7 +80,7 @@ class _Path:
         with source.new_row(memory := code.select(begins, own, self.head(task))) as row:
             with code.counting(low, high) as rank:
                 self._prefetch(rank)
-                source.add(row, self.row_of_rank(rank))
+                add(row, rank)
             with code.builder.if_else(code.builder.and_(begins, ends), True) as (whole, in_part):
                 with whole:
                     source.write(row, work.targets, target)
@@ -94,14 +95,20 @@ class _Path:
             code.store(self.unfinished(task), -1)
             # The first is the last to lie at or before the task's start.
             earliest = (self.targets_before(task * self.length + 1) - 1).at_least(0)
-            with code.counting(earliest, self.targets_before((task + 1) * self.length)) as target:
+            begin = task * self.length
+            first_rank = self.start(earliest).at_least(begin - earliest - 1)
+            end = self.targets_before(begin + self.length)
+            spare = code.arguments[1] + SCRATCH_HEADER_BYTES + work.row_bytes
+            stop_rank = self.start(end).at_most(begin - end + self.length)
+            add = self.source.ready(spare, first_rank, stop_rank, self.row_of_rank)
+            with code.counting(earliest, end) as target:
                 start, stop = self.start(target), self.start(target + 1)
                 if work.schedule.copies_old:
                     is_here = (target + start).compared(">=", task * self.length)
                     with code.when(code.builder.and_(start.compared("==", stop), is_here)):
                         self.source.write_old(target)
                 with code.when(start.compared("<", stop)) if work.keeps_old else contextlib.nullcontext():
-                    self._reduce_target(task, target, start, stop)
+                    self._reduce_target(add, task, target, start, stop)
         code.finish()
 
     def finish(self) -> None:
@@ -119,12 +126,12 @@ def generate(work: RowWork, processor: Processor, length: int | None) -> Program
     module = ir.Module()
     shortest = max(min(work.row_bytes // UNFINISHED_BYTES, extent(work.rows) // WANTED_TASKS), SHORTEST_TASK)
     length = length or min(max(4 * TASK_BYTES // bytes_a_row(work), shortest), LONGEST_TASK)
-    path = _Path(Source(Code(module, "reduce", 4), work, processor), length)
+    path = _Path(source_of(Code(module, "reduce", 4), work, processor), length)
     path.reduce()
     _Path(Source(Code(module, "finish", 4), work, processor, rolled=True), length).finish()
     threads = threads_for(path.rows * bytes_a_row(work) + path.targets * work.row_bytes)
     stages = [
-        Stage("reduce", path.tasks, threads, work.row_bytes),
+        Stage("reduce", path.tasks, threads, work.row_bytes + path.source.spare_bytes(length)),
         Stage("finish", path.tasks, threads_for(path.shared_bytes), 0),
     ]
     return Program(module, stages, result_bytes(work), path.shared_bytes)

@@ -1,5 +1,6 @@
 """The ways in which some work could reach its result, most promising first."""
 
+from jaxops._backends.llvm.rows.effort import effort
 from jaxops._backends.llvm.rows.work import RowWork
 from jaxops._ir.axes import extent
 
@@ -50,4 +51,5 @@ def plans(work: RowWork) -> list[RowWork] | str:
     widest = (
         WIDEST_COPIED_BYTES if copied.schedule.copies > 1 else WIDEST_COPIED_BYTES // 2
     )  # one has one thread
-    return [copied, work] if copied.row_bytes <= widest else [work, copied]
+    is_starved = copied.schedule.copies == 1 and effort(work.body) >= 1
+    return [copied, work] if copied.row_bytes <= widest and not is_starved else [work, copied]

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,16 +11,18 @@ from llvmlite import ir
 
 from jaxops._backends.llvm.code import Code, Int, Value
 from jaxops._backends.llvm.cpus import Processor
+from jaxops._backends.llvm.rows.effort import instructions_of
 from jaxops._backends.llvm.rows.lanes import lanes_of
 from jaxops._backends.llvm.rows.states import state_of
 from jaxops._backends.llvm.rows.terms import Terms, load_index
-from jaxops._backends.llvm.rows.walk import Addresses, Walk
+from jaxops._backends.llvm.rows.walk import UNROLL, Addresses, Walk
 from jaxops._backends.llvm.rows.work import RowWork
 from jaxops._core.arrays import ceil_div
 from jaxops._ir.axes import Axis, extent
 
 # A sum whose terms take no more vectors than this in all is written out.
 UNROLLED_VECTORS = 8
+UNROLLED_INSTRUCTIONS = 256  # of a row's terms, beyond which a loop over its columns costs nothing
 
 
 class Registers(NamedTuple):
@@ -29,6 +31,7 @@ class Registers(NamedTuple):
 
 
 Row = Int | Registers
+Adder = Callable[[Row, Int], None]
 
 
 class Source:
@@ -42,7 +45,9 @@ class Source:
         Without `has_nans`, no value that is compared may be NaN.
         """
         self.code, self.work, self.state = code, work, state_of(code, work, has_nans)
-        self.walk = Walk(code, [*(array.itemsize for array in work.arrays), 1])
+        length = max(instructions_of(work.body), 1)
+        unroll = min(max(UNROLLED_INSTRUCTIONS // UNROLL // length, 1), UNROLL)
+        self.walk = Walk(code, [*(array.itemsize for array in work.arrays), 1], unroll)
         total = np.dtype(work.total)
         self.vector = max(processor.vectors.nbytes // max(total.itemsize, 2), 1)
         buffers = (*range(2, len(work.arrays) + 1), 1)  # the result comes before the operands
@@ -57,6 +62,12 @@ class Source:
         axes = [Axis(size, [*strides, extent(axes[at + 1 :])]) for at, (size, strides) in enumerate(axes)]
         single = [Axis(1, [1] * len(self.walk.itemsizes))]
         self._whole, self._columns = axes or single, axes[len(work.block) :] or single
+        origin = [code.integer(0)] * len(self.bases)
+        # How far each result of the body lies from the first, in the result and in the row.
+        self.shifts = [
+            [x.constant for x in self.walk.moved(origin, axes[: len(work.block)], place)[-2:]]
+            for place in work.places or [0]
+        ]
         # Where a row's sum runs along memory, vectors run along it too.
         last, factors = work.depth[-1:], len(work.factors)
         is_dot = last and 1 in last[0].strides[:factors] and not any(last[0].strides[len(work.arrays) - 1 :])
@@ -74,8 +85,12 @@ class Source:
         self._column_vector = 1 if is_dot else self.vector
         vectors = extent(self._columns[:-1]) * ceil_div(self._columns[-1].size, self._column_vector)
         widening = ceil_div(work.row_bytes, work.row_size * total.itemsize)
-        self.in_registers = vectors * widening <= processor.vectors.registers and not (rolled or work.block)
-        self._unrolls_depth = extent(self._depth) * vectors <= UNROLLED_VECTORS
+        is_short = vectors * length <= UNROLLED_INSTRUCTIONS or vectors == 1 or bool(work.schedule.tile)
+        has_slots = not work.block or bool(work.places and work.columns and not is_dot)
+        fits = vectors * widening * extent(work.block) <= processor.vectors.registers
+        self.in_registers = fits and is_short and has_slots and not rolled
+        unrolled = extent(self._depth) * vectors
+        self._unrolls_depth = unrolled <= UNROLLED_VECTORS and unrolled * length <= UNROLLED_INSTRUCTIONS
 
     def _buffer(self, number: int) -> Int:
         return self.code.load(self.code.arguments[0] + 8 * number)
@@ -164,11 +179,14 @@ class Source:
         shared = self.terms.shared(addresses)
 
         def make(places: Addresses, width: int) -> None:
+            values: Iterable[Value]
             if self._dot:
-                value = self.terms.dot([pieces[0] for pieces in places], self._dot[0], self.vector, shared)
+                values = self.terms.dots([pieces[0] for pieces in places], self._dot[0], self.vector, shared)
             else:
-                value = self.terms.value(places, width, shared)
-            use(places, width, self.state.term(value, number))
+                values = self.terms.values(places, width, shared)
+            for shift, value in zip(self.shifts, values):
+                moved = ([piece + step for piece in pieces] for pieces, step in zip(places[-2:], shift))
+                use([*places[:-2], *moved], width, self.state.term(value, number))
 
         self._over(self._columns, addresses, make, self._column_vector)
 
@@ -183,9 +201,20 @@ class Source:
         addresses = self.walk.moved(self.bases, self.work.rows, number)
         self.walk.each(addresses, self._depth, add_term, self._unrolls_depth)
 
+    def ready(
+        self, spare: Int, first: Int, stop: Int, number_of: Callable[[Int], Int] = lambda at: at
+    ) -> Adder:
+        """What adds the row `number_of(position)` to another, for the positions from `first` up to `stop`."""
+        return lambda row, position: self.add(row, number_of(position))
+
+    def spare_bytes(self, rows: int) -> int:
+        """The memory at `spare` that `ready` needs for so many rows."""
+        return 0
+
     @property
     def has_one_term(self) -> bool:
-        return not (self._depth or self.work.block)
+        is_filled = len(self.work.places or [0]) == extent(self.work.block)
+        return is_filled and not (self._depth or self.work.schedule.across_rows)
 
     def _old(self, places: Addresses, width: int) -> list[Value]:
         pieces = [piece + self._to_old for piece in places[-2]]

@@ -2,12 +2,13 @@
 
 from llvmlite import ir
 
-from jaxops._backends.llvm.code import Code
+from jaxops._backends.llvm.code import Code, Int
 from jaxops._backends.llvm.cpus import Processor
 from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
 from jaxops._backends.llvm.program import Program, Stage
 from jaxops._backends.llvm.rows.effort import TASK_BYTES, bytes_a_row, result_bytes, rows_ahead, threads_for
-from jaxops._backends.llvm.rows.source import Source
+from jaxops._backends.llvm.rows.narrow import source_of
+from jaxops._backends.llvm.rows.source import Adder
 from jaxops._backends.llvm.rows.work import RowWork
 from jaxops._core.arrays import ceil_div
 from jaxops._ir.axes import extent
@@ -20,16 +21,29 @@ def generate(work: RowWork, processor: Processor, length: int | None) -> Program
     module, rows = ir.Module(), extent(work.rows)
     length = length or max(TASK_BYTES // bytes_a_row(work), 1)
     code = Code(module, "store", 4)
-    source, (_, scratch, first, last) = Source(code, work, processor), code.arguments
-    with code.loop(first * length, (last * length).at_most(rows)) as number:
+    source, (_, scratch, first, last) = source_of(code, work, processor), code.arguments
+    scratch += SCRATCH_HEADER_BYTES
+
+    def store_row(add: Adder, number: Int) -> None:
         if work.row_bytes * extent(work.depth) >= PREFETCHED_FROM_BYTES:
             source.prefetch((number + rows_ahead(work)).at_most(rows - 1), everything=False)
         if source.has_one_term:
             source.write_term(number)
         else:
-            with source.new_row(scratch + SCRATCH_HEADER_BYTES) as row:
-                source.add(row, number)
+            with source.new_row(scratch) as row:
+                add(row, number)
                 source.write(row, work.rows, number)
+
+    with code.loop(first, last) as task:
+        start, stop = task * length, ((task + 1) * length).at_most(rows)
+        add = source.ready(scratch + work.row_bytes, start, stop)
+        with code.loop(start, stop) as number:
+            store_row(add, number)
     code.finish()
-    stage = Stage("store", ceil_div(rows, length), threads_for(rows * bytes_a_row(work)), work.row_bytes)
+    stage = Stage(
+        "store",
+        ceil_div(rows, length),
+        threads_for(rows * bytes_a_row(work)),
+        work.row_bytes + source.spare_bytes(length),
+    )
     return Program(module, [stage], result_bytes(work), 0)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from llvmlite import ir
@@ -17,7 +17,7 @@ from jaxops._backends.llvm.rows.operations import OPERATIONS
 from jaxops._backends.llvm.rows.walk import Addresses, Walk
 from jaxops._backends.llvm.rows.work import RowWork
 from jaxops._ir.axes import Axis, extent
-from jaxops._ir.body import CONSTANT, OPERAND, Body, constant
+from jaxops._ir.body import CAST, CONSTANT, OPERAND, STACK, Body, Op, constant
 
 # Past this much of a row, the CPU's own prefetcher has seen where the reads go.
 PREFETCHED_BYTES = 512
@@ -59,83 +59,101 @@ class Terms:
             addresses[-1] += index * (work.block_steps[at] if work.block else 0)
         return addresses, checks
 
-    def _emit(self, at: int, known: dict[int, Numbers], places: Addresses, width: int) -> Numbers:
+    def _operand(self, op: Op, places: Addresses, width: int) -> Numbers:
+        at, offset = self.work.read(op.value)
+        factor, dtype = self.work.factors[at], np.dtype(op.dtype)
+        pieces = [piece + offset * factor.itemsize for piece in places[at]]
+        held = np.dtype("uint8") if dtype == bool else dtype
+        value = Numbers(self.code, lanes_of(self.code, held).load(pieces, factor.dtype, width), held)
+        return value.converted(dtype) if dtype == bool else value
+
+    def _is_seldom_needed(self, op: Op) -> bool:
+        """A matmul serves most dense exponentials, unless scores lie far apart. Then few have weight."""
+        is_choice = op.name == "select_n" and bool(self.work.schedule.packed) and op == self._body.ops[-1]
+        return is_choice and effort(self._body.part(op.arguments[2])) >= 1
+
+    def _emit(self, wanted: int, known: dict[int, Numbers], places: Addresses, width: int) -> Numbers:
         """The value of an operation of the body. `known` has those that have been emitted, and gains more."""
-        if at in known:
-            return known[at].repeated(width)
-        op, code = self._body.ops[at], self.code
-        dtype = np.dtype(op.dtype)
-        if op.name == OPERAND:
-            value = lanes_of(code, dtype).load(places[op.value], self.work.factors[op.value].dtype, width)
-            known[at] = Numbers(code, value, dtype)
-        elif op.name == CONSTANT:
-            known[at] = Numbers.filled(code, op.number, dtype, width)
-        elif (
-            op.name == "select_n"
-            and self.work.schedule.packed
-            and effort(self._body.part(op.arguments[2])) >= 1
-        ):
-            # A matmul serves most dense exponentials, unless scores lie far apart. Then few have weight.
-            holds, otherwise = (self._emit(x, known, places, width) for x in op.arguments[:2])
+        waiting = [wanted]
+        while waiting:
+            if (at := waiting.pop()) in known:
+                continue
+            op = self._body.ops[at]
+            needed = op.arguments[:2] if self._is_seldom_needed(op) else op.arguments
+            if missing := [x for x in needed if x not in known]:
+                waiting += [at, missing[0]]
+                continue
+            dtype, arguments = np.dtype(op.dtype), [known[x].repeated(width) for x in needed]
+            if op.name == OPERAND:
+                known[at] = self._operand(op, places, width)
+            elif op.name == CONSTANT:
+                known[at] = Numbers.filled(self.code, op.number, dtype, width)
+            elif op.name == CAST:
+                known[at] = arguments[0].converted(dtype)
+            elif needed == op.arguments:
+                known[at] = OPERATIONS[op.name](*arguments)
+            else:
+                known[at] = self._only_if_any(
+                    *arguments, lambda: self._emit(op.arguments[2], dict(known), places, width)
+                )  # noqa: B023
+        return known[wanted].repeated(width)
 
-            def chosen() -> list[Value]:
-                return [
-                    holds.select(self._emit(op.arguments[2], dict(known), places, width), otherwise).value
-                ]
-
-            known[at] = Numbers(code, code.updated_when(holds.any(), [otherwise.value], chosen)[0], dtype)
-        else:
-            known[at] = OPERATIONS[op.name](*(self._emit(x, known, places, width) for x in op.arguments))
-        return known[at]
+    def _only_if_any(self, holds: Numbers, otherwise: Numbers, chosen: Callable[[], Numbers]) -> Numbers:
+        (value,) = self.code.updated_when(
+            holds.any(), [otherwise.value], lambda: [holds.select(chosen(), otherwise).value]
+        )
+        return Numbers(self.code, value, otherwise.dtype)
 
     def shared(self, addresses: Sequence[Int]) -> dict[int, Numbers]:
         """The values that are the same in every lane of a term, as vectors of one."""
         known: dict[int, Numbers] = {}
         for at, op in enumerate(self._body.ops):
-            reads_shared = op.name == OPERAND and self._is_shared[op.value]
+            reads_shared = op.name == OPERAND and self._is_shared[self.work.read(op.value)[0]]
             is_known = [x in known or self._body.ops[x].name == CONSTANT for x in op.arguments]
-            if reads_shared or (op.arguments and all(is_known)):
+            if reads_shared or (op.arguments and all(is_known) and op.name != STACK):
                 self._emit(at, known, [[address] for address in addresses], 1)
         return {at: value for at, value in known.items() if self._body.ops[at].name != CONSTANT}
 
-    def value(self, places: Addresses, width: int, shared: dict[int, Numbers]) -> Value:
-        term = self._emit(len(self._body.ops) - 1, dict(shared), places, width)
-        for array, pieces in zip(self.work.indices, places[len(self.work.factors) :]):
-            if array.masks_lanes:
-                dtype = np.dtype(array.dtype)
-                indices = Numbers(
-                    self.code, Integers(self.code, dtype).load(pieces, array.dtype, width), dtype
-                )
-                term = (indices.view("uint") < array.classes).select(term, 0)
-        return term.value
+    def values(self, places: Addresses, width: int, shared: dict[int, Numbers]) -> Iterator[Value]:
+        """Each result of the body. The next is emitted once this one has been used, which frees a register."""
+        known = dict(shared)
+        for result in self._body.results:
+            term = self._emit(result, known, places, width)
+            for array, pieces in zip(self.work.indices, places[len(self.work.factors) :]):
+                if array.masks_lanes:
+                    dtype = np.dtype(array.dtype)
+                    indices = Numbers(
+                        self.code, Integers(self.code, dtype).load(pieces, array.dtype, width), dtype
+                    )
+                    term = (indices.view("uint") < array.classes).select(term, 0)
+            yield term.value
 
-    def dot(self, addresses: Sequence[Int], axis: Axis, vector: int, shared: dict[int, Numbers]) -> Value:
-        """The reduction of the values along `axis`, as a vector of one."""
+    def dots(
+        self, addresses: Sequence[Int], axis: Axis, vector: int, shared: dict[int, Numbers]
+    ) -> list[Value]:
+        """The reduction of each result along `axis`, as a vector of one."""
         lanes = Floats(self.code, self.work.parts[0])
-        nothing = (
-            float(self.work.empty.real) or -0.0
-        )  # only -0 changes no sum, so that an addition can be left out
+        # Only -0 changes no sum, so that an addition can be left out.
+        nothing = float(self.work.empty.real) or -0.0
         arithmetic, join = lanes.arithmetic, functools.partial(lanes.combined, self.work.reduction)
         vector = min(vector, 1 << axis.size.bit_length() - 1)
-        with self.code.variables([arithmetic.filled(vector, nothing)]) as total:
+        with self.code.variables([arithmetic.filled(vector, nothing)] * len(self._body.results)) as totals:
 
             def add_values(places: Addresses, width: int) -> None:
-                value, padding = (
-                    lanes.widened(self.value(places, width, shared)),
-                    arithmetic.filled(width, nothing),
-                )
-                padded = arithmetic.take(value, padding, (min(at, width) for at in range(vector)))
-                total[0] = join(total[0], padded)
+                padding, order = arithmetic.filled(width, nothing), [min(at, width) for at in range(vector)]
+                for at, value in enumerate(self.values(places, width, shared)):
+                    totals[at] = join(totals[at], arithmetic.take(lanes.widened(value), padding, order))
 
             self.walk.along(addresses, axis, vector, add_values)
-        return arithmetic.summed(total[0], join)
+        return [arithmetic.summed(total, join) for total in totals]
 
     def _run_bytes(self, array: int) -> int:
         """How much of an array one term reads in one piece."""
         spans = sorted((axis.strides[array], axis.size) for axis in self._across if axis.strides[array] > 0)
         reaches = list(itertools.accumulate((size for _, size in spans), operator.mul, initial=1))
         whole = len(list(itertools.takewhile(lambda pair: pair[0][0] == pair[1], zip(spans, reaches))))
-        return reaches[whole] * self.walk.itemsizes[array]
+        offsets = [offset for at, offset in self.work.reads if at == array]
+        return (reaches[whole] + max(offsets, default=0)) * self.walk.itemsizes[array]
 
     def prefetch(self, addresses: Sequence[Int], everything: bool) -> None:
         """What a term reads first: through indices, or in every factor."""

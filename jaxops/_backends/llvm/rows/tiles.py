@@ -31,6 +31,11 @@ def _walked(work: RowWork, factor: int) -> list[Axis]:
     return [*(axis for axis in work.depth if axis.strides[factor]), work.columns[-1]]
 
 
+def _read_as(work: RowWork, factor: int) -> str:
+    dtypes = (dtype for at, dtype in work.body.operands.items() if work.read(at)[0] == factor)
+    return next(dtypes, work.body.dtype).name
+
+
 def _reading_copies(work: RowWork) -> RowWork:
     factors = list(work.factors)
     rows, depth, columns = (
@@ -39,7 +44,7 @@ def _reading_copies(work: RowWork) -> RowWork:
     )
     copied = work._replace(factors=factors, rows=rows, depth=depth, columns=columns)
     for at in work.schedule.packed:
-        factors[at], axes = Array(work.body.operands.get(at, work.body.dtype).name), _walked(copied, at)
+        factors[at], axes = Array(_read_as(work, at)), _walked(copied, at)
         for axis, stride in zip(axes, row_major_strides([axis.size for axis in axes])):
             axis.strides[at] = stride  # type: ignore[index]
         for axis in rows:

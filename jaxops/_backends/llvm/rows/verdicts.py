@@ -76,12 +76,19 @@ def _scatter(problem: Problem[Nest], work: RowWork) -> Verdict:
 def _terms(problem: Problem[Nest], work: RowWork) -> Verdict:
     nest = problem.spec
     if not (nest.indices or nest.is_product):
+        if not nest.reduces:
+            return Verdict(False, "XLA fuses elementwise work with what makes and uses it")
         if len(work.factors) < 2:
             return Verdict(False, "XLA fuses a reduction of one operand with whatever makes it")
         return Verdict(True, "it scores and reduces the terms in registers, on every core")
-    if not nest.reduces and effort(work.body) >= 1 and work.width < NARROWEST_EXPONENTIAL:
+    if (
+        not nest.reduces
+        and effort(work.body) >= 1
+        and work.width < NARROWEST_EXPONENTIAL
+        and not work.schedule.across_rows
+    ):
         return TOO_NARROW
-    if extent(work.depth) > extent(work.block) * LONGEST_ROW:
+    if work.terms_a_place > LONGEST_ROW:
         return Verdict(False, "one core would take each of a few long sums, and XLA shares them out")
     if work.targets is not None and 4 * extent(work.rows) > max(
         MOST_KEY_BYTES, *(4 * x.size for x in problem.operands)

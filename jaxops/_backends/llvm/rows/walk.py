@@ -12,8 +12,8 @@ Addresses = list[list[Int]]
 
 
 class Walk:
-    def __init__(self, code: Code, itemsizes: Sequence[int]) -> None:
-        self.code, self.itemsizes = code, itemsizes
+    def __init__(self, code: Code, itemsizes: Sequence[int], unroll: int = UNROLL) -> None:
+        self.code, self.itemsizes, self.unroll = code, itemsizes, unroll
 
     def moved(self, addresses: Sequence[Int], axes: Sequence[Axis], count: Int | int) -> list[Int]:
         """The addresses at position `count` of `axes`."""
@@ -57,7 +57,7 @@ class Walk:
             ]
             body(places, width)
 
-        span, done = UNROLL * vector, 0
+        span, done = self.unroll * vector, 0
         if axis.size >= 2 * span and not unrolled:
             with self.code.loop(0, axis.size // span) as step:
                 inside = self.moved(addresses, [axis], step * span)

@@ -43,6 +43,7 @@ class Schedule(NamedTuple):
     packed: Sequence[int] = ()  # the factors that are copied once for the tiles along the last of `rows`
     # An int32 follows the factors, and is 0 if no score is NaN. Looking for one doubles a tile's time.
     has_nan_flag: bool = False
+    across_rows: bool = False  # a vector's lanes are rows, which are too narrow to fill one
 
 
 class RowWork(NamedTuple):
@@ -74,6 +75,9 @@ class RowWork(NamedTuple):
     # one more stride in each axis of `depth`, both counted in the row's elements.
     block: Sequence[Axis] = ()
     block_steps: Sequence[int] = ()
+    # If given, what each operand of the body is: a factor, and how many elements past its place.
+    reads: Sequence[Sequence[int]] = ()
+    places: Sequence[int] = ()  # if given, the position in `block` of each result of the body
     schedule: Schedule = Schedule()
 
     def scheduled(self, **changes: Any) -> "RowWork":
@@ -81,7 +85,16 @@ class RowWork(NamedTuple):
 
     @property
     def is_product(self) -> bool:
-        return self.reduction == "add" and self.body == Body.product(len(self.factors), self.body.dtype)
+        is_plain = self.reduction == "add" and not self.reads
+        return is_plain and self.body == Body.product(len(self.factors), self.body.dtype)
+
+    def read(self, operand: int) -> Sequence[int]:
+        return self.reads[operand] if self.reads else (operand, 0)
+
+    @property
+    def terms_a_place(self) -> int:
+        """About how many of one row's terms meet in one of its elements."""
+        return extent(self.depth) if self.places else max(extent(self.depth) // extent(self.block), 1)
 
     @property
     def empty(self) -> np.generic:
@@ -120,7 +133,10 @@ class RowWork(NamedTuple):
         if self.schedule.tile:
             sides = " x ".join(map(str, self.schedule.tile[-2:]))
             return f"tiles of {sides}, {len(self.schedule.packed)} operands packed"
-        rows = f"{extent(self.rows):,} rows of {self.row_size:,}"
+        rows = (
+            f"{extent(self.rows):,} rows of {self.row_size:,}"
+            + ", a row to a lane" * self.schedule.across_rows
+        )
         if self.targets is None:
             return f"{rows}, stored"
         if self.schedule.copies:
