@@ -52,6 +52,11 @@ KINDS = (
         {"reductions": "max, mean and logsumexp einsums, with gradients"},
     ),
     Kind(
+        "A function inside einsum",
+        "Every case has its gradient. The graphs are PubMed and a skewed one of a million edges.",
+        {"functions": "gated, EdgeConv and GINE layers, pairwise distances and a kernel sum"},
+    ),
+    Kind(
         "Whole programs",
         "XLA cannot fuse other operations into a kernel of jaxops, so these cases time it with the code "
         "around it.",

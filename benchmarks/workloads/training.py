@@ -11,11 +11,12 @@ import numpy as np
 import jaxops
 from benchmarks.case import Case, Implementation, Input, Setting
 from benchmarks.index_patterns import GRAPH_FILES, Graph, graphs, pattern_ids, scaled
+from benchmarks.workloads.functions import gated, plain_gated, plain_maximum
 from benchmarks.workloads.layers import softmax_by_hand
 
 # The features and classes of the data sets, whose values are drawn at random here.
 SIZES = {"cora": (1433, 7), "pubmed": (500, 3)}
-HIDDEN, HEADS, RELATIONS = 64, 8, 16
+HIDDEN, HEADS, RELATIONS, LAYERS = 64, 8, 16, 2
 TOP, EXPERTS, WIDTH, INNER = 2, 8, 256, 1024
 # Room for twice the mean load. No token is dropped, so both models compute the same function.
 CAPACITY_FACTOR = 2
@@ -95,6 +96,31 @@ def _rgcn(layer: Any, weights: Sequence[Any], x: Any, *edges: Any) -> Any:
     return x @ decoder
 
 
+def _gated_gcn(layer: Any, weights: Sequence[Any], x: Any, dst: Any, src: Any) -> Any:
+    encoder, *blocks, decoder = weights
+    x = x @ encoder
+    for own, *matrices in zip(*[iter(blocks)] * 4):
+        x = jax.nn.relu(x @ own + layer(*(x @ w for w in matrices), src, dst) / 4)
+    return x @ decoder
+
+
+def _pooled(h: Any, src: Any, dst: Any) -> Any:
+    ends = _ends(dst, src, len(h))
+    return jaxops.einsum("ed,es,sf->df", *ends, h, combine=jax.nn.relu, reduction="max", fill_value=0)
+
+
+def _plain_pooled(h: Any, src: Any, dst: Any) -> Any:
+    return plain_maximum(jax.nn.relu(h)[src], dst, len(h))
+
+
+def _sage(layer: Any, weights: Sequence[Any], x: Any, dst: Any, src: Any) -> Any:
+    encoder, *blocks, decoder = weights
+    x = x @ encoder
+    for own, pooled, other in zip(*[iter(blocks)] * 3):
+        x = jax.nn.relu(x @ own + layer(x @ pooled, src, dst) @ other)
+    return x @ decoder
+
+
 def _mixture(layer: Any, weights: Sequence[Any], x: Any) -> Any:
     router, up, down = weights
     gate, chosen = jax.lax.top_k(jax.nn.softmax(x @ router), TOP)
@@ -140,6 +166,12 @@ def _graph_cases(graph: Graph) -> Iterator[Case]:
     each = HIDDEN // HEADS
     four = weights((features, HEADS, each), (each, 2, HEADS), (HIDDEN, HEADS, classes), (classes, 2, HEADS))
     yield _case(f"gat_{graph.name}", _gat, (_attention, _plain_attention), four, classes, *data)
+    for name, model, layers, count in (
+        ("gated_gcn", _gated_gcn, (gated, plain_gated), 4),
+        ("sage_max", _sage, (_pooled, _plain_pooled), 3),
+    ):
+        stack = weights((features, HIDDEN), *[(HIDDEN, HIDDEN)] * (count * LAYERS), (HIDDEN, classes))
+        yield _case(f"{name}_{graph.name}", model, layers, stack, classes, *data)
     typed = weights((features, HIDDEN), *[(HIDDEN, RELATIONS, HIDDEN)] * 2, (HIDDEN, classes))
     kinds = pattern_ids("uniform", (graph.edges,), RELATIONS).input
     yield _case(f"rgcn_{graph.name}", _rgcn, (_relations, _plain_relations), typed, classes, *data, kinds)

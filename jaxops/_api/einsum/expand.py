@@ -62,7 +62,7 @@ def _selector(operand: OneHot, term: Term, sizes: dict[Label, Any], known: Any) 
 def expand(
     operands: Sequence[Operand], equation: SizedEquation, trusts_order: Sequence[bool], known: Sequence[Any]
 ) -> Expanded:
-    """`trusts_order` and `known` have an item for each one-hot. New labels are added to the equation's sizes."""
+    """`trusts_order` and `known` have an item for each one-hot. New labels are added to the sizes."""
     sizes, trusted, expanded = equation.sizes, iter(trusts_order), Expanded([], [])
     constants = iter(known)
     for position, (operand, term) in enumerate(zip(operands, equation.inputs)):

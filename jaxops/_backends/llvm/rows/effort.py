@@ -4,7 +4,7 @@ from jaxops._backends.llvm.cpus import LINE_BYTES
 from jaxops._backends.llvm.rows.operations import instructions
 from jaxops._backends.llvm.rows.work import RowWork
 from jaxops._ir.axes import extent
-from jaxops._ir.body import Body
+from jaxops._ir.body import STACK, Body
 
 TASK_BYTES = 1 << 18
 THREAD_BYTES = 1 << 19  # less work than this does not repay waking a thread
@@ -14,8 +14,14 @@ COSTLY = 12  # instructions: an operation with so many hides the loads around it
 INSTRUCTIONS_A_READ = 7  # of such an operation take as long as a vector does from memory
 
 
+def instructions_of(body: Body) -> int:
+    return sum(instructions(op.name) for op in body.ops if op.arguments and op.name != STACK)
+
+
 def bytes_a_row(work: RowWork) -> int:
-    return work.row_bytes * max(extent(work.depth) // extent(work.block), 1) + LINE_BYTES // 2
+    """Those that it moves, or that could be moved while it computes."""
+    computed = 0 if work.schedule.tile else work.width * extent(work.depth) * instructions_of(work.body) // 4
+    return max(work.row_bytes * work.terms_a_place, computed) + LINE_BYTES // 2
 
 
 def effort(body: Body) -> float:

@@ -12,7 +12,7 @@ from jaxops._backends.llvm.code import Code, Int, Value
 from jaxops._backends.llvm.cpus import LINE_BYTES
 from jaxops._backends.llvm.rows.effort import effort
 from jaxops._backends.llvm.rows.lanes import Floats, Integers, lanes_of
-from jaxops._backends.llvm.rows.numbers import Numbers
+from jaxops._backends.llvm.rows.numbers import BOOL, Numbers
 from jaxops._backends.llvm.rows.operations import OPERATIONS
 from jaxops._backends.llvm.rows.walk import Addresses, Walk
 from jaxops._backends.llvm.rows.work import RowWork
@@ -63,9 +63,9 @@ class Terms:
         at, offset = self.work.read(op.value)
         factor, dtype = self.work.factors[at], np.dtype(op.dtype)
         pieces = [piece + offset * factor.itemsize for piece in places[at]]
-        held = np.dtype("uint8") if dtype == bool else dtype
+        held = np.dtype("uint8") if dtype == BOOL else dtype
         value = Numbers(self.code, lanes_of(self.code, held).load(pieces, factor.dtype, width), held)
-        return value.converted(dtype) if dtype == bool else value
+        return value.converted(dtype) if dtype == BOOL else value
 
     def _is_seldom_needed(self, op: Op) -> bool:
         """A matmul serves most dense exponentials, unless scores lie far apart. Then few have weight."""
@@ -93,9 +93,8 @@ class Terms:
             elif needed == op.arguments:
                 known[at] = OPERATIONS[op.name](*arguments)
             else:
-                known[at] = self._only_if_any(
-                    *arguments, lambda: self._emit(op.arguments[2], dict(known), places, width)
-                )  # noqa: B023
+                chosen = functools.partial(self._emit, op.arguments[2], dict(known), places, width)
+                known[at] = self._only_if_any(arguments[0], arguments[1], chosen)
         return known[wanted].repeated(width)
 
     def _only_if_any(self, holds: Numbers, otherwise: Numbers, chosen: Callable[[], Numbers]) -> Numbers:
@@ -115,7 +114,7 @@ class Terms:
         return {at: value for at, value in known.items() if self._body.ops[at].name != CONSTANT}
 
     def values(self, places: Addresses, width: int, shared: dict[int, Numbers]) -> Iterator[Value]:
-        """Each result of the body. The next is emitted once this one has been used, which frees a register."""
+        """Each result of the body. The next is emitted once this one is used, which frees a register."""
         known = dict(shared)
         for result in self._body.results:
             term = self._emit(result, known, places, width)

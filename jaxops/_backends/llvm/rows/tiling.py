@@ -87,7 +87,7 @@ def dense_work(
 
 
 def with_rows_as_lanes(work: RowWork, cpu: Vectors) -> RowWork:
-    """Where rows are narrow and a term is much work, it pays to put each vector together from several rows."""
+    """Where rows are narrow and a term is much work, it pays to make each vector of several rows."""
     vector = cpu.nbytes // np.dtype(work.total).itemsize
     fills_a_vector = any(
         last.size >= vector
