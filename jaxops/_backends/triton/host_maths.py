@@ -16,11 +16,10 @@ def minimum(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 def _round_away(x: np.ndarray) -> np.ndarray:
-    return np.trunc(x + np.copysign(np.nextafter(0.5, 0), x))
+    return np.trunc(x + np.copysign(np.nextafter(x.dtype.type(0.5), 0), x))
 
 
 _NAMED_ALIKE = ("cbrt", "copysign", "cos", "exp", "exp2", "expm1", "fmod", "log", "log1p", "rint", "sin")
-# Each takes and gives float64.
 LIBDEVICE: dict[str, Callable[..., np.ndarray]] = {
     **{name: getattr(np, name) for name in (*_NAMED_ALIKE, "sqrt", "tan", "tanh")},
     "atan2": np.arctan2,

@@ -114,11 +114,11 @@ def _on_handles(function: Callable[..., np.ndarray]) -> Callable[..., Any]:
 
 
 def _on_tensors(function: Callable[..., np.ndarray]) -> Callable[..., Any]:
-    """In float64, and rounded to the dtype of the first argument."""
+    """In extended precision, and rounded to the dtype of the first argument."""
 
     def call(*tensors: Any) -> Any:
         first = functools.reduce(lambda x, y: tl.broadcast(x, y)[0], tensors)
-        result = function(*(x.handle.data.astype(np.float64) for x in tensors))
+        result = function(*(x.handle.data.astype(np.longdouble) for x in tensors))
         return tl.tensor(_Handle(result.astype(first.handle.data.dtype), first.dtype), first.type)
 
     return call

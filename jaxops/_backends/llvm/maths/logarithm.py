@@ -79,8 +79,9 @@ def _long_log(x: Numbers) -> tuple[Numbers, Numbers]:
     t = (f - h * 2 - h * f_high - h * (f - f_high)) / (f + 2 - h * f)
     square, two_thirds, (high, low) = h * h, 1365 / 2048, LOG_2_PARTS["float64"]
     series = polynomial(square, [1 / 6144, *(2 / n for n in range(5, 27, 2))])  # 1 / 6144 completes 2 / 3
-    total, error = sum_and_error(exponent.fused(high, h * 2), square * h * two_thirds)
-    small = (square * h).fused(series, t * (t * t).fused(2 / 3, 2)) + exponent.fused(low, error)
+    total, first_error = sum_and_error(exponent * high, h * 2)
+    total, error = sum_and_error(total, square * h * two_thirds)
+    small = (square * h).fused(series, t * (t * t).fused(2 / 3, 2)) + exponent.fused(low, first_error + error)
     first = leading(total + small, 26)
     return first, total - first + small
 

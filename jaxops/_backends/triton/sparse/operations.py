@@ -70,7 +70,7 @@ def rem(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def neg(x: tl.tensor) -> tl.tensor:
-    """Triton's own is 0 - x, which is not -0 at 0."""
+    """Triton 3.6's own is 0 - x, which is not -0 at 0."""
     return x * -1.0 if x.dtype.is_floating() else -x
 
 
