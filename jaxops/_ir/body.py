@@ -65,6 +65,20 @@ class Ops(list[Op]):
         """An operation that has the dtype of its last argument."""
         return self.add(Op(name, self[arguments[-1]].dtype, arguments))
 
+    def add_simplified(self, op: Op) -> int:
+        """As `add`, without multiplying by 1 and, as in XLA, without dividing by a constant."""
+        if op.name not in ("mul", "div", "pow") or op.dtype not in ("float32", "float64"):
+            return self.add(op)
+        (first, second), numbers = op.arguments, [self._number(at) for at in op.arguments]
+        if numbers[1] == 1 or (numbers[0] == 1 and op.name == "mul"):
+            return first if numbers[1] == 1 else second
+        if op.name == "div" and numbers[1] is not None and 2.0**-100 < abs(numbers[1]) < 2.0**100:
+            return self.apply("mul", first, self.add(constant(1 / numbers[1], op.dtype)))
+        return self.apply("mul", first, first) if (op.name, numbers[1]) == ("pow", 2) else self.add(op)
+
+    def _number(self, at: int) -> Any:
+        return self[at].number if self[at].name == CONSTANT else None
+
     def cast(self, at: int, dtype: str) -> int:
         return at if self[at].dtype == dtype else self.add(Op(CAST, dtype, (at,)))
 
@@ -111,6 +125,12 @@ class Body:
             ops += [Op("mul", dtype.name, (len(ops) - 2, len(ops) - 1))] * (len(ops) > 1)
         return cls(tuple(ops or [constant(1, dtype)]))
 
+    @classmethod
+    def stack(cls, bodies: "Sequence[Body]") -> "Body":
+        """One that has the results of all, which have one dtype."""
+        ops = Ops()
+        return ops.finished(*(at for body in bodies for at in ops.include(body)))
+
     def __hash__(self) -> int:
         return self._hash
 
@@ -147,7 +167,7 @@ class Body:
             elif isinstance(op.value, Call) and op.value.inner:
                 (at,) = ops.include(op.value.inner.plain, lambda x, given=arguments: given[x.value])  # type: ignore[misc]
             else:
-                at = ops.add(Op(op.name, dtype, arguments, op.value))
+                at = ops.add_simplified(Op(op.name, dtype, arguments, op.value))
             moved.append(at)
         return Body.of(ops, moved[-1])
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops._ir.body import Body
+from jaxops._ir.body import OPERAND, Body, constant
 from jaxops._ops.formulas import results_of
 from jaxops._ops.tracing import traced
 
@@ -53,6 +53,15 @@ def tangent(body: Body, moving: tuple[int, ...], count: int) -> Body | None:
 
     found = traced(pushed, _dtypes(body, [*range(count), *moving])) if read else None
     return found if found and max(found.operands, default=0) >= count else None
+
+
+def slope(body: Body, moving: int, count: int) -> Body | None:
+    """The partial derivative for one real factor. None if it is always 0."""
+    if not (moved := tangent(body, (moving,), count)):
+        return None
+    return Body.of(
+        moved.ops, change=lambda op: constant(1, op.dtype) if (op.name, op.value) == (OPERAND, count) else op
+    )
 
 
 @functools.lru_cache(1024)

@@ -16,12 +16,14 @@ from jaxops._core.operation import NEST, Operation
 from jaxops._core.primitive import batch_by_label, bind, define_primitive, split_masks
 from jaxops._core.sharding import cotangent_sharding, restricted_sharding
 from jaxops._ir.body import Body
-from jaxops._ir.labels import distinct
+from jaxops._ir.labels import Label, distinct, volume
 from jaxops._ir.nest import PART, Nest
 from jaxops._ir.reductions import ADD
-from jaxops._ops.derivatives import tangent, transposed, value_under_jvp
+from jaxops._ops.derivatives import slope, tangent, transposed, value_under_jvp
 from jaxops._ops.index.shards import join_shards
 from jaxops._ops.scores import ties
+
+FEWEST_FOR_SLOPES = 12  # terms for each element of a result, which repay storing its derivative
 
 sparse_p = define_primitive(
     Operation("sparse_einsum", NEST, xla_runs_per_shard=True, across_shards=join_shards)
@@ -73,23 +75,65 @@ def _tangent_parts(
             yield _sum_of(nest, body, primals, [*reference, *moves], params)
 
 
-def _count_ties(nest: Nest, best: jax.Array, primals: Sequence[Any], params: dict[str, Any]) -> jax.Array:
-    ones = Body.product(0, nest.body.dtype).where(ties(nest.body, len(nest.factors)))
-    return _sum_of(nest, ones, primals, [Labelled(lax.stop_gradient(best), nest.output)], params)
+def _stacked_sums(
+    nest: Nest,
+    bodies: Sequence[Body],
+    operands: Sequence[Any],
+    more: Sequence[Labelled],
+    params: dict[str, Any],
+) -> Sequence[jax.Array]:
+    """The sums of several bodies, in one pass."""
+    if len(bodies) == 1:
+        return [_sum_of(nest, bodies[0], operands, more, params)]
+    output = (PART, *nest.output)
+    placed = restricted_sharding(params["out_sharding"], nest.output, output)
+    nest, params = dataclasses.replace(nest, output=output), params | {"out_sharding": placed}
+    return jnp.unstack(_sum_of(nest, Body.stack(bodies), operands, more, params))
+
+
+def _own_slopes(nest: Nest, moving: Iterable[int], sizes: dict[Label, Any]) -> dict[int, Body]:
+    """The derivatives for factors that lie as the result does, each element of which moves only its own.
+
+    The pass that makes the result can sum those too, and the gradient then needs no pass for them.
+    """
+    body, count = nest.body, len(nest.factors)
+    # A custom VJP need not be linear in the cotangent.
+    is_linear = not any(
+        op.name in ("custom_vjp_call", "custom_lin") or "complex" in op.dtype for op in body.ops
+    )
+    terms, places = volume((*nest.entries, *nest.window), sizes), volume(nest.output, sizes)
+    repays = isinstance(terms * places, int) and terms >= FEWEST_FOR_SLOPES * places
+    if nest.is_product or PART in nest.output or not (repays and is_linear) or body.guarded():
+        return {}
+    own = (at for at in moving if nest.factors[at] == nest.output)
+    return {at: found for at in own if (found := slope(body, at, count))}
 
 
 def _jvp(primals: Sequence[Any], all_tangents: Sequence[Any], *, spec: Nest, **params: Any) -> Any:
     primals, params["masks"] = split_masks(primals, params["masks"])
-    is_smooth = jnp.issubdtype(spec.dtype, jnp.inexact)
+    is_smooth, count = jnp.issubdtype(spec.dtype, jnp.inexact), len(spec.factors)
     tangents = {at: x for at, x in enumerate(all_tangents) if type(x) is not ad.Zero and is_smooth}
-    body = value_under_jvp(spec.body, tuple(tangents), len(spec.factors))
-    result = bind(sparse_p, primals, dataclasses.replace(spec, body=body), **params)
-    if not (parts := list(_tangent_parts(spec, result, primals, tangents, params))):
+    body, slopes = (
+        value_under_jvp(spec.body, tuple(tangents), count),
+        _own_slopes(spec, tangents, spec.sizes(primals)),
+    )
+    one, terms = Body.product(0, spec.body.dtype), None
+    if spec.reduction is ADD and slopes:
+        result, *sums = _stacked_sums(spec, [body, *slopes.values()], primals, (), params)
+        terms = _sum_of(spec, one, primals, (), params) if spec.indices else None
+    else:
+        result, sums = bind(sparse_p, primals, dataclasses.replace(spec, body=body), **params), []
+    if spec.reduction is not ADD and tangents:
+        is_best, best = ties(spec.body, count), [Labelled(lax.stop_gradient(result), spec.output)]
+        counted = [each.where(is_best) for each in (one, *slopes.values())]
+        terms, *sums = _stacked_sums(spec, counted, primals, best, params)
+    moves = (cast(tangents.pop(at), spec.dtype) for at in slopes)
+    # An element that has no term passes on nothing, not even a NaN.
+    parts = [total * (x if terms is None else jnp.where(terms > 0, x, 0)) for total, x in zip(sums, moves)]
+    if not (parts := [*parts, *_tangent_parts(spec, result, primals, tangents, params)]):
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
     total = functools.reduce(operator.add, parts)
-    if spec.reduction is ADD:
-        return result, total
-    return result, total / jnp.maximum(_count_ties(spec, result, primals, params), 1)
+    return result, total if spec.reduction is ADD else total / jnp.maximum(lax.stop_gradient(terms), 1)
 
 
 def _cotangents(

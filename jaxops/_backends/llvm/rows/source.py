@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -205,7 +205,21 @@ class Source:
         self, spare: Int, first: Int, stop: Int, number_of: Callable[[Int], Int] = lambda at: at
     ) -> Adder:
         """What adds the row `number_of(position)` to another, for the positions from `first` up to `stop`."""
-        return lambda row, position: self.add(row, number_of(position))
+
+        def add(row: Row, position: Int) -> None:
+            with self.fetching(position, number_of):
+                self.add(row, number_of(position))
+
+        return add
+
+    def fetching(self, position: Int, number_of: Callable[[Int], Int] = lambda at: at) -> Any:
+        """A context in which the reads of one row fetch those of the next."""
+        if not self.work.reads:
+            return contextlib.nullcontext()
+        positions = position, (position + 1).at_most(extent(self.work.rows) - 1)
+        return self.terms.fetching(
+            *(self.walk.moved(self.bases, self.work.rows, number_of(x)) for x in positions)
+        )
 
     def spare_bytes(self, rows: int) -> int:
         """The memory at `spare` that `ready` needs for so many rows."""

@@ -28,7 +28,8 @@ def generate(work: RowWork, processor: Processor, length: int | None) -> Program
         if work.row_bytes * extent(work.depth) >= PREFETCHED_FROM_BYTES:
             source.prefetch((number + rows_ahead(work)).at_most(rows - 1), everything=False)
         if source.has_one_term:
-            source.write_term(number)
+            with source.fetching(number):
+                source.write_term(number)
         else:
             with source.new_row(scratch) as row:
                 add(row, number)

@@ -1,5 +1,6 @@
 """Read the terms of a row: follow its indices, and evaluate its body on the factors."""
 
+import contextlib
 import functools
 import itertools
 import operator
@@ -36,6 +37,7 @@ class Terms:
             extent(across) > 1 and not any(x.strides[at] for x in across) for at in range(len(work.factors))
         ]
         self._body = work.body
+        self._ahead: dict[int, Int] = {}  # for some factors, the distance to what a later row reads
         if work.is_product:  # the factors that every lane shares are multiplied first, and once
             order = sorted(range(len(work.factors)), key=lambda at: not self._is_shared[at])
             self._body = Body.product(tuple(order), work.body.dtype)
@@ -63,6 +65,8 @@ class Terms:
         at, offset = self.work.read(op.value)
         factor, dtype = self.work.factors[at], np.dtype(op.dtype)
         pieces = [piece + offset * factor.itemsize for piece in places[at]]
+        if at in self._ahead and width > 1:
+            self.code.prefetch(pieces[0] + self._ahead[at])
         held = np.dtype("uint8") if dtype == BOOL else dtype
         value = Numbers(self.code, lanes_of(self.code, held).load(pieces, factor.dtype, width), held)
         return value.converted(dtype) if dtype == BOOL else value
@@ -154,10 +158,22 @@ class Terms:
         offsets = [offset for at, offset in self.work.reads if at == array]
         return (reaches[whole] + max(offsets, default=0)) * self.walk.itemsizes[array]
 
+    def _is_long(self, factor: int) -> bool:
+        return bool(self.work.reads) and self._run_bytes(factor) > PREFETCHED_BYTES
+
+    @contextlib.contextmanager
+    def fetching(self, addresses: Sequence[Int], later: Sequence[Int]) -> Iterator[None]:
+        """A body that reads many places of a long row outwits the CPU, so each read fetches a later row's."""
+        if long := list(filter(self._is_long, range(len(self.work.factors)))):
+            now, then = (self.followed(x)[0] for x in (addresses, later))
+            self._ahead = {at: then[at] - now[at] for at in long}
+        yield
+        self._ahead = {}
+
     def prefetch(self, addresses: Sequence[Int], everything: bool) -> None:
         """What a term reads first: through indices, or in every factor."""
         addresses, _ = self.followed(addresses)
         for at, factor in enumerate(self.work.factors):
-            if everything or any(factor.steps):
+            if (everything or any(factor.steps)) and not self._is_long(at):
                 for offset in range(0, min(self._run_bytes(at), PREFETCHED_BYTES), LINE_BYTES):
                     self.code.prefetch(addresses[at] + offset)

@@ -25,6 +25,7 @@ def _only_sums_can_be_nan(work: RowWork) -> bool:
     checks = {op.arguments for op in ops if op.name == "ne"}
     return (
         "float" in dtype
+        and not work.reads
         and ops[:3] == total
         and (checks == {(2, 2)} if work.reduction == "add" else ops == total)
     )
