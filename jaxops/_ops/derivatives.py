@@ -33,7 +33,8 @@ def value_under_jvp(body: Body, moving: tuple[int, ...], count: int) -> Body:
     read = _smooth(body, moving)
 
     def value(*given: Any) -> Any:
-        return jax.jvp(_along(body, given, read), *[[given[at] for at in read]] * 2)[0]
+        own = [given[at] for at in read]
+        return jax.jvp(_along(body, given, read), own, own)[0]
 
     is_custom = any(op.name.startswith("custom_") for op in body.ops)
     return traced(value, _dtypes(body, range(count))) if is_custom and read else body

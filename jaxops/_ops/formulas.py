@@ -54,6 +54,7 @@ def results_of(
     calls: dict[Any, Sequence[jax.Array]] = {}
     for at, op in enumerate(op for op in body.ops if op.name != STACK):
         arguments, dtype = [values[at] for at in op.arguments], jnp.dtype(op.dtype)
+        value: Any
         if op.name == CONSTANT:
             value = np.asarray(op.number)
         elif op.name in (OPERAND, CAST):

@@ -133,7 +133,9 @@ def _jvp(primals: Sequence[Any], all_tangents: Sequence[Any], *, spec: Nest, **p
     if not (parts := [*parts, *_tangent_parts(spec, result, primals, tangents, params)]):
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
     total = functools.reduce(operator.add, parts)
-    return result, total if spec.reduction is ADD else total / jnp.maximum(lax.stop_gradient(terms), 1)
+    return result, total if terms is None or spec.reduction is ADD else total / jnp.maximum(
+        lax.stop_gradient(terms), 1
+    )
 
 
 def _cotangents(

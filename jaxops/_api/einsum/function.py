@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxops._api.einsum.parse import Equation
 from jaxops._api.operands.operand import Operand, stored_values
@@ -20,7 +21,7 @@ def folding(combine: Reduction) -> Callable[..., Any]:
 
     def fold(*scalars: Any) -> Any:
         dtype = jax.dtypes.result_type(*scalars or [float])
-        factors = [cast(x, dtype) for x in scalars] or [combine.identity(dtype)]
+        factors: list[Any] = [cast(x, dtype) for x in scalars] or [jnp.asarray(combine.identity(dtype))]
         return functools.reduce(combine.joined, factors)
 
     return fold
