@@ -59,48 +59,22 @@ def fill_unused(inputs: Sequence[Any]) -> list[Any]:
     return [stand_in if array is None else array for array in inputs]
 
 
-def _marked_constant(value: Any) -> Any:
-    """Triton 3.6 forgets that the parts of a constant tuple are constants, unless each says so."""
-    import triton.language as tl
-
-    if not isinstance(value, tuple):
-        return tl.constexpr(value)
-    parts = list(map(_marked_constant, value))
-    if hasattr(value, "_make"):
-        return tl.constexpr(value._make(parts))
-    is_shape = all(isinstance(part, int) for part in value)
-    return tl.tuple(parts) if is_shape else tl.constexpr(tuple(parts))
-
-
 def launch_on_gpu(gpu: Gpu, launch: Launch, inputs: Sequence[Any]) -> Sequence[jax.Array]:
-    import jax_triton
+    from jaxops._compat.triton_versions import triton_call
 
-    inputs = fill_unused(inputs)
-    outputs = [jax.ShapeDtypeStruct(*output) for output in launch.outputs]
-    common = {
-        "kernel": launch.kernel,
-        "name": launch.kernel.__name__,
-        "grid": (launch.programs,),
-        "num_warps": launch.warps,
-        "num_stages": launch.stages,
-        "compute_capability": gpu.compute_capability,
-        **launch.constants,
-    }
-    if jax_triton.__version_info__ < (0, 4):
-        common |= {
-            name: _marked_constant(value).value
-            for name, value in launch.constants.items()
-            if hasattr(value, "_make")
-        }
-        common["enable_fp_fusion"] = launch.fuses
-        aliases = {len(inputs) - 1: 0} if launch.in_place else {}
-        return jax_triton.triton_call(*inputs, out_shape=outputs, input_output_aliases=aliases, **common)
-    common["backend_options"] = {"enable_fp_fusion": launch.fuses}
-    if not launch.in_place:
-        return jax_triton.triton_call(*inputs, out_type=outputs, **common)
-    buffer = jax.new_ref(inputs[-1])
-    rest = jax_triton.triton_call(*inputs[:-1], inputs[0], buffer, out_type=outputs[1:], **common)
-    return [jax.freeze(buffer), *rest]
+    return triton_call(
+        fill_unused(inputs),
+        [jax.ShapeDtypeStruct(*output) for output in launch.outputs],
+        launch.constants,
+        in_place=launch.in_place,
+        fuses=launch.fuses,
+        kernel=launch.kernel,
+        name=launch.kernel.__name__,
+        grid=(launch.programs,),
+        num_warps=launch.warps,
+        num_stages=launch.stages,
+        compute_capability=gpu.compute_capability,
+    )
 
 
 @contextlib.contextmanager

@@ -3,10 +3,6 @@
 import triton
 import triton.language as tl
 
-# Among a tile's axes that are equally contiguous, Triton 3.6 spreads threads along the first, and later
-# versions along the last. Tiles are laid out to suit.
-THREADS_TAKE_FIRST_AXIS = triton.__version__.startswith("3.6.")
-
 
 @triton.jit
 def offsets_of(count: tl.tensor, DIGITS: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jaxops._backends.common.contraction_layout import ADDEND, GROUPS, LHS, OUT, RHS, TENSORS
 from jaxops._backends.triton.dense.tiles import Strand, Tiles
-from jaxops._backends.triton.library import THREADS_TAKE_FIRST_AXIS
+from jaxops._compat.triton_versions import THREADS_TAKE_FIRST_AXIS
 
 
 class Span(NamedTuple):

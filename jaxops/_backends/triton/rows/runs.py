@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 
 from jaxops._backends.triton import reductions
-from jaxops._backends.triton.library import THREADS_TAKE_FIRST_AXIS, load_keys
+from jaxops._backends.triton.library import load_keys
+from jaxops._compat.triton_versions import THREADS_TAKE_FIRST_AXIS
 
 # Rows take the axis that threads reach last, so that each thread holds whole columns.
 ROW_AXIS = tl.constexpr(int(THREADS_TAKE_FIRST_AXIS))
