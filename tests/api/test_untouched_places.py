@@ -96,8 +96,9 @@ def test_entries_on_several_devices_keep_them(kind):
 
 
 @pytest.mark.parametrize("method", ["divide", "power"])
-def test_a_quotient_and_a_power_keep_them(method):
-    x = fragile((6, 4), "float32")
+@pytest.mark.parametrize("rows", [6, 4096])
+def test_a_quotient_and_a_power_keep_them(method, rows):
+    x = fragile((rows, 4), "float32")
     x[2] = 4
     found = np.array(getattr(jaxops.at(x)[[2, 2]], method)(2.0))
     assert (found[2] == {"divide": 1, "power": 256}[method]).all()
@@ -198,6 +199,22 @@ def test_a_few_updates_hold_nothing_as_long_as_the_table(reduction, dtype, given
     if temporaries(lambda x, ids, new: x.at[ids].set(new.astype(dtype)), *operands) > 1 << 17:
         pytest.skip("this XLA copies such a table even to overwrite a row")
     assert temporaries(scanned(reduction, include_self), *operands) < 1 << 17
+
+
+@pytest.mark.parametrize("method", ["divide", "power"])
+def test_nor_does_a_quotient_or_a_power(rng, method):
+    def update(x, ids, values):
+        return getattr(jaxops.at(x)[ids], method)(values)
+
+    def with_gradients(x, ids, values):
+        result, pull = jax.vjp(lambda x, values: update(x, ids, values), x, values)
+        d_x, d_values = pull(x)
+        return result[:4], d_x[:4], d_values
+
+    x, values = (rng.uniform(1, 2, (rows, 8)).astype("float32") for rows in (1 << 16, 4))
+    ids = np.array([2, 0, 2, 1 << 16], "int32")
+    assert temporaries(update, x, ids, values) < 1 << 16
+    assert_close(*(jax.jit(with_gradients)(table, ids, values) for table in (x, x[:4])))
 
 
 @pytest.mark.backends("llvm")

@@ -245,11 +245,16 @@ def _write(
 
 
 def write(
-    selection: Selection, x: Any, updates: Any, name: str, include_self: bool = True, **settings: Any
+    selection: Selection,
+    x: Any,
+    updates: Any,
+    name: str | Reduction,
+    include_self: bool = True,
+    **settings: Any,
 ) -> jax.Array:
     caller, x = selection.caller, as_operand(x, "x")
     check_keywords(caller, settings, WriteSettings)
-    if not (reduction := isinstance(name, str) and REDUCTIONS.get(name)):
+    if not isinstance(reduction := REDUCTIONS.get(name) if isinstance(name, str) else name, Reduction):
         raise ValueError(
             f"{caller}: reduction must be one of {', '.join(map(repr, REDUCTIONS))}, not {name!r}"
         )

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxops._api.indexing.by_products import DIVIDE, POWER
 from jaxops._api.indexing.updates import reduce_into
 from jaxops._core.arrays import Labelled, with_weak_type
 from jaxops._core.sharding import shard_counts
@@ -28,6 +29,8 @@ def _passes_through_arithmetic(places: Places, x: Any, updates: Labelled, reduct
     """Whether all of x does so outside the backends: in a conversion, or in a collective."""
     if reduction is UPDATE or not jnp.issubdtype(x.dtype, jnp.inexact):
         return False
+    if reduction in (DIVIDE, POWER):
+        return True
     if updates.array.dtype not in (x.dtype, accumulator_dtype(x.dtype) if reduction.rounds else x.dtype):
         return True
     if reduction.leader:  # these end in a select of their own

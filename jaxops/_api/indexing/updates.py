@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._api.indexing.by_products import DIVIDE, POWER, by_product
 from jaxops._core.arrays import Labelled, align, cast
 from jaxops._core.sharding import cotangent_sharding, infer_sharding, is_sharded, only_splits
 from jaxops._ir.addressing import PAIR
@@ -18,6 +19,7 @@ from jaxops._ops.index.exponentials import as_reference, weight_against
 from jaxops._ops.index.primitive import Places
 
 _OF_BOOLS = {ADD: MAX, MUL: MIN, MEAN: MIN}  # as in NumPy, a sum is "or" and a product "and"
+_WRAP_AROUND = (ADD, MUL, POWER)  # their integer updates are added or multiplied in the dtype of x
 
 
 def _integer_mean(places: Places, x: Any, updates: Labelled, count: Any, include_self: bool) -> jax.Array:
@@ -124,6 +126,12 @@ def reduce_into(
         result = _mean_into(places, x, updates, old is Old.COMBINED)
     elif reduction is EXP:
         result = _logsumexp_into(places, x, updates, old is Old.COMBINED)
+    elif reduction in (DIVIDE, POWER):
+
+        def scatter(start: jax.Array, values: jax.Array, each: Reduction) -> jax.Array:
+            return places.write(start, values, updates.term, each, cotangent_sharding(jax.typeof(x)))
+
+        result = by_product(x, updates.array, reduction, scatter)
     elif reduction.compares and given != x.dtype:
         result = _integer_extreme(places, x, updates, reduction, old is Old.COMBINED)
     else:
@@ -139,9 +147,11 @@ def updates_for(caller: str, updates: Any, dtype: np.dtype, reduction: Reduction
         raise TypeError(f"{caller}: updates of {updates.dtype} do not fit x of {dtype}; cast one of them")
     if updates.dtype == dtype or reduction is UPDATE or dtype == jnp.bool_:
         return cast(updates, dtype)
-    if not jnp.issubdtype(dtype, jnp.inexact):  # sums and products wrap around anyway
+    if not jnp.issubdtype(dtype, jnp.inexact):
         return (
-            cast(updates, dtype) if reduction in (ADD, MUL) or np.can_cast(updates.dtype, dtype) else updates
+            cast(updates, dtype)
+            if reduction in _WRAP_AROUND or np.can_cast(updates.dtype, dtype)
+            else updates
         )
     # Rounding keeps the order, but 8-bit floats may overflow to NaN.
     if reduction in (MIN, MAX) and dtype.itemsize > 1:
@@ -160,7 +170,7 @@ def python_integer_for(
     if dtype == jnp.bool_:
         return bool(update)
     limits = jnp.iinfo(dtype)
-    if reduction in (ADD, MUL):  # these wrap around anyway
+    if reduction in _WRAP_AROUND:
         update = (update - limits.min) % (1 << limits.bits) + limits.min
     elif reduction.compares and include_self:  # one that must lose need not fit
         update = max(update, limits.min) if reduction is MAX else min(update, limits.max)
