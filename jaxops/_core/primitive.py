@@ -125,32 +125,51 @@ def _lower_as_decided(
     decision: Decision,
 ) -> Any:
     choice, (result,) = decision.choice, ctx.avals_out
-    mesh = result.sharding.mesh
     problem = decision.problem
     run = implementation(operation, problem, choice, options.interpret)
     if choice.device and is_recording():
-        run = record(Sighting(operation, decision.problem, options, choice.device, choice.backend), run)
+        run = record(Sighting(operation, problem, options, choice.device, choice.backend), run)
     if masks:
         run = functools.partial(FALLBACKS[FALLBACK].with_masks, problem, run, masks)
     if decision.partition:
         run = decision.partition.per_shard(run, masks, operation.across_shards, result.sharding)
-    elif mesh.explicit_axes:
-        run = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=result.sharding.spec)
+    else:
+        run = _unsharded(run, result.sharding.mesh, result.sharding.spec)
+    if choice.backend == FALLBACK:
+        return _lower_function(ctx, run, operands)
+    with BACKENDS[choice.backend].lowering(choice.device, options.interpret):
+        return _lower_function(ctx, run, operands)
 
-    def invariant(avals: Sequence[Any]) -> list[Any]:
-        # Within one device nothing varies, and kernel calls have no rule for types that do.
-        return [aval.update(manual_axis_type=jax.sharding.ManualAxisType()) for aval in avals]
 
-    with contextlib.ExitStack() as stack:
-        if mesh.explicit_axes:
-            stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
-        if choice.backend != FALLBACK:
-            stack.enter_context(BACKENDS[choice.backend].lowering(choice.device, options.interpret))
+def _unsharded(function: Callable[..., Any], mesh: Any, specs: Any) -> Callable[..., Any]:
+    """On an explicit mesh the function sees no sharding, and XLA's partitioner spreads it."""
+    axes = mesh.explicit_axes
+    return jax.sharding.auto_axes(function, axes=axes, out_sharding=specs) if axes else function
+
+
+def _lower_function(
+    ctx: Any, function: Callable[..., Any], operands: Sequence[Any], multiple_results: bool = False
+) -> Any:
+    mesh = ctx.avals_out[0].sharding.mesh
+    # Within one device nothing varies, and kernel calls have no rule for types that do.
+    avals_in, avals_out = (
+        [aval.update(manual_axis_type=jax.sharding.ManualAxisType()) for aval in avals]
+        for avals in (ctx.avals_in, ctx.avals_out)
+    )
+    with (
+        jax.sharding.use_abstract_mesh(mesh) if mesh.explicit_axes else contextlib.nullcontext(),
         # The caller's promotion rules were applied to the operands; they do not bind the lowering.
-        stack.enter_context(jax.numpy_dtype_promotion("standard"))
-        stack.enter_context(jax.numpy_rank_promotion("allow"))
-        ctx = ctx.replace(avals_in=invariant(ctx.avals_in), avals_out=invariant(ctx.avals_out))
-        return mlir.lower_fun(run, multiple_results=False)(ctx, *operands)
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        ctx = ctx.replace(avals_in=avals_in, avals_out=avals_out)
+        return mlir.lower_fun(function, multiple_results)(ctx, *operands)
+
+
+def lower_with_xla(ctx: Any, function: Callable[..., Any], operands: Sequence[Any]) -> Sequence[Any]:
+    """Lower a function that returns a list and knows nothing of meshes."""
+    mesh, specs = ctx.avals_out[0].sharding.mesh, [aval.sharding.spec for aval in ctx.avals_out]
+    return _lower_function(ctx, _unsharded(function, mesh, specs), operands, multiple_results=True)
 
 
 def _abstract_eval(

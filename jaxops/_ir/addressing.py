@@ -36,9 +36,8 @@ class Addressing:
     picks: tuple[int | Slice | None, ...]
     indices: tuple[Term, ...]
     read: Term
-    in_bounds: bool = (
-        False  # if one is not after all, a gather reads the nearest place and a scatter drops it
-    )
+    # If an index is not after all, a gather reads the nearest place and a scatter drops it.
+    in_bounds: bool = False
     is_sorted: bool = False  # within each batch, so that equal indices are neighbours
     is_unique: bool = False
     spanned: Term = ()  # labels of `read` that count as entries, though no index may vary along them

@@ -25,9 +25,8 @@ class Contraction:
     precision: Precision
     scaled: bool = False
     addend: Term | None = None
-    is_stored: bool = (
-        False  # a matmul will read this outer product from memory, so XLA could not fuse it away
-    )
+    # A matmul will read this outer product from memory, so XLA could not fuse it away.
+    is_stored: bool = False
 
     @property
     def inputs(self) -> tuple[Term, ...]:

@@ -19,12 +19,13 @@ def with_tangent_of(value: Any, moving: Any) -> jax.Array:
     return with_tangent_p.bind(*vary_together(jnp.broadcast_arrays(value, moving)))
 
 
+def no_tangent(array: Any) -> ad.Zero:
+    return ad.Zero(jax.typeof(array).to_tangent_aval())
+
+
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
     result = with_tangent_p.bind(*primals)
-    is_still = type(tangents[1]) is ad.Zero
-    return result, ad.Zero(jax.typeof(result).to_tangent_aval()) if is_still else cast(
-        tangents[1], result.dtype
-    )
+    return result, no_tangent(result) if type(tangents[1]) is ad.Zero else cast(tangents[1], result.dtype)
 
 
 with_tangent_p.def_impl(lambda value, moving: value)

@@ -96,9 +96,8 @@ def _rule(primitive: Primitive, primals: Sequence[Any], series: Sequence[Any], *
 
     types = jax.tree.leaves(primitive.abstract_eval(*map(jax.typeof, primals), **params)[0])
     if not moving or not any(jnp.issubdtype(each.dtype, jnp.inexact) for each in types):
-        return primitive.bind(*primals, **params), [jet.zero_series] * len(
-            types
-        ) if primitive.multiple_results else jet.zero_series
+        still = [jet.zero_series] * len(types) if primitive.multiple_results else jet.zero_series
+        return primitive.bind(*primals, **params), still
     # jet divides by factorials in float32, which may have promoted a term.
     arrays = {at: jnp.asarray(primals[at]) for at in moving}
     operands = [[x, *(cast(jnp.asarray(term), x.dtype) for term in series[at])] for at, x in arrays.items()]

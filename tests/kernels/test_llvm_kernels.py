@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxops._backends.common.contraction_layout import OUT
 from jaxops._backends.llvm.cpus import AVX2, AVX512, BITS128
 from jaxops._backends.llvm.dense.cost import complete
 from jaxops._backends.llvm.dense.kernel import generate
 from jaxops._backends.llvm.dense.tiling import _panels, _smallest_blocks, tilings
-from jaxops._backends.llvm.dense.work import OUT, DenseWork, strided_axes
+from jaxops._backends.llvm.dense.work import DenseWork, strided_axes
 from jaxops._core.arrays import ceil_div
 from tests.support.cpu_kernels import COMPLEX, processor_for, random_dtypes
 from tests.support.guarded import run_guarded

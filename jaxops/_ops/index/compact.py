@@ -110,9 +110,8 @@ def _jvp(primitive: Primitive, primals: Sequence[Any], tangents: Sequence[Any], 
 def _transpose(other: Primitive, cotangents: Sequence[Any], *operands: Any, addressing: Any) -> Any:
     data, indices = _split(operands, addressing)
     results = _bind(other, *map(ad.instantiate_zeros, cotangents), *indices, addressing=addressing)
-    return [x if ad.is_undefined_primal(own) else None for x, own in zip(results, data)] + [None] * len(
-        indices
-    )
+    wanted = (x if ad.is_undefined_primal(own) else None for x, own in zip(results, data))
+    return [*wanted, *[None] * len(indices)]
 
 
 def _batch(

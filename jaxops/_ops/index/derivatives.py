@@ -20,6 +20,7 @@ from jaxops._ops.index.exponentials import weight_against
 from jaxops._ops.index.keys import is_inside
 from jaxops._ops.index.others import others
 from jaxops._ops.index.primitive import Places, scatter_p
+from jaxops._ops.tangents import no_tangent
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,7 +129,7 @@ def _whole_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Nest, *
     if not jnp.issubdtype(result.dtype, jnp.inexact) or (
         d_updates is None and (d_x is None or spec.is_blank)
     ):
-        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+        return result, no_tangent(result)
     if spec.reduction.is_linear:
         term, old = () if d_updates is None else spec.factors[0], Old.BLANK if d_x is None else spec.old
         linear = dataclasses.replace(spec, factors=(term,), old=old)
@@ -155,16 +156,12 @@ def _scatter_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Nest,
     compact = Compact.of(places, x)
     (x, rows), (slots,) = compact.take_out(x), compact.inner.indices
     is_fixed, d_x = type(d_x) is ad.Zero, ad.instantiate_zeros(d_x)
-    d_x, d_rows = (d_x, _no_tangent(rows)) if is_fixed else compact.take_out(d_x)
+    d_x, d_rows = (d_x, no_tangent(rows)) if is_fixed else compact.take_out(d_x)
     inner, operands = compact.inner.scatter(
         rows, updates, spec.factors[0], spec.reduction, spec.old or Old.BLANK
     )
-    rows, d_rows = _whole_jvp(operands, (d_rows, d_updates, _no_tangent(slots)), spec=inner, **params)
+    rows, d_rows = _whole_jvp(operands, (d_rows, d_updates, no_tangent(slots)), spec=inner, **params)
     return compact.put_back(x, rows), compact.put_back(d_x, ad.instantiate_zeros(d_rows))
-
-
-def _no_tangent(array: Any) -> ad.Zero:
-    return ad.Zero(jax.typeof(array).to_tangent_aval())
 
 
 ad.primitive_jvps[scatter_p] = _scatter_jvp

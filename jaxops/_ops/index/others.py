@@ -20,13 +20,15 @@ from jax import lax
 from jax.interpreters import ad, batching, mlir, xla
 
 from jaxops._compat.versions import Primitive
+from jaxops._core.primitive import lower_with_xla
 from jaxops._core.sharding import cotangent_sharding, vary_together
 from jaxops._ir.addressing import Addressing
 from jaxops._ir.labels import fresh_label
 from jaxops._ir.reductions import UPDATE
 from jaxops._ops.index.factors import Extended, is_normal, multiply, polynomial
 from jaxops._ops.index.keys import clamped, is_inside
-from jaxops._ops.index.runs import Runs, lower_with_xla, plain_places
+from jaxops._ops.index.runs import Runs, plain_places
+from jaxops._ops.tangents import no_tangent
 
 Pair = Sequence[Any]
 
@@ -91,7 +93,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, addressing: Address
             moved = [*pairs[:at], pair, *pairs[at + 1 :]] if at else [*pairs, pair]
             terms.append(others(addressing, indices, product, moved))
     if not terms:
-        return result, [ad.Zero(jax.typeof(array).to_tangent_aval()) for array in result]
+        return result, [no_tangent(array) for array in result]
     return result, [functools.reduce(jnp.add, each) for each in zip(*terms)]
 
 

@@ -22,6 +22,7 @@ from jaxops._ir.nest import Nest, Old
 from jaxops._ir.reductions import ADD, MAX, MUL, UPDATE, Reduction
 from jaxops._ops.index.keys import wrapped
 from jaxops._ops.index.shards import join_shards
+from jaxops._ops.tangents import no_tangent
 
 gather_p = define_primitive(Operation("gather", NEST))
 scatter_p = define_primitive(
@@ -136,7 +137,7 @@ class Places:
 def _gather_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Nest, **params: Any) -> Any:
     result = bind(gather_p, primals, spec, **params)
     if type(tangents[0]) is ad.Zero:
-        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+        return result, no_tangent(result)
     return result, bind(gather_p, (tangents[0], *primals[1:]), dataclasses.replace(spec, fill=None), **params)
 
 

@@ -16,7 +16,7 @@ from jax.interpreters import mlir
 
 from jaxops._core.arrays import align, cast
 from jaxops._core.options import Options
-from jaxops._core.primitive import OPERATIONS, lower_operation
+from jaxops._core.primitive import OPERATIONS, lower_operation, lower_with_xla
 from jaxops._ir.addressing import Addressing
 from jaxops._ir.labels import volume
 from jaxops._ir.nest import Nest
@@ -25,7 +25,7 @@ from jaxops._ir.types import accumulator_dtype
 from jaxops._ops.index.factors import Extended, is_normal
 from jaxops._ops.index.keys import KeySpace, clamped, is_inside
 from jaxops._ops.index.primitive import Places, scatter_p
-from jaxops._ops.index.runs import Runs, lower_with_xla, plain_places
+from jaxops._ops.index.runs import Runs, plain_places
 
 _STEPS_PER_BIT = 1024
 

@@ -3,13 +3,12 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.interpreters import mlir
 
 from jaxops._core.arrays import align
 from jaxops._core.backend import FALLBACK
@@ -24,23 +23,6 @@ from jaxops._ops.index.primitive import Places
 def plain_places(addressing: Addressing, indices: Sequence[Any]) -> Places:
     """Read and written by XLA, which fuses with what is around it and works on an automatic mesh."""
     return Places(addressing, indices, Options(backend=FALLBACK))
-
-
-def lower_with_xla(ctx: Any, function: Callable[..., Any], operands: Sequence[Any]) -> Sequence[Any]:
-    """Lower a function that returns a list and knows nothing of meshes. XLA's partitioner spreads it."""
-    mesh, specs = ctx.avals_out[0].sharding.mesh, [aval.sharding.spec for aval in ctx.avals_out]
-    if mesh.explicit_axes:
-        function = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)
-    avals_in, avals_out = (
-        [aval.update(manual_axis_type=jax.sharding.ManualAxisType()) for aval in avals]
-        for avals in (ctx.avals_in, ctx.avals_out)
-    )
-    with (
-        jax.sharding.use_abstract_mesh(mesh if mesh.explicit_axes else jax.sharding.get_abstract_mesh()),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-    ):
-        return mlir.lower_fun(function)(ctx.replace(avals_in=avals_in, avals_out=avals_out), *operands)
 
 
 @dataclasses.dataclass(frozen=True)

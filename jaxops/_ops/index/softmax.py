@@ -20,6 +20,7 @@ from jaxops._ir.reductions import ADD
 from jaxops._ops.index.exponentials import finite_below
 from jaxops._ops.index.primitive import Places
 from jaxops._ops.scores import softmax_weights
+from jaxops._ops.tangents import no_tangent
 
 softmax_p = define_primitive(Operation("softmax", NEST, xla_runs_per_shard=True))
 
@@ -40,7 +41,7 @@ def _softmax_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Nest,
     y = bind(softmax_p, (values, shift, *rest), dataclasses.replace(spec, dtype=shift.dtype), **params)
     result = cast(y, spec.dtype)
     if type(tangents[0]) is ad.Zero:
-        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+        return result, no_tangent(result)
     places = Places.of(spec, primals, params["options"], spec.place(spec.factors[1]))
     # Where y is 0, not even a NaN passes, in either direction.
     moves = jnp.where(y == 0, 0, align(cast(tangents[0], y.dtype), spec.factors[0], spec.output))

@@ -3,11 +3,11 @@
 import functools
 import math
 
+from jaxops._backends.common.contraction_layout import LHS, OUT, RHS
 from jaxops._backends.llvm.cpus import LINE_BYTES, Vectors, transposable
 from jaxops._backends.llvm.dense.footprint import Footprint, footprint, neighbours, piece_length
 from jaxops._backends.llvm.dense.prices import Caches, Weights, miss_rate
 from jaxops._backends.llvm.dense.tiles import KEPT_BYTES, Blocks, Tiles
-from jaxops._backends.llvm.dense.work import LHS, OUT, RHS
 from jaxops._core.arrays import ceil_div
 
 WEIGHTS = Weights()

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from llvmlite import ir
 
+from jaxops._backends.common.contraction_layout import ADDEND, GROUPS, OUT
 from jaxops._backends.llvm.code import Code, Int, Value
 from jaxops._backends.llvm.cpus import Processor
 from jaxops._backends.llvm.dense.micro_kernel import MicroKernel, Prefetch
@@ -14,7 +15,7 @@ from jaxops._backends.llvm.dense.packing import pack
 from jaxops._backends.llvm.dense.tiles import Tiles
 from jaxops._backends.llvm.dense.tiling import tilings
 from jaxops._backends.llvm.dense.views import View, line_offsets, packed_view, view_in_place
-from jaxops._backends.llvm.dense.work import ADDEND, HOLDERS, OUT, DenseAxis, DenseWork
+from jaxops._backends.llvm.dense.work import DenseAxis, DenseWork
 from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
 from jaxops._backends.llvm.program import Program, Stage
 from jaxops._backends.llvm.vectors import Arithmetic, Pieces
@@ -151,7 +152,7 @@ class _Main(_Function):
                 count = self.tiles.tile_counts[group]
                 indices[group] = stack.enter_context(self.code.loop(0, count))
                 tile = tile * count + indices[group]
-                for operand in set(HOLDERS[group]).intersection(self.work.operands):
+                for operand in set(GROUPS[group]).intersection(self.work.operands):
                     moves = self.tile_offsets(self.views[operand], group, indices[group])
                     places[operand] = [
                         [a + b for a, b in zip(at, move)] for at in places[operand] for move in moves

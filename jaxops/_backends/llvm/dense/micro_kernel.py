@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxops._backends.common.contraction_layout import LHS, RHS
 from jaxops._backends.llvm.code import Int, Value
 from jaxops._backends.llvm.dense.tiles import Tiles
 from jaxops._backends.llvm.dense.views import LANES, View, digits_of
-from jaxops._backends.llvm.dense.work import LHS, RHS
 from jaxops._backends.llvm.vectors import Arithmetic, Pieces
 
 # The loads and multiply-adds in one round of the innermost loop, beyond which it is not unrolled.

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from jaxops._backends.common.contraction_layout import RHS
 from jaxops._backends.llvm.code import Int
 from jaxops._backends.llvm.cpus import transposable
 from jaxops._backends.llvm.dense.views import (
@@ -16,7 +17,6 @@ from jaxops._backends.llvm.dense.views import (
     runs_of,
     vector_offsets,
 )
-from jaxops._backends.llvm.dense.work import RHS
 from jaxops._backends.llvm.vectors import Arithmetic
 
 # Shorter loops are joined with the next one out, through a table.

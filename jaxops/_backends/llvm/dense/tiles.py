@@ -11,8 +11,9 @@ import dataclasses
 import math
 from functools import cached_property
 
+from jaxops._backends.common.contraction_layout import LHS, OUT, RHS
 from jaxops._backends.llvm.cpus import Vectors
-from jaxops._backends.llvm.dense.work import LHS, OUT, RHS, DenseWork
+from jaxops._backends.llvm.dense.work import DenseWork
 from jaxops._core.arrays import ceil_div
 
 # A thread keeps its packed blocks of an operand for its next task, if they take no more than this.

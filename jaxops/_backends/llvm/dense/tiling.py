@@ -5,10 +5,11 @@ import functools
 import math
 from collections.abc import Iterator
 
+from jaxops._backends.common.contraction_layout import GROUPS, OUT
 from jaxops._backends.llvm.cpus import Vectors
 from jaxops._backends.llvm.dense.cost import complete, register_tile
 from jaxops._backends.llvm.dense.tiles import Blocks, Tiles
-from jaxops._backends.llvm.dense.work import HOLDERS, OUT, DenseWork
+from jaxops._backends.llvm.dense.work import DenseWork
 from jaxops._core.arrays import ceil_div
 
 # A block's lists become tables in the kernel, and its packed copies scratch memory.
@@ -66,7 +67,7 @@ def _smallest_blocks(work: DenseWork, swapped: bool, vectors: Vectors) -> Iterat
     """One for each choice of lanes: a group's first few axes, in the order of a tensor that holds them."""
     full, found = vectors.nbytes // work.arithmetic.itemsize, {}
     for group in "M" if swapped else "MBK":
-        for tensor in HOLDERS[group]:
+        for tensor in GROUPS[group]:
             axes = [at for at, _ in work.axes_of[tensor] if at in work.groups[group]]
             length = 1
             for count, at in enumerate(axes, 1):

@@ -1,7 +1,8 @@
 """Whether "auto" takes the CPU kernel. It asks only about shapes, so it costs a small step nothing."""
 
+from jaxops._backends.common.contraction_layout import LHS, OUT, RHS
 from jaxops._backends.llvm.cpus import LINE_BYTES, Processor
-from jaxops._backends.llvm.dense.work import LHS, OUT, RHS, DenseWork
+from jaxops._backends.llvm.dense.work import DenseWork
 from jaxops._core.backend import Verdict
 
 # About a million float32 multiplications. Below it, a kernel saves microseconds and takes 0.1 s to compile.

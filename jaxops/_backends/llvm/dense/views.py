@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxops._backends.common.contraction_layout import LHS, OUT, RHS
 from jaxops._backends.llvm.cpus import LINE_BYTES
 from jaxops._backends.llvm.dense.tiles import Blocks, Tiles
-from jaxops._backends.llvm.dense.work import LHS, OUT, RHS
 from jaxops._core.arrays import ceil_div
 
 # A digit is an axis, or this for the lanes' axes together, which then count vectors.

@@ -9,12 +9,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._backends.common.contraction_layout import GROUPS, LHS, OUT, RHS
 from jaxops._ir.axes import axes_along, strides_of
 from jaxops._ir.labels import Label, Term, distinct
-
-LHS, RHS, OUT, ADDEND = range(4)
-# Which tensors vary with each group of axes: the batch, rows, columns and the sum.
-HOLDERS = {"B": (LHS, RHS, OUT), "M": (LHS, OUT), "N": (RHS, OUT), "K": (LHS, RHS)}
 
 
 class DenseAxis(NamedTuple):
@@ -58,9 +55,7 @@ class DenseWork:
 
     @functools.cached_property
     def groups(self) -> dict[str, tuple[int, ...]]:
-        return {
-            name: tuple(at for at, axis in enumerate(self.axes) if axis.group == name) for name in HOLDERS
-        }
+        return {name: tuple(at for at, axis in enumerate(self.axes) if axis.group == name) for name in GROUPS}
 
     @functools.cached_property
     def axes_of(self) -> list[list[tuple[int, int]]]:
@@ -94,7 +89,7 @@ class DenseWork:
     @functools.cached_property
     def list_order(self) -> dict[str, list[int]]:
         """Each group's axes, innermost first, as they lie in the largest tensor that holds them."""
-        leaders = {name: max(holders, key=self.nbytes.__getitem__) for name, holders in HOLDERS.items()}
+        leaders = {name: max(holders, key=self.nbytes.__getitem__) for name, holders in GROUPS.items()}
         return {
             name: sorted(group, key=lambda at: self.axes[at].strides[leaders[name]])
             for name, group in self.groups.items()
