@@ -25,6 +25,7 @@ from jaxops._ops.check import check_p
 from jaxops._ops.dense.epilogue import apply_epilogue
 from jaxops._ops.dense.primitive import einsum_p
 from jaxops._ops.dense.unary import unary_p
+from jaxops._ops.index.others import others_p
 from jaxops._ops.index.primitive import gather_p, scatter_p
 from jaxops._ops.index.softmax import softmax_p
 from jaxops._ops.nest import sparse_p
@@ -118,7 +119,7 @@ def _einsum_rule(primals: Sequence[Any], series: Sequence[Any], /, *, spec: Any,
 
 
 _rules: dict[Any, Any] = jet.jet_rules
-for _primitive in (check_p, gather_p, row_ids_p, scatter_p, softmax_p, sparse_p, unary_p):
+for _primitive in (check_p, gather_p, others_p, row_ids_p, scatter_p, softmax_p, sparse_p, unary_p):
     _rules[_primitive] = functools.partial(_rule, _primitive)
 _rules[einsum_p] = _einsum_rule
 _rules[with_tangent_p] = lambda primals, series: (primals[0], [cast(x, primals[0].dtype) for x in series[1]])

@@ -174,3 +174,19 @@ def test_a_logsumexp_scatter_that_includes_the_old_value(rng):
     assert_close(
         jnp.stack(jet.jet(into, (x,), ([d, 0 * d, 0 * d],))[1]), np.stack(derivatives_along(plain, x, d))
     )
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
+def test_floats_that_are_moved_as_bits(dtype):
+    def update(x, start):
+        return jaxops.at(jaxops.at(x)[[0, 0]].mean(x[1:3]))[jax.ds(start, 1)].set(x[:1])
+
+    x, direction = jnp.ones(4, dtype), jnp.array([1, 2, 3, 4], dtype)
+    _, (first,) = jet.jet(lambda x: update(x, jnp.int32(3)), (x,), ([direction],))
+    np.testing.assert_array_equal(widened(first), [2, 2, 3, 1])
+
+
+def test_the_gradient_of_a_product():
+    gradient = jax.grad(lambda x: jaxops.segment_prod(x, [0, 0, 0], 1)[0])
+    found = jet.jet(gradient, (jnp.float32([0, 2, 3]),), ([jnp.ones(3), jnp.zeros(3)],))
+    assert_close(found, (np.array([6, 0, 0]), np.array([5, 3, 2]), np.full(3, 2)))

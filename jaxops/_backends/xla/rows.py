@@ -28,7 +28,7 @@ from jaxops._ir.labels import Term, volume
 from jaxops._ir.nest import Nest, Old
 from jaxops._ir.reductions import ADD, EXP, MAX, MIN, UPDATE, Reduction
 from jaxops._ir.types import accumulator_dtype
-from jaxops._ops.index.bits import is_widened_to_move, moved, narrowed_onto, select_bits
+from jaxops._ops.index.bits import is_widened_to_move, moved_as_bits, narrowed_onto, select_bits
 from jaxops._ops.index.exponentials import finite_below, weight_against
 from jaxops._ops.index.keys import KeySpace, clamped, is_last, last_entries
 
@@ -207,7 +207,7 @@ def _is_touched(problem: Problem[Nest], x: Any, indices: Sequence[Any]) -> jax.A
 def scatter(problem: Problem[Nest], x: jax.Array, updates: jax.Array, indices: Sequence[Any]) -> jax.Array:
     spec = problem.spec
     if spec.reduction is UPDATE:
-        return moved(functools.partial(_scatter, problem), x, cast(updates, x.dtype), indices)
+        return moved_as_bits(functools.partial(_scatter, problem), x, cast(updates, x.dtype), indices)
     rounds_often = spec.reduction.rounds and not (spec.addressing.is_unique and updates.dtype == x.dtype)
     wide = cast(x, accumulator_dtype(x.dtype)) if rounds_often or is_widened_to_move(x.dtype) else x
     result = _scatter(problem, wide, updates, indices)

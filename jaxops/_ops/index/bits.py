@@ -3,7 +3,6 @@
 Arithmetic and conversions do not: a CPU flushes subnormals, -0 + 0 is 0, and a NaN may lose its payload.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxops._core.arrays import cast, with_weak_type
+from jaxops._ops.tangents import with_tangent_of
 
 
 def _bits(array: Any) -> jax.Array:
@@ -54,19 +54,18 @@ def narrowed_onto(x: Any, result: Any) -> jax.Array:
     return select_bits(same_bits(result, cast(x, result.dtype)), x, cast(result, x.dtype))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _moved_as_bits(move: Callable[..., jax.Array], a: Any, b: Any, where: Any) -> jax.Array:
+def moved_as_bits(move: Callable[..., jax.Array], a: Any, b: Any, where: Any) -> jax.Array:
+    """`move(a, b, where)`, which only picks among the elements of two arrays of one dtype."""
+    if not is_widened_to_move(a.dtype):
+        return move(a, b, where)
     return lax.bitcast_convert_type(move(_bits(a), _bits(b), where), a.dtype)
 
 
-@_moved_as_bits.defjvp
-def _moved_jvp(move: Callable[..., jax.Array], primals: Any, tangents: Any) -> tuple[Any, Any]:
-    return _moved_as_bits(move, *primals), move(*tangents[:2], primals[2])
-
-
 def moved(move: Callable[..., jax.Array], a: Any, b: Any, where: Any) -> jax.Array:
-    """`move(a, b, where)`, which only picks among the elements of two arrays of one dtype."""
-    result = _moved_as_bits(move, a, b, where) if is_widened_to_move(a.dtype) else move(a, b, where)
+    """The same, with the derivatives of `move`, which bits do not have."""
+    result = moved_as_bits(move, a, b, where)
+    if is_widened_to_move(a.dtype):
+        result = with_tangent_of(result, move(a, b, where))
     return with_weak_type(result, jax.typeof(a).weak_type)
 
 
