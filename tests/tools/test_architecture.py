@@ -108,8 +108,7 @@ def test_no_frame_is_read_and_lowering_keeps_no_notes():
 
 def test_no_test_imports_another():
     for path in (ROOT / "tests").rglob("*.py"):
-        assert not [
-            name
-            for name in imports(ast.parse(path.read_text("utf-8")))
-            if name.startswith("tests.") and ".test_" in name
-        ], path
+        nodes = ast.walk(ast.parse(path.read_text("utf-8")))
+        statements = (node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom))
+        names = [name for statement in statements for name in imports(statement)]
+        assert not [name for name in names if name.startswith("tests.") and ".test_" in name], path
