@@ -36,6 +36,9 @@ class Family(enum.StrEnum):
     TERMS_STORED = "einsums that do not scatter"
     TERMS_BY_ATOMICS = "einsums that scatter by atomics"
     TERMS_IN_RUNS = "einsums that scatter in sorted runs"
+    STRAIGHT_STORED = "straight-line einsums that do not scatter"
+    STRAIGHT_BY_ATOMICS = "straight-line einsums that scatter by atomics"
+    STRAIGHT_IN_RUNS = "straight-line einsums that scatter in sorted runs"
     GROUPED_ROWS = "rows that share matrices"
     GROUPED_MATRICES = "gradients of shared matrices"
 

@@ -38,6 +38,16 @@ def _step(equation: str, *shapes: tuple[int, ...], deterministic: bool = False) 
     return Trial(functools.partial(_one_step, equation), shapes, deterministic)
 
 
+def _with_table(equation: str, ids: Any, *arrays: Any) -> jax.Array:
+    """After the one-hot of `ids` come two whose indices are constants."""
+    hots = one_hot(ids, PLACES), one_hot(np.array([0, 1, 1]), 2), one_hot(np.array([1, 0, 1]), 2)
+    return einsum(equation, *hots, *arrays, optimize=[tuple(range(len(hots) + len(arrays)))])
+
+
+def _straight(equation: str, *shapes: tuple[int, ...], deterministic: bool = False) -> Trial:
+    return Trial(functools.partial(_with_table, equation), ((3,), (ENTRIES, 2, 16), *shapes), deterministic)
+
+
 _ROWS, _TABLE, _MATRICES = (ENTRIES, WIDTH), (PLACES, WIDTH), (PLACES, WIDTH, 16)
 TRIALS = {
     Family.CONTRACTION: Trial(lambda _, x, y: einsum("abc,bd->adc", x, y), ((3, 40, 72), (40, 24))),
@@ -49,6 +59,9 @@ TRIALS = {
     Family.TERMS_STORED: _step("es,sf,ef->e", _TABLE, _ROWS),
     Family.TERMS_BY_ATOMICS: _step("ed,e,ef->df", (ENTRIES,), _ROWS),
     Family.TERMS_IN_RUNS: _step("ed,e,ef->df", (ENTRIES,), _ROWS, deterministic=True),
+    Family.STRAIGHT_STORED: _straight("es,zi,zj,z,eif,sf->ej", (PLACES, 16)),
+    Family.STRAIGHT_BY_ATOMICS: _straight("ed,zi,zj,z,eif->djf"),
+    Family.STRAIGHT_IN_RUNS: _straight("ed,zi,zj,z,eif->djf", deterministic=True),
     Family.GROUPED_ROWS: _step("er,ei,rio->eo", _ROWS, _MATRICES),
     Family.GROUPED_MATRICES: _step("er,ei,eo->rio", _ROWS, (ENTRIES, 16)),
 }

@@ -74,6 +74,14 @@ def total_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype("int32") if dtype.itemsize < 4 else dtype
 
 
+def sorted_in_blocks(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The keys in order within each block, and where each came from. Added padding stays at the end."""
+    block = min(LOCAL_SORT, keys.size)
+    blocks = jnp.pad(keys, (0, -keys.size % block), constant_values=jnp.iinfo(keys.dtype).max)
+    keys, order = sort_keys(blocks.reshape(-1, block))
+    return keys.ravel(), order.ravel()
+
+
 @dataclasses.dataclass(frozen=True)
 class Scattering:
     spec: Nest
@@ -117,9 +125,7 @@ class Scattering:
             clearing = dataclasses.replace(self, tiles=copy_tilings(self.layout, STORES)[0])
             everywhere = Rows(rows.length, (), (), 0, False)
             x = clearing.store(x, jnp.asarray(reduction.identity(x.dtype)), keys, everywhere, reads_x=False)
-        block = min(LOCAL_SORT, keys.size)
-        blocks = jnp.pad(keys, (0, -keys.size % block), constant_values=jnp.iinfo(keys.dtype).max)
-        keys, order = (array.ravel() for array in sort_keys(blocks.reshape(-1, block)))
+        keys, order = sorted_in_blocks(keys)
         as_integers = reduction.compares and jnp.issubdtype(total, jnp.floating)
         wide = _ordered_bits(cast(x, total), reduction) if as_integers else cast(x, total)
         inputs = [*source.arrays, keys, order, wide]

@@ -10,6 +10,7 @@ from jaxops._backends.triton.launch import KERNEL_FLOATS, Launcher
 from jaxops._backends.triton.rows.backend import SMALLEST_BYTES
 from jaxops._backends.triton.rows.launches import ATOMICS, RUNS, SORTED_RUNS, STORES, total_dtype
 from jaxops._backends.triton.sparse import tiling
+from jaxops._backends.triton.sparse.functions import FEW_RESULTS, function_verdict, is_starved
 from jaxops._backends.triton.sparse.grouped_launches import GroupedLayout, run_grouped
 from jaxops._backends.triton.sparse.launches import run_products, scatter_layout
 from jaxops._backends.triton.sparse.outer import outer_axes
@@ -25,13 +26,15 @@ from jaxops._core.precision import Arithmetic
 from jaxops._ir.labels import volume
 from jaxops._ir.nest import Nest
 from jaxops._ir.patterns import grouping_of
+from jaxops._ir.reductions import ADD
 from jaxops._ops.index.keys import MOST_ENTRIES
 
 # Under this many terms, XLA's fused reduction takes little longer than a kernel's launch and transposes.
 FEWEST_OUTER_TERMS = 1 << 25
+DETERMINISTIC = Verdict(True, "it is deterministic, for which XLA needs a scan and copies of the data")
 
 
-def _grouped_layout(problem: Problem[Nest]) -> GroupedLayout | None:
+def grouped_layout(problem: Problem[Nest]) -> GroupedLayout | None:
     spec = problem.spec
     grouping = grouping_of(spec, spec.sizes(problem.operands))
     dtypes = (*problem.dtypes[: len(spec.factors)], spec.dtype)
@@ -42,12 +45,12 @@ def _grouped_layout(problem: Problem[Nest]) -> GroupedLayout | None:
     return layout if fits and isinstance(layout.arithmetic, Arithmetic) else None
 
 
-def _declines(problem: Problem[Nest], gpu: Gpu) -> str | None:
+def declines(problem: Problem[Nest], gpu: Gpu) -> str | None:
     if any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in problem.dtypes):
         return "the kernels serve real dtypes only"
     if not problem.spec.is_product and (operation := lacking(problem.spec.body.plain)):
         return f"the kernels have no {operation}"
-    if refusal := turing_refusal(problem, gpu, has_dot=_grouped_layout(problem) is not None):
+    if refusal := turing_refusal(problem, gpu, has_dot=grouped_layout(problem) is not None):
         return refusal
     layout = ProductLayout(problem)
     axes = outer_axes(layout) or layout.axes
@@ -57,7 +60,7 @@ def _declines(problem: Problem[Nest], gpu: Gpu) -> str | None:
     return None if is_addressable else "choosing among 2^31 or more places needs jax_enable_x64"
 
 
-def _must_repeat(problem: Problem[Nest]) -> bool:
+def must_repeat(problem: Problem[Nest]) -> bool:
     spec = problem.spec
     return problem.deterministic and spec.reduction.rounds and jnp.issubdtype(spec.dtype, jnp.floating)
 
@@ -70,11 +73,11 @@ def _grouped_method(layout: GroupedLayout) -> str:
         return tiling.ROWS_BY_STORES
     # Atomics add row after row, so they would drift wherever XLA needs buckets.
     is_long = sparse_bucket_length(spec, spec.sizes(layout.problem.operands)) is not None
-    return tiling.ROWS_BY_SORTING if is_long or _must_repeat(layout.problem) else tiling.ROWS_BY_ATOMICS
+    return tiling.ROWS_BY_SORTING if is_long or must_repeat(layout.problem) else tiling.ROWS_BY_ATOMICS
 
 
 def _tilings(problem: Problem[Nest], gpu: Gpu) -> list[Any]:
-    if grouped := _grouped_layout(problem):
+    if grouped := grouped_layout(problem):
         arithmetic = grouped.arithmetic
         assert isinstance(arithmetic, Arithmetic)
         itemsize, method = max(dtype.itemsize for dtype in grouped.factor_dtypes), _grouped_method(grouped)
@@ -86,7 +89,7 @@ def _tilings(problem: Problem[Nest], gpu: Gpu) -> list[Any]:
         return tiling.store_tilings(layout, words)
     methods = [RUNS]
     if layout.ordering.needs_sort:
-        methods = [SORTED_RUNS] if _must_repeat(problem) else [ATOMICS, SORTED_RUNS]
+        methods = [SORTED_RUNS] if must_repeat(problem) else [ATOMICS, SORTED_RUNS]
     places = scatter_layout(layout)
     return [tiles for method in methods for tiles in tiling.run_tilings(layout, places, method, words, gpu)]
 
@@ -101,7 +104,7 @@ def _grouped_verdict(layout: GroupedLayout) -> Verdict:
         for at, dtype in zip(layout.factors, layout.factor_dtypes)
     )
     # XLA's repeatable sum costs more than a slow kernel does.
-    if not (_must_repeat(layout.problem) and spec.scatters):
+    if not (must_repeat(layout.problem) and spec.scatters):
         if not layout.arithmetic.on_tensor_cores:
             return Verdict(False, "at this precision the kernel has no tensor cores, and XLA has cuBLAS")
         if min(widths) < 4:
@@ -118,23 +121,31 @@ def _outer_verdict(axes: Axes, tiles: tiling.ProductTiles, gpu: Gpu) -> Verdict:
     return Verdict(True, "a tile's terms share their loads, where XLA loads for each term")
 
 
+def _function_verdict(layout: ProductLayout, tiles: tiling.ProductTiles, gpu: Gpu) -> Verdict:
+    length, width, depth = map(layout.axes.size, (layout.axes.row, layout.axes.column, layout.axes.depth))
+    warps = tiles.cut.programs(length, width) * tiles.cut.warps
+    return FEW_RESULTS if is_starved(warps, depth // tiles.depth, gpu) else function_verdict(layout.problem)
+
+
 def _verdict(problem: Problem[Nest], gpu: Gpu) -> Verdict:
     spec = problem.spec
     sizes = spec.sizes(problem.operands)
-    if is_turing(gpu) and not (_must_repeat(problem) and spec.scatters):
+    if is_turing(gpu) and not (must_repeat(problem) and spec.scatters):
         return ONLY_DETERMINISTIC
-    if grouped := _grouped_layout(problem):
+    if grouped := grouped_layout(problem):
         return _grouped_verdict(grouped)
     tiles = _tilings(problem, gpu)[0]
-    if outer := outer_axes(ProductLayout(problem)):
+    if outer := outer_axes(layout := ProductLayout(problem)):
         return _outer_verdict(outer, tiles, gpu)
+    if spec.reduction is ADD and not spec.is_product and not (must_repeat(problem) and spec.scatters):
+        return _function_verdict(layout, tiles, gpu)
     method = tiles.method
     if method == STORES:
         if spec.pools and gathered_elements(spec, sizes) * spec.dtype.itemsize >= SMALLEST_BYTES:
             return Verdict(True, "XLA would store the gathered rows before it sums them")
         return Verdict(False, "no rows are combined, and XLA fuses the gathers into the sum")
-    if _must_repeat(problem) and spec.scatters:
-        return Verdict(True, "it is deterministic, for which XLA needs a scan and copies of the data")
+    if must_repeat(problem) and spec.scatters:
+        return DETERMINISTIC
     scattered = volume(spec.reach(spec.output), sizes)
     if scattered * spec.dtype.itemsize < SMALLEST_BYTES:
         return Verdict(False, f"under {SMALLEST_BYTES >> 20} MiB of rows, launches cost more than atomics")
@@ -148,7 +159,7 @@ def _verdict(problem: Problem[Nest], gpu: Gpu) -> Verdict:
 
 
 def _run(problem: Problem[Nest], tiles: Any, launcher: Launcher, *operands: jax.Array) -> jax.Array:
-    if grouped := _grouped_layout(problem):
+    if isinstance(tiles, tiling.GroupedTiles) and (grouped := grouped_layout(problem)):
         return run_grouped(grouped, tiles, launcher, *operands)
     return through_matmul(problem, operands, lambda: run_products(problem, tiles, launcher, *operands))
 
@@ -161,4 +172,4 @@ def _family(problem: Problem[Nest], tiles: Any) -> Family:
     )
 
 
-KERNEL = Kernel(tilings_unless(_declines, _tilings), _verdict, _run, _family)
+KERNEL = Kernel(tilings_unless(declines, _tilings), _verdict, _run, _family)

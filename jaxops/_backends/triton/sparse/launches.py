@@ -78,28 +78,29 @@ def _held(dtype: np.dtype) -> Any:
     )
 
 
-def _bits(number: Any) -> int:
+def bits_of(number: Any) -> int:
     return int(number.view(f"uint{8 * number.itemsize}"))
 
 
-def _rule(problem: Problem[Nest], total: np.dtype, depth: int) -> Rule:
-    spec = problem.spec
+def _instructions(spec: Nest, total: np.dtype) -> tuple[Instruction, ...]:
     body = Body.product(len(spec.factors), total) if spec.is_product else spec.body.plain
-    instructions = tuple(
+    return tuple(
         Instruction(
             function_name(op),
             _held(jnp.dtype(op.dtype)),
             op.arguments,
-            _bits(op.number) if op.name == CONSTANT else op.value or 0,
+            bits_of(op.number) if op.name == CONSTANT else op.value or 0,
         )
         for op in body.ops
     )
+
+
+def rule_of(spec: Nest, total: np.dtype, depth: int, body: tuple[Instruction, ...] = ()) -> Rule:
+    """`depth` is how many terms one register takes."""
     # Small terms that follow a large one would be lost.
     drifts = total == jnp.float32 and spec.reduction is ADD and depth > LONGEST_FLOAT32_SUM
     identity = spec.reduction.identity(spec.dtype).astype(total).item()
-    return Rule(
-        instructions, spec.reduction.name, identity, triton_dtype(np.dtype("float64") if drifts else total)
-    )
+    return Rule(body, spec.reduction.name, identity, triton_dtype(np.dtype("float64") if drifts else total))
 
 
 def _unfused(launcher: Launcher, launch: Launch, inputs: Sequence[Any]) -> Sequence[jax.Array]:
@@ -136,7 +137,7 @@ def run_products(
         width,
         depth,
         tiles.depth,
-        _rule(problem, total, ceil_div(depth, tiles.depth)),
+        rule_of(spec, total, ceil_div(depth, tiles.depth), _instructions(spec, total)),
     )
     if spec.reduction is ADD and not spec.is_product:
         launcher = functools.partial(_unfused, launcher)

@@ -10,7 +10,7 @@ from jaxops._backends.triton import reductions
 from jaxops._backends.triton.sparse import operations
 
 # Triton's cache key covers the functions and the constants that a kernel names, but not what `getattr` finds.
-_TABLES = tl.constexpr(
+TABLES = tl.constexpr(
     hashlib.sha256("".join(map(inspect.getsource, (operations, reductions))).encode()).hexdigest()
 )
 
@@ -18,7 +18,7 @@ _TABLES = tl.constexpr(
 @triton.jit
 def term_of(factors: tl.tuple, BODY: tl.constexpr) -> tl.tensor:
     """No function is handed all the values so far, since it would be compiled anew for each operation."""
-    tl.static_assert(_TABLES != "")
+    tl.static_assert(TABLES != "")
     values = ()  # type: tuple
     for at in tl.static_range(len(BODY)):
         if BODY[at].function == "operand":

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from jaxops._backends.common.nest_layout import Axes, ProductLayout
+from jaxops._backends.common.nest_layout import MANY_RESULTS, Axes, ProductLayout
 from jaxops._backends.triton.dense.tiles import VECTOR_BYTES
 from jaxops._backends.triton.rows import tiling as index_tiling
 from jaxops._backends.triton.rows.launches import STORES
@@ -47,8 +47,17 @@ class GroupedTiles(NamedTuple):
         )
 
 
-def _fitted(size: int, most: int, least: int = 1) -> int:
+def fitted(size: int, most: int, least: int = 1) -> int:
     return max(min(ceil_power_of_two(size), most), least)
+
+
+def terms_along_memory(layout: ProductLayout) -> int:
+    """The length of each row's sum if lanes should share it, else 1. With few results, any factor decides."""
+    axes = layout.axes
+    if axes.size((*axes.row, *axes.column)) >= MANY_RESULTS or layout.contiguous_terms > 1:
+        return layout.contiguous_terms
+    strides = {digits[0][2] for term in axes.spec.factors if (digits := axes.access(term).depth)}
+    return axes.size(axes.depth) if strides == {1} else 1
 
 
 def store_tilings(layout: ProductLayout, words: int) -> list[ProductTiles]:
@@ -56,10 +65,10 @@ def store_tilings(layout: ProductLayout, words: int) -> list[ProductTiles]:
     axes = layout.axes
     tilings = []
     for elements, warps in ((2048, 4), (1024, 4), (4096, 8), (512, 2)):
-        depth = _fitted(layout.contiguous_terms, 128)
-        columns = _fitted(axes.size(axes.column), max(min(elements // words // depth, 256), 1))
+        depth = fitted(terms_along_memory(layout), 128)
+        columns = fitted(axes.size(axes.column), max(min(elements // words // depth, 256), 1))
         # Narrow rows spend their registers on indices and addresses.
-        rows = _fitted(axes.size(axes.row), max(elements // words // max(depth * columns, 4), 1))
+        rows = fitted(axes.size(axes.row), max(elements // words // max(depth * columns, 4), 1))
         tilings.append(ProductTiles(index_tiling.Tiles(STORES, rows, columns, warps), depth))
     return list(dict.fromkeys(tilings))
 
@@ -72,7 +81,7 @@ def outer_tilings(axes: Axes, words: int, gpu: Gpu) -> list[ProductTiles]:
     if axes.sizes[axes.column[-1]] % 4:
         shapes = [(8, 128, 1), (8, 64, 1), (4, 128, 1)]
     cuts = [
-        index_tiling.Tiles(STORES, _fitted(length, rows // words), _fitted(width, columns), warps)
+        index_tiling.Tiles(STORES, fitted(length, rows // words), fitted(width, columns), warps)
         for rows, columns, warps in shapes
     ]
     cuts.sort(key=lambda cut: -min(batch * cut.programs(length, width), gpu.cores))
@@ -82,7 +91,7 @@ def outer_tilings(axes: Axes, words: int, gpu: Gpu) -> list[ProductTiles]:
 def run_tilings(
     layout: ProductLayout, places: KeyedRows, method: str, words: int, gpu: Gpu
 ) -> list[ProductTiles]:
-    depth = _fitted(layout.contiguous_terms, 4)
+    depth = fitted(layout.contiguous_terms, 4)
     # A product holds a factor beside its running value, and more indices than a scatter does.
     cuts = index_tiling.run_tilings(places, method, 2 * words * depth, gpu)
     return [ProductTiles(cut, depth) for cut in cuts]
@@ -112,15 +121,15 @@ def grouped_tilings(
     tilings = []
     shapes = ((side, side), (side // 2, side), (side // 2, side // 2), (side, side // 2))
     for tall, broad in shapes[is_lean and not is_direct :]:
-        columns = _fitted(width, broad, 16)
+        columns = fitted(width, broad, 16)
         if method == MATRICES:
-            rows, deep = max(step, 16), _fitted(depth, tall, 16)
+            rows, deep = max(step, 16), fitted(depth, tall, 16)
             tiles = ceil_div(depth, deep) * ceil_div(width, columns) * batch
             # Groups are cut only where one alone could not occupy the GPU.
             wanted = length if tiles >= gpu.cores else max(length * tiles // (4 * gpu.cores), 4 * rows)
             longest, result, loaded = ceil_div(wanted, rows) * rows, deep * columns, rows * (deep + columns)
         else:
-            rows, deep = _fitted(length // grouping.groups // 2, tall, 16), _fitted(depth, step, 16)
+            rows, deep = fitted(length // grouping.groups // 2, tall, 16), fitted(depth, step, 16)
             longest, result, loaded = rows, rows * columns, deep * (rows + columns)
         stages = 3 if 4 * loaded * itemsize <= gpu.shared_memory else 2
         warps = 8 if result >= side * side // 2 and side > 32 else 4

@@ -1,0 +1,82 @@
+"""When straight-line code serves a nest, and by which method."""
+
+import jax.numpy as jnp
+
+from jaxops._backends.common.nest_layout import ProductLayout
+from jaxops._backends.triton.rows.launches import ATOMICS, RUNS, SORTED_RUNS, STORES
+from jaxops._backends.triton.sparse.backend import DETERMINISTIC, declines, grouped_layout, must_repeat
+from jaxops._backends.triton.sparse.functions import FEW_RESULTS, function_verdict, is_starved
+from jaxops._backends.triton.sparse.outer import outer_axes
+from jaxops._backends.triton.sparse.supported import lacking
+from jaxops._backends.triton.straight.launches import RUNS_BY_ATOMICS, run_straight
+from jaxops._backends.triton.straight.layout import StraightLayout
+from jaxops._backends.triton.straight.tiling import StraightTiles, tilings_of
+from jaxops._backends.triton.turing import ONLY_DETERMINISTIC, is_turing
+from jaxops._core.arrays import ceil_div
+from jaxops._core.backend import Family, Kernel, Verdict, tilings_unless
+from jaxops._core.devices import Gpu
+from jaxops._core.operation import Problem
+from jaxops._ir.nest import Nest
+from jaxops._ir.reductions import ADD
+
+_BY_ATOMICS = (ATOMICS, RUNS_BY_ATOMICS)
+
+
+def _has_table(layout: StraightLayout) -> bool:
+    return len(layout.axes.spec.indices) < len(layout.problem.spec.indices)
+
+
+def serves(problem: Problem[Nest]) -> bool:
+    """Not work that is shaped like a matmul: the loads that its tiles share are worth more."""
+    nest, layout = problem.spec, StraightLayout(problem)
+    if not (jnp.issubdtype(nest.dtype, jnp.floating) and layout.written.reads):
+        return False
+    is_matmul = grouped_layout(problem) or outer_axes(
+        ProductLayout(problem.part(nest.apart[0], problem.operands))
+    )
+    return not (is_matmul or lacking(layout.axes.spec.body))
+
+
+def _methods(layout: StraightLayout) -> list[str]:
+    rest = layout.written.rest
+    if not layout.rest.rows_meet:
+        return [STORES]
+    by_atomics, in_order = (
+        (ATOMICS, SORTED_RUNS) if layout.rest.ordering.needs_sort else (RUNS_BY_ATOMICS, RUNS)
+    )
+    # With no index in the output, every chunk's atomics would meet at the same few places.
+    has_atomics = rest.spec.reduction is ADD and rest.spec.scatters and not must_repeat(rest)
+    return [by_atomics, in_order] if has_atomics else [in_order]
+
+
+def _tilings(problem: Problem[Nest], gpu: Gpu) -> list[StraightTiles]:
+    layout = StraightLayout(problem)
+    return [x for method in _methods(layout) for x in tilings_of(layout, method, method in _BY_ATOMICS, gpu)]
+
+
+def _verdict(problem: Problem[Nest], gpu: Gpu) -> Verdict:
+    layout, tiles = StraightLayout(problem), _tilings(problem, gpu)[0]
+    if must_repeat(problem) and problem.spec.scatters:
+        return DETERMINISTIC
+    if is_turing(gpu):
+        return ONLY_DETERMINISTIC
+    axes = layout.axes
+    warps = tiles.programs(axes.size(axes.row), axes.size(axes.column))
+    if is_starved(warps, ceil_div(axes.size(axes.depth), tiles.terms), gpu):
+        return FEW_RESULTS
+    if _has_table(layout):
+        return Verdict(True, "its constant indices are compiled in, where XLA would gather rows for each")
+    return function_verdict(problem)
+
+
+def _family(problem: Problem[Nest], tiles: StraightTiles) -> Family:
+    meeting = Family.STRAIGHT_BY_ATOMICS if tiles.method in _BY_ATOMICS else Family.STRAIGHT_IN_RUNS
+    return Family.STRAIGHT_STORED if tiles.method == STORES else meeting
+
+
+KERNEL = Kernel(
+    tilings_unless(lambda problem, gpu: declines(StraightLayout(problem).written.rest, gpu), _tilings),
+    _verdict,
+    run_straight,
+    _family,
+)
