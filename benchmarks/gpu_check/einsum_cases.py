@@ -1,8 +1,9 @@
-"""Cases for the kernels that compare terms, and for steps with more arrays than a kernel has pointers.
+"""Cases for comparisons, functions and constant tables, and for more arrays than a kernel has pointers.
 
 Each function takes a count last, and returns a case whose largest array has at least that many elements.
 """
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxops
 from benchmarks.case import Case, Implementation, Input
@@ -17,24 +19,29 @@ from benchmarks.index_patterns import Ids, pattern_ids
 
 WIDTH = 100
 MATRICES_AT_ONCE = 1024  # since the oracle's gradient holds all their terms
+COUPLINGS = np.array([[0, 0, 0, 0], [1, 1, 0, 0], [0, 1, 1, 1], [1, 0, 2, 1], [2, 1, 1, 0], [2, 0, 2, 1]])
 
 
-def _case(equation: str, operands: list[Any], oracle: Callable[..., Any], **keywords: str) -> Case:
-    """In a single step. An operand is `Ids` or a shape."""
+def _case(
+    equation: str, operands: list[Any], oracle: Callable[..., Any], table: Any = (), **keywords: Any
+) -> Case:
+    """In a single step. An operand is `Ids` or a shape. Each row of `table` makes a one-hot before them."""
 
     def lazy(array: Any, ids: Any) -> Any:
         is_hot = isinstance(ids, Ids)
         return jaxops.one_hot(array, ids.targets, indices_are_sorted=ids.is_sorted) if is_hot else array
 
     def ours(*arrays: Any) -> Any:
-        path = [tuple(range(len(arrays)))]
-        return jaxops.einsum(equation, *map(lazy, arrays, operands), optimize=path, **keywords)
+        path = [tuple(range(len(table) + len(arrays)))]
+        plan = {} if callable(keywords.get("combine")) else {"optimize": path}  # a function takes no path
+        constants = (jaxops.one_hot(ids, int(ids.max()) + 1) for ids in table)
+        return jaxops.einsum(equation, *constants, *map(lazy, arrays, operands), **plan, **keywords)
 
     def plain(*arrays: Any) -> Any:
         return oracle(*arrays).astype(arrays[-1].dtype)
 
     inputs = tuple(x.input if isinstance(x, Ids) else Input(x, "bfloat16") for x in operands)
-    description = " ".join([equation, *keywords.values()])
+    description = " ".join([equation, *(getattr(x, "__name__", x) for x in keywords.values())])
     baselines = {"jax": Implementation(plain)}
     return Case("kernels", equation, inputs, Implementation(ours), baselines, description=description)
 
@@ -77,6 +84,43 @@ def highest_of_bags(elements: int) -> Case:
     rows = elements // WIDTH + 1
     operands = [pattern_ids("uniform", (rows // 6 + 1, 3), rows), (rows, WIDTH)]
     return _case("blv,vd->bd", operands, lambda ids, table: table[ids].max(1), reduction="max")
+
+
+def _edges(pattern: str, count: int) -> tuple[Ids, Ids]:
+    """Targets and sources."""
+    return pattern_ids(pattern, (count,), count // 8 + 1), pattern_ids("zipf", (count,), count // 8 + 1, 1)
+
+
+def gated(pattern: str, elements: int) -> Case:
+    """The table of nodes is two operands, whose cotangents share a walk."""
+    edges = elements // WIDTH + 1
+    targets, sources = _edges(pattern, edges)
+
+    def gate(a: Any, e: Any, h: Any) -> Any:
+        return jax.nn.sigmoid(a + e) * jnp.tanh(h)
+
+    def oracle(d: Any, s: Any, x: Any, e: Any) -> Any:
+        return jax.ops.segment_sum(gate(x[s], e, x[s]), d, targets.targets)
+
+    operands = [targets, sources, (sources.targets, WIDTH), (edges, WIDTH), (sources.targets, WIDTH)]
+    case = _case("ed,es,sf,ef,sf->df", operands, oracle, combine=gate)
+    ours = Implementation(lambda d, s, x, e: case.jaxops.run(d, s, x, e, x))
+    return dataclasses.replace(case, inputs=case.inputs[:-1], jaxops=ours)
+
+
+def coupled(pattern: str, elements: int) -> Case:
+    """A tensor product on each edge, by a table whose indices are constants."""
+    edges = elements // (2 * WIDTH) + 1
+    targets, sources = _edges(pattern, edges)
+
+    def oracle(d: Any, s: Any, c: Any, x: Any, y: Any, w: Any) -> Any:
+        sums = [0.0] * 3
+        for z, (i, j, k, p) in enumerate(COUPLINGS):
+            sums[k] += jax.ops.segment_sum(c[z] * x[s, i] * y[:, j, None] * w[:, p], d, targets.targets)
+        return jnp.stack(sums, 1)
+
+    shapes = [(len(COUPLINGS),), (sources.targets, 3, WIDTH), (edges, 2), (edges, 2, WIDTH)]
+    return _case("zi,zj,zk,zp,ed,es,z,siu,ej,epu->dku", [targets, sources, *shapes], oracle, COUPLINGS.T)
 
 
 def _small_ids(entries: int, count: int) -> list[Ids]:

@@ -78,6 +78,8 @@ def _in_one_step(case: Case) -> Case:
 _add, _max = (functools.partial(scatter_case, reduction) for reduction in ("add", "max"))
 _dense = functools.partial(functools.partial, einsum_cases.dense_product)
 _pooling = functools.partial(functools.partial, einsum_cases.pooling)
+_gated = functools.partial(functools.partial, einsum_cases.gated)
+_coupled = functools.partial(functools.partial, einsum_cases.coupled)
 
 # Extents that no tile divides, so that the masks are at work.
 KERNEL_CASES = {
@@ -118,6 +120,18 @@ KERNEL_CASES = {
     "scored_sorted": KernelCase("triton", _pooling("max", "sorted_zipf")),
     "scored_atomic_ties": KernelCase("triton", _gradient(_pooling("max", "zipf"), 2), deterministic=False),
     "scored_sorted_exponentials": KernelCase("triton", _gradient(_pooling("logsumexp", "sorted_zipf"), 2)),
+    "function_atomic": KernelCase("triton", _gated("zipf"), deterministic=False),
+    "function_sorted": KernelCase("triton", _gated("sorted_zipf")),
+    "function_stores": KernelCase("triton", _gradient(_gated("zipf"), 3)),
+    "shared_cotangents_atomic": KernelCase("triton", _gradient(_gated("zipf"), 2), deterministic=False),
+    "shared_cotangents_sorted": KernelCase("triton", _gradient(_gated("zipf"), 2)),
+    "table_atomic": KernelCase("triton", _coupled("zipf"), deterministic=False),
+    "table_runs_atomic": KernelCase("triton", _coupled("sorted_zipf"), deterministic=False),
+    "table_sorted": KernelCase("triton", _coupled("sorted_zipf")),
+    "table_through_a_sort": KernelCase("triton", _gradient(_coupled("zipf"), 3)),
+    "table_coefficients": KernelCase("triton", _gradient(_coupled("zipf"), 2)),
+    "table_sums_of_lanes": KernelCase("triton", _gradient(_coupled("zipf"), 4)),
+    "table_stores": KernelCase("triton", _gradient(_coupled("zipf"), 5)),
     "hopper_contract": KernelCase(
         "pallas", _einsum("abc,bd->adc", "a", {"b": 80, "c": 80, "d": 80}, "bfloat16")
     ),

@@ -1,6 +1,7 @@
 """The stages, most valuable first, and the jobs that run their cases."""
 
 import argparse
+import collections
 import dataclasses
 import functools
 import itertools
@@ -9,7 +10,7 @@ import math
 import os
 import shutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from benchmarks.case import Case, total_bytes
@@ -115,13 +116,20 @@ def _kernel_stages(run: argparse.Namespace) -> list[Stage]:
     ]
 
 
+def _each_kind_first(cases: Sequence[Case]) -> list[Case]:
+    """Cases whose names begin with one word are of one kind, at other sizes or on other data."""
+    counters: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+    return sorted(cases, key=lambda case: next(counters[case.name.partition("_")[0]]))
+
+
 def _in_turns(cases: Sequence[Case], rehearse: bool) -> list[Case]:
     """A case of each suite in turn, so that a stage which runs out of time has some of them all."""
     suites: dict[str, list[Case]] = {}
     for case in (case for case in cases if not rehearse or total_bytes(case.types) <= REHEARSED_BYTES):
         suites.setdefault(case.suite, []).append(case)
     kept = (
-        each[:: math.ceil(len(each) / REHEARSED_BENCHMARKS) if rehearse else 1] for each in suites.values()
+        _each_kind_first(each[:: math.ceil(len(each) / REHEARSED_BENCHMARKS) if rehearse else 1])
+        for each in suites.values()
     )
     return [case for turn in itertools.zip_longest(*kept) for case in turn if case]
 

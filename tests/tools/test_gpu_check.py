@@ -163,18 +163,23 @@ def test_the_first_benchmarks_are_one_of_each_suite(flags):
     cases = command._chosen_cases(run)
     (stage,) = (stage for stage in stages(run, cases) if stage.name == "benchmarks")
     suites = {case.suite for case in cases}
-    assert suites >= {"sparse", "equivariant", "training"}
+    assert suites >= {"sparse", "equivariant", "functions", "training"}
     assert {name.partition("/")[0] for name in stage.cases[: len(suites)]} == suites
     assert flags or sorted(stage.cases) == sorted(map(str, cases))
+    kinds = [name.partition("_")[0] for name in stage.cases if name.startswith("functions/")]
+    assert set(kinds[: len(set(kinds))]) == set(kinds)
 
 
 def test_every_kernel_has_a_case_past_two_to_the_31(pallas):
     covered = set()
-    for kernel in KERNEL_CASES.values():
+    for name, kernel in KERNEL_CASES.items():
         case = kernel.build(ON_GPU.large)
         assert max(array.size for array in (*case.types, case.result)) > 2**31
         way = on_backend(case, kernel.backend, deterministic=kernel.deterministic)
         steps = jaxops.explain(way.run, *case.prepared_types(way), device="H100").operations
+        assert any("straight" in str(step.tiles) for step in steps) or not name.startswith(
+            ("table", "shared")
+        )
         covered |= {(step.name, step.backend) for step in steps}
     served = (
         (each.name, name, backend)
