@@ -60,6 +60,7 @@ class Nest:
         output[its place]  reduction=  body(factors[0][its place], factors[1][its place], ...)
 
     A label that an index or a slice gives has no loop of its own, and no index has such a label.
+    The exception is a join, in which several indices give one label: see `join.py`.
     The operands are any old values, the factors, the indices, and the orders of those that have one.
     """
 

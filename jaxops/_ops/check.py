@@ -41,7 +41,7 @@ def _check_now(values: Any, *, bounds: Bounds) -> Any:
 def _check_on_host(values: jax.Array, *, bounds: Bounds) -> jax.Array:
     # A pure callback would go wherever XLA finds that it needs no indices, as on an axis of size 1.
     if values.size:
-        jax.debug.callback(functools.partial(Bounds.check, bounds), values.max(), values.min())
+        jax.debug.callback(functools.partial(type(bounds).check, bounds), values.max(), values.min())
     return values
 
 

@@ -29,6 +29,7 @@ from jaxops._ops.index.others import others_p
 from jaxops._ops.index.primitive import gather_p, scatter_p
 from jaxops._ops.index.softmax import softmax_p
 from jaxops._ops.nest import sparse_p
+from jaxops._ops.pattern import pattern_p
 from jaxops._ops.pointers import row_ids_p
 from jaxops._ops.tangents import with_tangent_p
 
@@ -119,7 +120,17 @@ def _einsum_rule(primals: Sequence[Any], series: Sequence[Any], /, *, spec: Any,
 
 
 _rules: dict[Any, Any] = jet.jet_rules
-for _primitive in (check_p, gather_p, others_p, row_ids_p, scatter_p, softmax_p, sparse_p, unary_p):
+for _primitive in (
+    check_p,
+    gather_p,
+    others_p,
+    pattern_p,
+    row_ids_p,
+    scatter_p,
+    softmax_p,
+    sparse_p,
+    unary_p,
+):
     _rules[_primitive] = functools.partial(_rule, _primitive)
 _rules[einsum_p] = _einsum_rule
 _rules[with_tangent_p] = lambda primals, series: (primals[0], [cast(x, primals[0].dtype) for x in series[1]])

@@ -25,6 +25,7 @@ from jaxops._plan.algebra import PLAIN, Algebra
 from jaxops._plan.applied import Applied
 from jaxops._plan.epilogue import Epilogue
 from jaxops._plan.indexed_steps import Selector, Stepper, arrays_of, hots_of
+from jaxops._plan.joins import needs_join
 from jaxops._plan.limits import Limit, Plan, best_plan
 from jaxops._plan.presence import Presence, projected
 from jaxops._plan.rewrites import rewrites, unchanged
@@ -102,12 +103,14 @@ class Contractor:
             nbytes, self.working.itemsize, self._whole_labels(values, sizes) if nbytes < math.inf else ()
         )
 
-        def planned(values: list[Any]) -> Plan:
+        def planned(values: list[Any], optimize: Hashable = optimize) -> Plan:
             terms = [value.term for value in values]
             functions = [at for at, value in enumerate(values) if isinstance(value, Applied)]
             return best_plan(terms, hots_of(values), output, sizes, optimize, limit, self.algebra, functions)
 
         offers = [(planned(form.values), form) for form in forms]
+        if not is_fixed and needs_join([*hots_of(values).values()], sizes):  # a long search may miss this
+            offers.append((planned(values, (tuple(range(len(values))),)), forms[0]))
         if len(offers) > 1:
             offers.sort(key=lambda offer: (not offer[0].fits(limit), offer[0].time + offer[1].time))
         plan, form = offers[0]

@@ -14,6 +14,7 @@ from jaxops._ir.body import Body
 from jaxops._ir.labels import Label, Term, distinct, volume
 from jaxops._ir.nest import Nest
 from jaxops._ir.patterns import grouping_of, inner_entries
+from jaxops._plan.joins import join_time, needs_join
 from jaxops._plan.loops import Hot, Loops
 
 STEP = 4096
@@ -102,6 +103,8 @@ def hiding_time(term: Term, unseen: Iterable[Hot], sizes: Mapping[Label, int]) -
 def price(factors: Sequence[Term], hots: Sequence[Hot], result: Term, sizes: Mapping[Label, int]) -> Price:
     if not hots and len(factors) == 2:
         return Price(STEP + _pair_time(factors[0], factors[1], result, sizes))
+    if needs_join(hots, sizes):
+        return Price(STEP + join_time(factors, hots, result, sizes))
     indices = _indices(tuple(hots))
     spec = Nest(tuple(factors), indices, result, _ANY_DTYPE, Body.product(len(factors), _ANY_DTYPE))
     made = tuple(x.term for x, hot in zip(indices, hots) if (x.label, x.term) != (hot.label, hot.entries))

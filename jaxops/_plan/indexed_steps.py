@@ -13,7 +13,8 @@ from jaxops._core.arrays import Labelled, align, cast
 from jaxops._core.options import Options
 from jaxops._core.primitive import bind
 from jaxops._core.sharding import in_agreement, infer_sharding, is_sharded
-from jaxops._ir.labels import Label, Term, distinct, volume
+from jaxops._ir.join import is_join
+from jaxops._ir.labels import Label, Term, distinct, fresh_label, volume
 from jaxops._ir.nest import Index, Nest
 from jaxops._ir.patterns import written_out
 from jaxops._ir.types import Precision, accumulator_dtype
@@ -21,7 +22,9 @@ from jaxops._ops.index.keys import ascending
 from jaxops._ops.index.primitive import Places
 from jaxops._ops.nest import sparse_p
 from jaxops._plan.applied import parts_of
+from jaxops._plan.joins import join_indices, needs_join
 from jaxops._plan.loops import Hot, Loops
+from jaxops._plan.unary import keep_only
 
 
 class Selector(NamedTuple):
@@ -43,6 +46,22 @@ def arrays_of(values: Sequence[Any]) -> list[Labelled]:
 
 def hots_of(values: Sequence[Labelled | Selector]) -> dict[int, Hot]:
     return {at: value.hot for at, value in enumerate(values) if isinstance(value, Selector)}
+
+
+def joined(selectors: Sequence[Selector], options: Options) -> tuple[tuple[Index, ...], list[jax.Array]]:
+    """The indices of a join of these one-hots, and their arrays."""
+    diagonals = (keep_only(x, x.term, x.term, x.array.dtype, options) for x in arrays_of(selectors))
+    return join_indices([selector.hot for selector in selectors]), [x.array for x in diagonals]
+
+
+def _masked_join(spec: Nest, operands: Sequence[Any], masks: Sequence[Labelled]) -> tuple[Nest, list[Any]]:
+    """Each mask becomes an index of a single class."""
+    arrays = list(operands)
+    for array, term in masks:
+        index = Index(fresh_label("mask", spec.given, *spec.inputs), term, 1)
+        spec = dataclasses.replace(spec, indices=(index, *spec.indices))
+        arrays.insert(len(spec.factors), cast(array, jnp.int32) - 1)
+    return spec, arrays
 
 
 def _agreeing(arrays: Sequence[Any], term: Term) -> list[Any]:
@@ -90,7 +109,9 @@ class Stepper:
 
     def indices(self, selectors: Sequence[Selector]) -> tuple[tuple[Index, ...], list[jax.Array]]:
         """Those of a step with these one-hots, and its operands after the factors."""
-        loops = Loops([selector.hot for selector in selectors])
+        if needs_join(hots := [selector.hot for selector in selectors], self.sizes):
+            return joined(selectors, self.options)
+        loops = Loops(hots)
         indices = loops.indices([tuple(self.sizes)])
         orders = (selector.order for selector, index in zip(selectors, indices) if index.order is not None)
         return indices, [*self._index_arrays(selectors, loops), *orders]
@@ -99,6 +120,9 @@ class Stepper:
         self, spec: Nest, operands: Sequence[Any], placed: Any, masks: Sequence[Labelled] = ()
     ) -> jax.Array:
         """The nest keeps only the constants that a kernel would be compiled for."""
+        if is_join(spec.indices):
+            spec, operands = _masked_join(spec, operands, masks)
+            return bind(sparse_p, operands, spec, self.options, placed)
         kept = written_out(spec, self.sizes)
         indices = tuple(
             x if x.term[:1] and x.term[0] in kept else x._replace(known=None) for x in spec.indices
@@ -108,7 +132,7 @@ class Stepper:
 
     def _plain(self, spec: Nest, operands: Sequence[Any], placed: Any) -> jax.Array | None:
         """The step as a gather or a scatter, if it is no more than that."""
-        if len(spec.factors) != 1 or any(index.order is not None for index in spec.indices):
+        if len(spec.factors) != 1 or is_join(spec.indices) or any(x.order is not None for x in spec.indices):
             return None
         (term,), (factor, *indices) = spec.factors, operands
         for addressed, read in ((term, spec.output), (spec.output, term)):

@@ -11,11 +11,19 @@ from jaxops._core.operation import Problem
 from jaxops._core.primitive import OPERATIONS
 from jaxops._ir.body import CONSTANT, OPERAND
 from jaxops._ir.contraction import Contraction, Unary
+from jaxops._ir.join import best_meeting, is_join
 from jaxops._ir.labels import Label, distinct, volume
 from jaxops._ir.nest import Nest, Old
 from jaxops._ir.reductions import UPDATE
 
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2", "shard_map")
+
+
+def _entries(nest: Nest, sizes: dict[Label, Any]) -> Any:
+    """For a join, the tuples that would meet if the coordinates were uniform."""
+    if is_join(nest.indices):
+        return math.ceil(best_meeting(nest.indices, sizes).tuples[-1])
+    return volume(nest.entries, sizes)
 
 
 def flops(problem: Problem) -> Any:
@@ -27,9 +35,8 @@ def flops(problem: Problem) -> Any:
             return terms * (1 + (terms != results)) + results * (spec.scaled + 2 * (spec.addend is not None))
         case Nest():
             operations = sum(op.name not in (OPERAND, CONSTANT) for op in spec.body.plain.ops)
-            return volume((*spec.entries, *spec.window), sizes) * (
-                operations + (spec.reduces and spec.reduction is not UPDATE)
-            )
+            each = operations + (spec.reduces and spec.reduction is not UPDATE)
+            return _entries(spec, sizes) * volume(spec.window, sizes) * each
         case Unary() if set(spec.term) != set(spec.output):
             return volume(distinct(spec.term), sizes)
     return 0

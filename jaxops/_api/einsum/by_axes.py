@@ -11,7 +11,7 @@ import numpy as np
 import opt_einsum
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._api.einsum.api import call
+from jaxops._api.einsum.call import call
 from jaxops._api.einsum.parse import Equation
 from jaxops._api.operands.sparse import as_einsum_operand
 from jaxops._core.arrays import as_operand, with_weak_type

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxops._api.indices import as_indices, narrowed
-from jaxops._api.operands.operand import Expansion, Multiplies
+from jaxops._api.operands.operand import Expansion, Multiplies, summed
 from jaxops._api.operands.order import sorting_order, true_order
 from jaxops._core.options import check_flag
 from jaxops._core.sharding import is_sharded
@@ -102,6 +102,15 @@ class OneHot(Multiplies):
         indices = _wide_enough(self.indices, self.num_classes)
         return jax.nn.one_hot(indices, self.num_classes, dtype=float if dtype is None else dtype)
 
+    @property
+    def T(self) -> "TransposedOneHot":
+        """With all axes reversed, so that the classes lead. No data moves."""
+        return TransposedOneHot(self)
+
+    def sum(self, axis: Any = None) -> jax.Array:
+        """As `todense().sum(axis)`. Over the entries, that is the count of each class."""
+        return summed(self, axis)
+
     def prepare(self) -> "OneHot":
         """An equal one-hot that carries its sort order, so that no call or gradient sorts it again.
 
@@ -126,6 +135,37 @@ class OneHot(Multiplies):
     def __repr__(self) -> str:
         state = ", prepared" * (self.order is not None) + ", sorted" * (self.sorted_rank is not None)
         return f"one_hot({self.indices!r}, {self.num_classes}{state})"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class TransposedOneHot(Multiplies):
+    """What `OneHot.T` gives: an operand of `einsum`, `matmul` and `tensordot`."""
+
+    T: OneHot
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.T.shape[::-1]
+
+    @property
+    def ndim(self) -> int:
+        return self.T.ndim
+
+    @property
+    def one_hots(self) -> tuple[OneHot]:
+        return (self.T,)
+
+    def expand(self, term: Term, entry: Label) -> Expansion:
+        return Expansion((), [term[::-1]])
+
+    def todense(self, dtype: DTypeLike | None = None) -> jax.Array:
+        return self.T.todense(dtype).T
+
+    def sum(self, axis: Any = None) -> jax.Array:
+        return summed(self, axis)
+
+    __array__ = OneHot.__jax_array__
 
 
 def _is_short_constant(indices: Any) -> bool:

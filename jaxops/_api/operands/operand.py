@@ -1,5 +1,6 @@
 """What every operand of an einsum can do: expand itself into values and one-hots."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -51,13 +52,28 @@ class Dense(NamedTuple):
         return Expansion([Labelled(self.array, term)], ())
 
 
+def summed(operand: Any, axis: Any, dtype: Any = None) -> jax.Array:
+    """The dense sum of a sparse array or a one-hot over an axis, several, or with None all."""
+    rank = len(operand.shape)
+    try:
+        given = range(rank) if axis is None else [*map(operator.index, axis if np.iterable(axis) else [axis])]
+    except TypeError:
+        raise TypeError(f"sum: axis must be an integer, a tuple of them or None, not {axis!r}") from None
+    if len(axes := {each % rank for each in given if -rank <= each < rank}) < len(given):
+        raise ValueError(
+            f"sum: axis={axis!r} is out of range or repeats an axis, for the shape {operand.shape}"
+        )
+    kept = [each for each in range(rank) if each not in axes]
+    return Multiplies._einsum(operand, range(rank), kept, preferred_element_type=dtype)
+
+
 class Multiplies:
     """`@` as `matmul`."""
 
     __array_ufunc__ = None  # NumPy then leaves `array @ operand` to the operand
     # The functions that take operands put themselves here, since they import the operands.
-    _einsum: ClassVar[Callable[..., jax.Array]]
-    _matmul: ClassVar[Callable[..., jax.Array]]
+    _einsum: ClassVar[Callable[..., Any]]
+    _matmul: ClassVar[Callable[..., Any]]
 
     def __matmul__(self, other: Any) -> jax.Array:
         return Multiplies._matmul(self, other)

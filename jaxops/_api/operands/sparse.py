@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxops._api.indices import as_indices, narrowed
 from jaxops._api.operands.coo import COO
-from jaxops._api.operands.one_hot import OneHot, one_hot
+from jaxops._api.operands.one_hot import OneHot, TransposedOneHot, one_hot
 from jaxops._api.operands.operand import Dense, Operand
 from jaxops._core.arrays import as_operand
 from jaxops._core.options import check_flag, current_options
@@ -80,10 +80,21 @@ def _converted(matrix: Any) -> COO | None:
     return matrix if isinstance(matrix, COO) else None
 
 
+def as_sparse(value: Any) -> COO | None:
+    """Any sparse operand as a `COO`. A one-hot has an entry of 1 for each index."""
+    if isinstance(value, TransposedOneHot):
+        return (matrix := as_sparse(value.T)) and matrix.T
+    if not isinstance(value, OneHot):
+        return _converted(value)
+    positions = [axis.ravel() for axis in jnp.indices(value.indices.shape)]
+    ones = jnp.ones(value.indices.size)
+    return _assembled(ones, [*positions, value.indices.ravel()], value.shape, 0 if positions else None)
+
+
 def as_einsum_operand(value: Any, name: str) -> Operand:
     if isinstance(value, jax.Array):  # the common case, at once
         return Dense(value)
-    if isinstance(value, OneHot | Dense):
+    if isinstance(value, OneHot | TransposedOneHot | Dense):
         return value
     return _converted(value) or Dense(as_operand(value, name))
 

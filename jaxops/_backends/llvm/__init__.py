@@ -1,7 +1,9 @@
 """CPU kernels, generated with llvmlite for the shapes at hand, and run on XLA's threads."""
 
+from jaxops._backends.common.join_choice import with_joins
 from jaxops._backends.llvm.dense import backend as dense
 from jaxops._backends.llvm.grouped import backend as grouped
+from jaxops._backends.llvm.joins import backend as joins
 from jaxops._backends.llvm.pointers import backend as pointers
 from jaxops._backends.llvm.toolchain import launch_kernel, toolchain_fault
 from jaxops._core.backend import Backend
@@ -14,7 +16,8 @@ BACKEND = Backend(
         "einsum": dense.KERNEL,
         "unary_einsum": dense.KERNEL,
         "row_ids": pointers.KERNEL,
-        NEST: grouped.KERNEL,
+        "pattern": joins.PATTERN,
+        NEST: with_joins(grouped.KERNEL, joins.JOIN),
     },
     device_refusal=lambda cpu: None,
     launcher=lambda cpu, interpret: launch_kernel,

@@ -23,6 +23,8 @@ from jaxops._backends.llvm.cpus import Processor
 from jaxops._backends.llvm.dense import kernel as dense
 from jaxops._backends.llvm.grouped import kernel as grouped
 from jaxops._backends.llvm.handler import handler_module
+from jaxops._backends.llvm.joins import kernel as join
+from jaxops._backends.llvm.joins import places
 from jaxops._backends.llvm.pointers import kernel as pointers
 from jaxops._backends.llvm.program import Program
 from jaxops._backends.llvm.rows import kernel as rows
@@ -32,7 +34,15 @@ from jaxops._compat.versions import installed_version
 # The number changes when an old description would be misread.
 TARGET = "jaxops_llvm_2"
 # A description is one of these names, a space, and what that module's `program(text, processor)` reads.
-GENERATORS = {"dense": dense, "grouped": grouped, "row_ids": pointers, "rows": rows, "sort": sort}
+GENERATORS = {
+    "dense": dense,
+    "grouped": grouped,
+    "join": join,
+    "places": places,
+    "row_ids": pointers,
+    "rows": rows,
+    "sort": sort,
+}
 
 _lock = threading.Lock()
 _published: set[int] = set()

@@ -8,14 +8,17 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._backends.common.wrapping import wrapped_first
-from jaxops._backends.xla import dense, pointers, rows, sparse
+from jaxops._backends.xla import dense, joins, pointers, rows, sparse
 from jaxops._backends.xla.masks import with_masks
 from jaxops._core.backend import Fallback
 from jaxops._core.operation import NEST, Problem
+from jaxops._ir.join import is_join
 from jaxops._ir.nest import PART, Nest
 
 
 def _nest(problem: Problem[Nest], *given: Any) -> jax.Array:
+    if is_join(problem.spec.indices):
+        return joins.contract(_nest, problem, *given)
     problem, operands = wrapped_first(problem, given)
     nest = problem.spec
     if PART in nest.output:
@@ -35,6 +38,7 @@ LOWERINGS: dict[str, Callable[..., jax.Array]] = {
     "einsum": dense.contract,
     "unary_einsum": dense.unary,
     "row_ids": pointers.row_ids,
+    "pattern": joins.pattern,
     NEST: _nest,
 }
 BACKEND = Fallback(LOWERINGS, with_masks)

@@ -1,0 +1,1 @@
+"""Joins of lists of entries, and the patterns of their results."""

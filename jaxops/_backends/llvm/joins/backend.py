@@ -1,0 +1,145 @@
+"""When the kernels for joins and patterns serve, and their launches."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._backends.common.entry_lists import Positions, in_range, positions_of
+from jaxops._backends.llvm.joins.route import Key, Offer, Route, key_of, offer
+from jaxops._backends.llvm.joins.work import JoinWork, choose_work, stored_dtype
+from jaxops._backends.llvm.rows.backend import Launcher, sorted_table
+from jaxops._backends.llvm.rows.operations import lacking
+from jaxops._backends.llvm.toolchain import UNTESTED, is_tested_platform
+from jaxops._core.arrays import cast
+from jaxops._core.backend import Kernel, Verdict
+from jaxops._core.devices import Cpu
+from jaxops._core.operation import Problem
+from jaxops._ir.join import MOST_PLACES, Meeting, Pattern, lists_of, meetings
+from jaxops._ir.labels import show, volume
+from jaxops._ir.nest import PART, Nest
+from jaxops._ops.index.keys import MOST_ENTRIES, PADDING
+
+MOST_ARRAYS = 60  # which a call can take
+
+
+def _declines(problem: Problem[Any]) -> str | None:
+    lists, sizes = lists_of(problem.spec.indices), problem.sizes
+    longest = (volume(each.term, sizes) for each in lists)
+    if max(*longest, *(index.classes for index in problem.spec.indices)) > MOST_ENTRIES:
+        return "the kernels count in int32"
+    return (
+        f"the kernels take {MOST_ARRAYS} arrays" if len(lists) + len(problem.operands) > MOST_ARRAYS else None
+    )
+
+
+def _verdict(problem: Problem[Any], cpu: Cpu) -> Verdict:
+    reason = "it walks the rows that meet, where XLA searches for each pair"
+    return Verdict(True, reason) if is_tested_platform() else UNTESTED
+
+
+def _numbers(key: Key, positions: Positions, route: Route) -> jax.Array:
+    """Each entry's key, or one that is out of range."""
+    if not key.labels:
+        return jnp.zeros_like(next(iter(positions.values())))
+    if len(key.settles) == 1:
+        return positions[key.labels[0]]
+    weighted = (
+        cast(positions[x], jnp.uint32) * jnp.uint32(weight) for x, weight in zip(key.labels, key.weights)
+    )
+    numbers = cast(sum(weighted, jnp.uint32(0)) >> (0 if key.is_exact else key.dropped_bits), jnp.int32)
+    return jnp.where(in_range(positions, key.labels, route.sizes), numbers, PADDING)
+
+
+def _route_operands(
+    problem: Problem[Any], meeting: Meeting, route: Route, launch: Launcher, indices: Sequence[Any]
+) -> list[jax.Array]:
+    operands = []
+    for each, visit in zip(meeting.lists, route.visits):
+        positions = positions_of(each, problem.spec.indices, indices, route.sizes)
+        operands.append(sorted_table(launch, _numbers(visit.table, positions, route), visit.table.slots))
+        operands += [positions[label] for label in visit.given]
+    return operands
+
+
+def _parts(problem: Problem[Nest]) -> list[Problem[Nest]]:
+    return [dataclasses.replace(problem, spec=part) for part in problem.spec.apart]
+
+
+def _join_tilings(problem: Problem[Nest], cpu: Cpu) -> list[JoinWork] | str:
+    if name := lacking(problem.spec.body.plain):
+        return f"the kernels have no {name}"
+    return _declines(problem) or [choose_work(_parts(problem)[0])[0]]
+
+
+def _join(problem: Problem[Nest], launch: Launcher, operands: Sequence[Any]) -> jax.Array:
+    (factors, indices, _), (work, meeting) = problem.spec.unpack(operands), choose_work(problem)
+    read = work.body.operands
+    arrays = _route_operands(problem, meeting, work.route, launch, indices)
+    arrays += [
+        cast(cast(x, read[at]), stored_dtype(read[at])) if at in read else x for at, x in enumerate(factors)
+    ]
+    like = jax.ShapeDtypeStruct(problem.result.shape, work.body.dtype)
+    return cast(launch(f"join {work.text()}", like, *arrays), problem.spec.dtype)
+
+
+def _run_join(problem: Problem[Nest], tiles: JoinWork, launch: Launcher, *operands: Any) -> jax.Array:
+    results, output = [_join(part, launch, operands) for part in _parts(problem)], problem.spec.output
+    return jnp.stack(results, output.index(PART)) if PART in output else results[0]
+
+
+class PatternWalk(NamedTuple):
+    """The first axes of the result are the root, and the rest make the column."""
+
+    offer: Offer
+    column: Key
+
+    def __str__(self) -> str:
+        return f"{self.offer.route}, marking {show(self.column.labels) or 'each root'}"
+
+
+def _pattern_tilings(problem: Problem[Pattern], cpu: Cpu) -> list[PatternWalk] | str:
+    axes, sizes = problem.spec.axes, problem.sizes
+    if reason := _declines(problem):
+        return reason
+    walks = [
+        PatternWalk(offer(meeting, axes[:split], sizes), key_of(axes[split:], meeting, sizes, 1))
+        for split in range(max(len(axes) - 1, 1), 0, -1)
+        for meeting in meetings(problem.spec.indices, sizes)
+        if set(axes[:split]) <= set(meeting.lists[0].labels)
+    ]
+    exact = [walk for walk in walks if walk.column.is_exact and walk.offer.route.root.is_exact]
+    reason = "a table of the result's rows or columns would be far larger than the operands"
+    return sorted(exact, key=lambda walk: walk.offer.cost)[:1] or reason
+
+
+def _coordinates(numbers: jax.Array, key: Key, route: Route) -> list[jax.Array]:
+    if len(key.labels) == 1:
+        return [numbers]
+    sizes = (route.sizes[label] for label in key.labels)
+    return [jnp.where(numbers < key.slots, numbers // x % size, size) for x, size in zip(key.weights, sizes)]
+
+
+def _run_pattern(problem: Problem[Pattern], walk: PatternWalk, launch: Launcher, *indices: Any) -> jax.Array:
+    (_, meeting, route), nse = walk.offer, problem.spec.nse
+    arrays = _route_operands(problem, meeting, route, launch, indices)
+
+    def launched(name: str, description: list[Any], length: int, *operands: Any) -> jax.Array:
+        return launch(
+            f"{name} {json.dumps(description)}", jax.ShapeDtypeStruct((length,), "int32"), *operands
+        )
+
+    pointers = launched("places", [route, walk.column, None], route.root.slots + 1, *arrays)
+    count = jnp.where(pointers[-1:] == MOST_PLACES, -MOST_PLACES, pointers[-1:])
+    if not nse:
+        return count
+    rows = _coordinates(launched("row_ids", [1, len(pointers), nse], nse, pointers), route.root, route)
+    columns = launched("places", [route, walk.column, nse], nse, *arrays, pointers)
+    return jnp.concatenate([*rows, *_coordinates(columns, walk.column, route), count])
+
+
+JOIN: Kernel[Nest, JoinWork, Cpu] = Kernel(_join_tilings, _verdict, _run_join)
+PATTERN: Kernel[Pattern, PatternWalk, Cpu] = Kernel(_pattern_tilings, _verdict, _run_pattern)

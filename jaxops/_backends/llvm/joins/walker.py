@@ -1,0 +1,164 @@
+"""Emit the loops that visit each tuple of a join, along a route.
+
+Another thread may change the coordinates meanwhile, since JAX shares an aligned NumPy array. So each is
+checked as it is read, and only the tables, which are jaxops's own, are trusted.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from jaxops._backends.llvm.code import I32, Code, Int, Value
+from jaxops._backends.llvm.cpus import LINE_BYTES
+from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
+from jaxops._backends.llvm.joins.route import Key, Route, Visit
+from jaxops._backends.llvm.program import Stage
+from jaxops._core.arrays import ceil_div
+from jaxops._ir.labels import Label, distinct, row_major_strides, volume
+
+Positions = Mapping[Label, Int]
+MOST_TASKS = 4096
+
+
+class _List(NamedTuple):
+    visit: Visit
+    table: Int
+    coordinates: dict[Label, Int]
+
+
+class _Probed(NamedTuple):
+    """A list's row for one root. A slot holds the last rank with its key, and `earlier` the one before that.
+
+    What other roots have left in the slots lies outside this row, so they are never cleared.
+    """
+
+    slots: Int
+    earlier: Int
+    start: Int
+    length: Int
+
+
+def number_of(code: Code, key: Key, at: Positions) -> Int:
+    total = sum((at[label] * weight for label, weight in zip(key.labels, key.weights)), code.integer(0))
+    return total if key.is_exact else total % 2**32 // 2**key.dropped_bits
+
+
+class Walker:
+    """A stage of a kernel. `rest` holds the operands after the route's."""
+
+    def __init__(self, module: ir.Module, name: str, route: Route, further_operands: int) -> None:
+        code = self.code = Code(module, name, 4)
+        buffers, self._scratch, self._first, self._last = code.arguments
+        count = 2 + route.operands + further_operands
+        self.shared, self.result, *self.rest = (code.load(buffers + 8 * at) for at in range(count))
+        self._lists = [
+            _List(visit, self.rest.pop(0), {label: self.rest.pop(0) for label in visit.given})
+            for visit in route.visits
+        ]
+        self.route, self._name, self._scratch_bytes = route, name, 0
+        self._probe_memory = {
+            level: (
+                self.reserve(4 * visit.probe.slots, -1),
+                self.reserve(4 * volume(visit.term, route.sizes)),
+            )
+            for level, visit in enumerate(route.visits)
+            if visit.probe
+        }
+
+    def reserve(self, nbytes: int, byte: int | None = None) -> Int:
+        """A thread's own memory, which starts filled with `byte`. Call it before `roots`."""
+        start = self._scratch + (SCRATCH_HEADER_BYTES + self._scratch_bytes)
+        self._scratch_bytes += ceil_div(nbytes, LINE_BYTES) * LINE_BYTES
+        if byte is not None:
+            with self.code.when(self.code.load(self._scratch).compared("==", 0)):
+                self.code.call("memset", start, byte, nbytes)
+        return start
+
+    @contextlib.contextmanager
+    def roots(self, tasks: int) -> Iterator[tuple[Int, Int]]:
+        """Loop over the tasks that this call has, and their roots. There are no more tasks than roots."""
+        code, count = self.code, self.route.root.slots
+        code.store(self._scratch, 1)
+        with (
+            code.loop(self._first, self._last) as task,
+            code.loop(task * count // tasks, (task + 1) * count // tasks) as root,
+        ):
+            yield task, root
+
+    def finished(self, tasks: int) -> Stage:
+        self.code.finish()
+        return Stage(self._name, tasks, self.route.threads, self._scratch_bytes)
+
+    def _row(self, own: _List, number: Int) -> tuple[Int, Int]:
+        return self.code.load(own.table + number * 4, I32), self.code.load(own.table + number * 4 + 4, I32)
+
+    def _entry(self, own: _List, rank: Int) -> Int:
+        return self.code.load(own.table + (rank + own.visit.table.slots + 1) * 4, I32)
+
+    def _digits(self, number: Int, labels: Sequence[Label]) -> dict[Label, Int]:
+        shape = [self.route.sizes[label] for label in labels]
+        return {
+            label: number // stride % size if axis else number // stride
+            for axis, (label, size, stride) in enumerate(zip(labels, shape, row_major_strides(shape)))
+        }
+
+    @contextlib.contextmanager
+    def _agreeing(self, own: _List, rank: Int, labels: Sequence[Label], at: Positions) -> Iterator[Positions]:
+        """With an entry's positions along `labels`, if they are in range and agree with those known."""
+        entry, checks = self._entry(own, rank), list[Value]()
+        found = self._digits(entry, own.visit.term)
+        for label in labels:
+            if label in own.coordinates:
+                found[label] = self.code.load(own.coordinates[label] + entry * 4, I32)
+            if label in at:
+                checks.append(found[label].compared("==", at[label]))
+            elif label in own.coordinates:
+                checks.append(found[label].is_within(self.route.sizes[label]))
+        holds = checks and functools.reduce(self.code.builder.and_, checks)
+        with self.code.when(holds, likely=True) if checks else contextlib.nullcontext():
+            yield {label: found[label] for label in labels} | dict(at)
+
+    def _spread(self, level: int, key: Key, root: Int) -> _Probed:
+        code, own, (slots, earlier) = self.code, self._lists[level], self._probe_memory[level]
+        start, stop = self._row(own, root)
+        with code.counting(start, stop) as rank, self._agreeing(own, rank, key.labels, {}) as at:
+            slot = slots + number_of(code, key, at) * 4
+            code.store(earlier + (rank - start) * 4, code.load(slot, I32), I32)
+            code.store(slot, rank, I32)
+        return _Probed(slots, earlier, start, stop - start)
+
+    @contextlib.contextmanager
+    def _chain(self, probed: _Probed, number: Int) -> Iterator[Int]:
+        code = self.code
+        carried = [(head := code.load(probed.slots + number * 4, I32)).value]
+        with code.when((head - probed.start).is_within(probed.length)), code.repeat(carried) as leave_if:
+            yield (rank := Int(code, carried[0]))
+            carried[0] = (following := code.load(probed.earlier + (rank - probed.start) * 4, I32)).value
+            leave_if(code.builder.not_((following - probed.start).is_within(probed.length)))
+
+    def each_tuple(self, root: Int, reach: Callable[[Positions, bool], None]) -> None:
+        """`reach` is called in each list's loop, with the positions so far and whether the tuple is whole."""
+        code, route = self.code, self.route
+        start, stop = self._row(self._lists[0], root)
+
+        def descend(level: int, at: Positions) -> None:
+            own, visit = self._lists[level], route.visits[level]
+            if visit.probe:
+                ranks = self._chain(probed[level], number_of(code, visit.probe, at))
+            else:
+                ranks = code.counting(
+                    *self._row(own, number_of(code, visit.table, at)) if level else (start, stop)
+                )
+            settled = (*visit.table.settles, *(visit.probe.settles if visit.probe else ()))
+            labels = [label for label in distinct(visit.given, visit.term) if label not in settled]
+            with ranks as rank, self._agreeing(own, rank, labels, at) as longer:
+                reach(longer, is_whole := level + 1 == len(route.visits))
+                if not is_whole:
+                    descend(level + 1, longer)
+
+        with code.when(start.compared("<", stop)):
+            probed = {at: self._spread(at, x.probe, root) for at, x in enumerate(route.visits) if x.probe}
+            descend(0, self._digits(root, route.root.settles))
