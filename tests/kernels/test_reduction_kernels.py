@@ -59,7 +59,7 @@ def with_gradients(name, gpu="H100", **options):
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_kernels_fit(name, gpu):
     compiled, given = with_gradients(name, gpu, backend="triton")
-    assert sum("products" in kernel.name for kernel in compiled.kernels) >= 3
+    assert sum("products" in kernel.name or "straight" in kernel.name for kernel in compiled.kernels) >= 3
     assert all(k.shared_memory <= GPUS[gpu].shared_memory and not k.spilled_bytes for k in compiled.kernels)
     assert compiled.temporary_bytes <= 4 * given
 

@@ -137,7 +137,7 @@ def _verdict(problem: Problem[Nest], gpu: Gpu) -> Verdict:
     tiles = _tilings(problem, gpu)[0]
     if outer := outer_axes(layout := ProductLayout(problem)):
         return _outer_verdict(outer, tiles, gpu)
-    if spec.reduction is ADD and not spec.is_product and not (must_repeat(problem) and spec.scatters):
+    if spec.reduction is ADD and not spec.is_product and not spec.scatters:
         return _function_verdict(layout, tiles, gpu)
     method = tiles.method
     if method == STORES:

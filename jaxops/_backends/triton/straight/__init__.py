@@ -1,1 +1,1 @@
-"""Nests as straight-line code, with a channel to a lane: constant tables, and bodies with several results."""
+"""Nests as straight-line code, with a channel to a lane: constant tables, several results, functions."""

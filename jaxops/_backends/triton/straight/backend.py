@@ -16,7 +16,7 @@ from jaxops._core.arrays import ceil_div
 from jaxops._core.backend import Family, Kernel, Verdict, tilings_unless
 from jaxops._core.devices import Gpu
 from jaxops._core.operation import Problem
-from jaxops._ir.nest import Nest
+from jaxops._ir.nest import PART, Nest
 from jaxops._ir.reductions import ADD
 
 _BY_ATOMICS = (ATOMICS, RUNS_BY_ATOMICS)
@@ -29,7 +29,10 @@ def _has_table(layout: StraightLayout) -> bool:
 def serves(problem: Problem[Nest]) -> bool:
     """Not work that is shaped like a matmul: the loads that its tiles share are worth more."""
     nest, layout = problem.spec, StraightLayout(problem)
-    if not (jnp.issubdtype(nest.dtype, jnp.floating) and layout.written.reads):
+    # One light kernel scatters a function, where the kernels for products would need three.
+    scatters_a_function = nest.scatters and nest.reduction is ADD and not nest.is_product
+    is_wanted = scatters_a_function or PART in nest.output or _has_table(layout)
+    if not (is_wanted and jnp.issubdtype(nest.dtype, jnp.floating) and layout.written.reads):
         return False
     is_matmul = grouped_layout(problem) or outer_axes(
         ProductLayout(problem.part(nest.apart[0], problem.operands))

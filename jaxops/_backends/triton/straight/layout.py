@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._backends.common.nest_layout import Axes, ProductLayout
-from jaxops._backends.common.unrolling import Position, Unrolled, unrolled
+from jaxops._backends.common.unrolling import Position, Read, Unrolled, unrolled
 from jaxops._backends.triton.rows.launches import total_dtype
 from jaxops._backends.triton.rows.layout import Rows
 from jaxops._core.arrays import align, ceil_div
@@ -41,7 +41,13 @@ class StraightLayout:
 
     @functools.cached_property
     def written(self) -> Unrolled:
-        return unrolled(self.problem)
+        if (written := unrolled(self.problem)).places:
+            return written
+        nest = self.problem.spec
+        rest = dataclasses.replace(self.problem, spec=dataclasses.replace(nest, body=nest.body.plain))
+        return written._replace(
+            rest=rest, reads=[Read(at, ()) for at in range(len(nest.factors))], places=[()]
+        )
 
     @functools.cached_property
     def rest(self) -> ProductLayout:
