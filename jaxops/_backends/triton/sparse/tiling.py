@@ -17,6 +17,9 @@ from jaxops._ir.patterns import Grouping
 ROWS_BY_ATOMICS, ROWS_BY_STORES = "grouped matmul, atomics", "grouped matmul, plain stores"
 ROWS_BY_SORTING, MATRICES = "grouped matmul, then a sorted sum", "grouped matmul into the matrices"
 
+# With fewer results than a warp has threads, lanes share each sum however it lies in memory.
+FEWEST_LANES = 32
+
 
 class ProductTiles(NamedTuple):
     cut: index_tiling.Tiles
@@ -51,13 +54,13 @@ def fitted(size: int, most: int, least: int = 1) -> int:
     return max(min(ceil_power_of_two(size), most), least)
 
 
-def terms_along_memory(layout: ProductLayout) -> int:
-    """The length of each row's sum if lanes should share it, else 1. With few results, any factor decides."""
+def shared_terms(layout: ProductLayout) -> int:
+    """The length of each row's sum if lanes should share it, else 1."""
     axes = layout.axes
-    if axes.size((*axes.row, *axes.column)) >= MANY_RESULTS or layout.contiguous_terms > 1:
+    if (results := axes.size((*axes.row, *axes.column))) >= MANY_RESULTS or layout.contiguous_terms > 1:
         return layout.contiguous_terms
     strides = {digits[0][2] for term in axes.spec.factors if (digits := axes.access(term).depth)}
-    return axes.size(axes.depth) if strides == {1} else 1
+    return axes.size(axes.depth) if strides == {1} or results < FEWEST_LANES else 1
 
 
 def store_tilings(layout: ProductLayout, words: int) -> list[ProductTiles]:
@@ -65,7 +68,7 @@ def store_tilings(layout: ProductLayout, words: int) -> list[ProductTiles]:
     axes = layout.axes
     tilings = []
     for elements, warps in ((2048, 4), (1024, 4), (4096, 8), (512, 2)):
-        depth = fitted(terms_along_memory(layout), 128)
+        depth = fitted(shared_terms(layout), 128)
         columns = fitted(axes.size(axes.column), max(min(elements // words // depth, 256), 1))
         # Narrow rows spend their registers on indices and addresses.
         rows = fitted(axes.size(axes.row), max(elements // words // max(depth * columns, 4), 1))

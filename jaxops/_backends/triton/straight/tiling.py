@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from jaxops._backends.triton.rows.launches import STORES
-from jaxops._backends.triton.sparse.tiling import fitted, terms_along_memory
+from jaxops._backends.triton.sparse.tiling import fitted, shared_terms
 from jaxops._backends.triton.straight.layout import StraightLayout
 from jaxops._core.arrays import ceil_div
 from jaxops._core.devices import Gpu
@@ -39,7 +39,7 @@ def tilings_of(layout: StraightLayout, method: str, has_atomics: bool, gpu: Gpu)
     axes, registers, tilings = layout.axes, layout.registers, []
     length, width = axes.size(axes.row), axes.size(axes.column)
     for lanes in (WARP * each for each in (4, 2, 1) if each == 1 or each * registers <= REGISTERS):
-        terms = fitted(terms_along_memory(layout.rest), lanes)
+        terms = fitted(shared_terms(layout.rest), lanes)
         columns = fitted(width, lanes // terms)
         streams = fitted(length, lanes // terms // columns)
         tiles = StraightTiles(method, streams, columns, terms, 1)
