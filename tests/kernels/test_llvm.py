@@ -234,8 +234,8 @@ def test_a_complex_epilogue_is_fused(rng):
 
 
 def test_each_distinct_step_is_compiled_once(monkeypatch):
-    programs, compiled = [], launch.compiled
-    monkeypatch.setattr(launch, "compiled", lambda *given: programs.append(given) or compiled(*given))
+    programs, compiling = [], launch.compiling
+    monkeypatch.setattr(launch, "compiling", lambda *given: programs.append(given) or compiling(*given))
     x = abstract((13, 13))
     with jaxops.options(backend="llvm"):
         for equation in ("ab,bc,cd,de->ae", "pq,qr->pr"):

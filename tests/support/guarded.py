@@ -6,7 +6,7 @@ import mmap
 import numpy as np
 
 from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
-from jaxops._backends.llvm.launch import compiled
+from jaxops._backends.llvm.launch import compiling
 
 _STAGE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 4)
 
@@ -25,7 +25,7 @@ def guarded(values, at_end):
 
 def run_guarded(program, processor, result, operands, random, start=None):
     """The results with guards before the buffers, and after. Tasks are shuffled, as among two threads."""
-    record, results = compiled(program, processor), []
+    record, results = compiling(program, processor)(), []
 
     def unset(nbytes):  # NaN in every dtype
         return guarded(np.full(nbytes, 255, np.uint8), at_end)

@@ -2,7 +2,7 @@
 
 There is one FFI target. A call carries a description of its work, and no address or machine code. So a
 program that was cached or serialised runs in another process and on another kind of CPU: when it is
-loaded, the handler asks Python to compile any description that it has not met.
+loaded, the handler asks Python for any kernel that it has not met. Lowering has usually started on it.
 """
 
 import ctypes
@@ -18,7 +18,7 @@ import jax
 import numpy as np
 
 from jaxops._backends.llvm import structs
-from jaxops._backends.llvm.compiler import compile_module, host, immortal
+from jaxops._backends.llvm.compiler import compile_module, host, immortal, start_compiling
 from jaxops._backends.llvm.cpus import Processor
 from jaxops._backends.llvm.dense import kernel as dense
 from jaxops._backends.llvm.grouped import kernel as grouped
@@ -45,6 +45,7 @@ GENERATORS = {
 }
 
 _lock = threading.Lock()
+_started: dict[int, Callable[[], Any]] = {}
 _published: set[int] = set()
 
 
@@ -52,21 +53,32 @@ def _key(description: str) -> int:
     return int.from_bytes(hashlib.sha256(description.encode()).digest()[:8], "little", signed=True)
 
 
-def compiled(program: Program, processor: Processor) -> Any:
-    """The program's machine code, as a record for the handler."""
+def compiling(program: Program, processor: Processor) -> Callable[[], Any]:
+    """What waits for the program's machine code, and gives it as a record for the handler."""
     record = structs.Record(result_bytes=program.result_bytes, shared_bytes=program.shared_bytes)
-    addresses = compile_module(program.module, [stage.function for stage in program.stages], processor)
-    for at, (address, stage) in enumerate(zip(addresses, program.stages)):
-        record.stages[at] = structs.Stage(address, *stage[1:])
-    return record
+    stages = program.stages
+    addresses = start_compiling(program.module, [stage.function for stage in stages], processor)
+
+    def finished() -> Any:
+        for at, (address, stage) in enumerate(zip(addresses(), stages)):
+            record.stages[at] = structs.Stage(address, *stage[1:])
+        return record
+
+    return finished
 
 
-def _prepare(description: str) -> None:
+def _start(description: str) -> None:
+    with _lock:
+        if (key := _key(description)) not in _published and key not in _started:
+            name, text = description.split(" ", 1)
+            _started[key] = compiling(GENERATORS[name].program(text, host()), host())
+
+
+def _publish(description: str) -> None:
+    _start(description)
     with _lock:
         if (key := _key(description)) not in _published:
-            name, text = description.split(" ", 1)
-            program = GENERATORS[name].program(text, host())
-            record = immortal(compiled(program, host()))
+            record = immortal(_started.pop(key)())
             record.key = key
             register()(ctypes.addressof(record))
             _published.add(key)
@@ -76,7 +88,7 @@ def _prepare(description: str) -> None:
 def _resolve(start: int, length: int) -> int:
     description = ctypes.string_at(start, length).decode()
     try:
-        _prepare(description)
+        _publish(description)
     except BaseException as error:  # XLA raises it in place of the program; ctypes would drop an interrupt
         message = f"jaxops cannot compile {description}: {error!r}".encode()
         return ctypes.addressof(immortal(ctypes.create_string_buffer(message)))
@@ -111,7 +123,7 @@ def register() -> Callable[[int], int]:
 
 def launch(description: str, result: jax.ShapeDtypeStruct, *operands: jax.Array, in_place: bool) -> jax.Array:
     """With `in_place` the result starts as the last operand."""
-    _prepare(description)
+    _start(description)
     aliases = {len(operands) - 1: 0} if in_place else {}
     return jax.ffi.ffi_call(TARGET, result, input_output_aliases=aliases)(
         *operands, description=description, key=np.int64(_key(description))
