@@ -179,13 +179,24 @@ class Body:
         return ops.finished(*(ops.cast(at, dtype.name) for at in self.results))
 
     def multiplicands(self, at: int = -1) -> list[int]:
-        """The positions of the operations, none of them a multiplication, whose product is the one `at`."""
-        op = self.ops[at]
-        return (
-            [x for argument in op.arguments for x in self.multiplicands(argument)]
-            if op.name == "mul"
-            else [at % len(self.ops)]
-        )
+        """The positions of the operations whose product is the one `at`. A product used twice stays whole."""
+        found, waiting = [], [at % len(self.ops)]
+        while waiting:
+            op = self.ops[at := waiting.pop()]
+            if op.name == "mul" and self._uses[at] <= 1:
+                waiting += reversed(op.arguments)
+            else:
+                found.append(at)
+        return found
+
+    @functools.cached_property
+    def _uses(self) -> collections.Counter[int]:
+        return collections.Counter(at for op in self.ops for at in op.arguments)
+
+    @property
+    def has_custom_vjp(self) -> bool:
+        """Such a rule need not be linear in the cotangent, so it must get that of each term apart."""
+        return any(op.name in ("custom_vjp_call", "custom_lin") for op in self.ops)
 
     def guarded(self) -> "tuple[Body, Body] | None":
         """If this is `value.where(condition)`, the condition and the value."""
@@ -208,7 +219,6 @@ class Body:
     def show(self, factors: Sequence[str]) -> str:
         """As a formula, in which a value that is used again gets a name."""
         ops, texts, named = self.plain.ops, list[str](), list[str]()
-        uses = collections.Counter(at for op in ops for at in op.arguments)
         for at, op in enumerate(ops):
             parts = [texts[argument] for argument in op.arguments]
             if op.name in (OPERAND, CONSTANT):
@@ -218,7 +228,7 @@ class Body:
             else:
                 name = op.dtype if op.name == CAST else "where" if op.name == "select_n" else op.name
                 text = f"{name}({', '.join([parts[0], *parts[:0:-1]] if name == 'where' else parts)})"
-            if parts and uses[at] > 1:
+            if parts and self.plain._uses[at] > 1:
                 named.append(f"t{len(named)} = {text}")
                 text = f"t{len(named) - 1}"
             texts.append(text)

@@ -8,10 +8,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.interpreters import ad, batching
 
-from jaxops._core.arrays import Labelled, cast, cotangent_dtype, with_weak_type
+from jaxops._core.arrays import Labelled, align, cast, cotangent_dtype, with_weak_type
 from jaxops._core.operation import NEST, Operation
 from jaxops._core.primitive import batch_by_label, bind, define_primitive, split_masks
 from jaxops._core.sharding import cotangent_sharding, restricted_sharding
@@ -97,10 +98,8 @@ def _own_slopes(nest: Nest, moving: Iterable[int], sizes: dict[Label, Any]) -> d
     The pass that makes the result can sum those too, and the gradient then needs no pass for them.
     """
     body, count = nest.body, len(nest.factors)
-    # A custom VJP need not be linear in the cotangent.
-    is_linear = not any(
-        op.name in ("custom_vjp_call", "custom_lin") or "complex" in op.dtype for op in body.ops
-    )
+    # A function of complex numbers may have no slope, as the conjugate has none.
+    is_linear = not (body.has_custom_vjp or any("complex" in op.dtype for op in body.ops))
     terms, places = volume((*nest.entries, *nest.window), sizes), volume(nest.output, sizes)
     repays = isinstance(terms * places, int) and terms >= FEWEST_FOR_SLOPES * places
     if nest.is_product or PART in nest.output or not (repays and is_linear) or body.guarded():
@@ -109,33 +108,39 @@ def _own_slopes(nest: Nest, moving: Iterable[int], sizes: dict[Label, Any]) -> d
     return {at: found for at in own if (found := slope(body, at, count))}
 
 
+def _term_counts(nest: Nest, operands: Sequence[Any], params: dict[str, Any]) -> jax.Array:
+    """0 just where the result has no term. Only the indices decide that, so it broadcasts along the rest."""
+    output, dtype = tuple(x for x in nest.output if x not in nest.window), np.dtype("int32")
+    counting = Nest.sum_of_products((), nest.indices, output, dtype, nest.precision)
+    placed = restricted_sharding(params["out_sharding"], nest.output, output)
+    counts = bind(sparse_p, operands[len(nest.factors) :], counting, params["options"], placed)
+    return align(counts, output, nest.output)
+
+
 def _jvp(primals: Sequence[Any], all_tangents: Sequence[Any], *, spec: Nest, **params: Any) -> Any:
     primals, params["masks"] = split_masks(primals, params["masks"])
     is_smooth, count = jnp.issubdtype(spec.dtype, jnp.inexact), len(spec.factors)
     tangents = {at: x for at, x in enumerate(all_tangents) if type(x) is not ad.Zero and is_smooth}
-    body, slopes = (
-        value_under_jvp(spec.body, tuple(tangents), count),
-        _own_slopes(spec, tangents, spec.sizes(primals)),
-    )
-    one, terms = Body.product(0, spec.body.dtype), None
+    body = value_under_jvp(spec.body, tuple(tangents), count)
+    slopes, terms = _own_slopes(spec, tangents, spec.sizes(primals)), None
     if spec.reduction is ADD and slopes:
         result, *sums = _stacked_sums(spec, [body, *slopes.values()], primals, (), params)
-        terms = _sum_of(spec, one, primals, (), params) if spec.indices else None
+        terms = _term_counts(spec, primals, params) if spec.indices else None
     else:
         result, sums = bind(sparse_p, primals, dataclasses.replace(spec, body=body), **params), []
     if spec.reduction is not ADD and tangents:
         is_best, best = ties(spec.body, count), [Labelled(lax.stop_gradient(result), spec.output)]
-        counted = [each.where(is_best) for each in (one, *slopes.values())]
+        counted = [each.where(is_best) for each in (Body.product(0, spec.body.dtype), *slopes.values())]
         terms, *sums = _stacked_sums(spec, counted, primals, best, params)
     moves = (cast(tangents.pop(at), spec.dtype) for at in slopes)
     # An element that has no term passes on nothing, not even a NaN.
-    parts = [total * (x if terms is None else jnp.where(terms > 0, x, 0)) for total, x in zip(sums, moves)]
+    parts = [total * (x if terms is None else jnp.where(terms != 0, x, 0)) for total, x in zip(sums, moves)]
     if not (parts := [*parts, *_tangent_parts(spec, result, primals, tangents, params)]):
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
     total = functools.reduce(operator.add, parts)
-    return result, total if terms is None or spec.reduction is ADD else total / jnp.maximum(
-        lax.stop_gradient(terms), 1
-    )
+    if terms is None or spec.reduction is ADD:
+        return result, total
+    return result, total / jnp.maximum(lax.stop_gradient(terms), 1)
 
 
 def _cotangents(

@@ -66,6 +66,7 @@ def _power(x: Any, y: int, **_: Any) -> Any:
 # Primitives that keep their own derivatives, and whose values need no row in the tables.
 _SPELLED_OUT: dict[str, Callable[..., Any]] = {
     "integer_pow": _power,
+    "polynomial": lambda x, *numbers, **_: functools.reduce(lambda total, c: total * x + c, numbers[::-1]),
     "square": lambda x, **_: x * x,
     "one_minus_square": lambda x, **_: (1 - x) * (1 + x),
 }
@@ -73,6 +74,27 @@ _SPELLED_OUT: dict[str, Callable[..., Any]] = {
 
 def _inner_jaxpr(equation: Any) -> Any:
     return equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+
+
+def _by_value(thing: Any) -> Hashable:
+    """An equation's parameters, in which jaxprs are equal if they say the same."""
+    if isinstance(thing, dict | list | tuple):
+        return type(thing), *map(_by_value, sorted(thing.items()) if isinstance(thing, dict) else thing)
+    if not hasattr(thing, "eqns"):
+        return thing
+    jaxpr, consts = getattr(thing, "jaxpr", thing), getattr(thing, "consts", ())
+    if not all(isinstance(x, np.ndarray | np.generic) for x in consts):
+        return thing
+    made = [*jaxpr.constvars, *jaxpr.invars, *(var for equation in jaxpr.eqns for var in equation.outvars)]
+    numbers = {var: number for number, var in enumerate(made)}
+
+    def named(atoms: Sequence[Any]) -> Hashable:
+        return tuple(
+            (x.aval, np.asarray(x.val).tobytes()) if hasattr(x, "val") else numbers[x] for x in atoms
+        )
+
+    steps = tuple((x.primitive, _by_value(x.params), named(x.invars)) for x in jaxpr.eqns)
+    return tuple(var.aval for var in made), tuple(x.tobytes() for x in consts), steps, named(jaxpr.outvars)
 
 
 def _is_scalar(atoms: Sequence[Any]) -> bool:
@@ -173,7 +195,7 @@ class _Reader:
         elif name in _CUSTOM:
             key, inners = self._custom(equation, function, dtypes) or (object(), inners)
         else:
-            key = (key, *sorted(equation.params.items()))
+            key = (key, _by_value(equation.params))
         return [Call(key, function, at, inner) for at, inner in enumerate(inners)]
 
     def _custom(self, equation: Any, function: Any, dtypes: list[Any]) -> tuple[Hashable, list[Body]] | None:

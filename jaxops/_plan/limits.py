@@ -14,7 +14,7 @@ from jaxops._ir.labels import Label, Term, show, show_equation, volume
 from jaxops._plan.algebra import PLAIN, Algebra
 from jaxops._plan.costs import STEP, TEMPORARY, hiding_time, price
 from jaxops._plan.loops import Hot
-from jaxops._plan.steps import Step, known_sizes, plan_steps, without_outer_steps
+from jaxops._plan.steps import Step, function_first, known_sizes, plan_steps, without_outer_steps
 
 DEFAULT_BYTES = 256 << 20
 MOST_SLICES = 1 << 20
@@ -131,8 +131,12 @@ def best_plan(
 ) -> Plan:
     """One that does not fit is returned only if none does. `functions` are among `terms`, by position."""
 
+    most_stored = DEFAULT_BYTES / limit.itemsize
+
     def planned(most: float) -> Plan:
         steps = [Step(tuple(range(len(terms))), output)]
+        if not hots and (early := function_first(terms, output, sizes, optimize, functions, most_stored)):
+            return Plan(terms, hots, known_sizes(sizes), early)
         if algebra.splits and not (functions and len(terms) == 1):
             steps = plan_steps(terms, hots, output, sizes, optimize, most)
         if algebra.reduction.compares or functions:

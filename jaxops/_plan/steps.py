@@ -163,3 +163,26 @@ def plan_steps(
         waiting = [value for at, value in enumerate(waiting) if at not in group]
         waiting.append(contract(*inputs) if hots.keys() & inputs else functools.reduce(contract, inputs))
     return [*steps[:-1], *(Step(last.inputs, output) for last in steps[-1:])]
+
+
+def function_first(
+    terms: Sequence[Term],
+    output: Term,
+    sizes: dict[str, Any],
+    optimize: Any,
+    functions: Collection[int],
+    most: float,
+) -> list[Step] | None:
+    """Dense steps that start by summing a function over the labels that only it has, if that saves work.
+
+    It does where other operands bring more labels, for each value of which the sum would be repeated.
+    """
+    known, count = known_sizes(sizes), len(terms)
+    for at in functions:
+        others = distinct(*terms[:at], *terms[at + 1 :])
+        kept = tuple(label for label in terms[at] if label in (*others, *output))
+        if kept != terms[at] and set(others) - set(terms[at]) and volume(kept, known) <= most:
+            rest = plan_steps([*terms[:at], kept, *terms[at + 1 :]], {}, output, sizes, optimize, most)
+            moved = [tuple(count if x == at else x + (x >= count) for x in step.inputs) for step in rest]
+            return [Step((at,), kept), *(Step(inputs, step.output) for inputs, step in zip(moved, rest))]
+    return None

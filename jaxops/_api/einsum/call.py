@@ -83,8 +83,10 @@ def call(
 ) -> jax.Array:
     arrays = [as_einsum_operand(x, f"{equation.caller}: operand {i}") for i, x in enumerate(operands)]
     if algebra.combine.compares and not algebra.splits:
-        function, algebra = folding(algebra.combine), algebra._replace(combine=MUL)
-    body, captured, is_weak = traced_combine(function, arrays, equation) if function else (None, [], False)
+        function, algebra = folding(algebra.combine, equation), algebra._replace(combine=MUL)
+    body, captured, is_weak = (
+        (None, [], False) if function is None else traced_combine(function, arrays, equation)
+    )
     alpha, beta = _scalar(alpha, "alpha", equation), _scalar(beta, "beta", equation)
     request = Request(
         equation,

@@ -142,7 +142,10 @@ def evaluate(
         raise request.equation.error("a path cannot order the operands of a function; leave out optimize")
     request = dataclasses.replace(request, optimize=parts.path(request.optimize))
     if request.function:
-        values = with_function(values, request.function, captured, request.algebra.splits)
+        is_whole = request.function.has_custom_vjp
+        values = with_function(values, request.function, captured, request.algebra.splits and not is_whole)
+        if is_whole:
+            request = dataclasses.replace(request, optimize=(tuple(range(len(values))),))
     one_hots, has_function = hots_of(values), any(isinstance(value, Applied) for value in values)
     output, sizes = equation.output, equation.sizes
     extras = [extra for extra in (alpha, beta, addend) if extra is not None]

@@ -9,20 +9,22 @@ import jax.numpy as jnp
 
 from jaxops._api.einsum.parse import Equation
 from jaxops._api.operands.operand import Operand, stored_values
-from jaxops._core.arrays import Labelled, cast
+from jaxops._core.arrays import Labelled, cast, with_weak_type
 from jaxops._ir.body import Body
 from jaxops._ir.reductions import Reduction
 from jaxops._ops.tracing import Closure, NotScalar, closure_of
 from jaxops._plan.applied import Applied, factored
 
 
-def folding(combine: Reduction) -> Callable[..., Any]:
+def folding(combine: Reduction, equation: Equation) -> Callable[..., Any]:
     """A named `combine` as a function."""
 
     def fold(*scalars: Any) -> Any:
-        dtype = jax.dtypes.result_type(*scalars or [float])
+        if any(map(jnp.iscomplexobj, scalars)):
+            raise TypeError(f"{equation}: complex numbers have no order, so they have no {combine}")
+        dtype, is_weak = jax.dtypes.result_type(*scalars or [float], return_weak_type_flag=True)
         factors: list[Any] = [cast(x, dtype) for x in scalars] or [jnp.asarray(combine.identity(dtype))]
-        return functools.reduce(combine.joined, factors)
+        return with_weak_type(functools.reduce(combine.joined, factors), is_weak and bool(scalars))
 
     return fold
 
