@@ -1,5 +1,6 @@
 """Trace a JAX function of scalars to a body."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -26,10 +27,10 @@ COMPARED_ORDERS = 2
 class NotScalar(TypeError):
     """A function does something that no body can hold."""
 
-    def __init__(self, what: str, is_choice: bool = False) -> None:
+    def __init__(self, what: str, operation: str = "", is_choice: bool = False) -> None:
         """`is_choice` marks an array of conditions, as `jnp.select` and `jnp.piecewise` make."""
         super().__init__(what)
-        self.is_choice = is_choice
+        self.operation, self.is_choice = operation, is_choice
 
 
 class _At(NamedTuple):
@@ -117,7 +118,7 @@ class _Reader:
             number = next(at for at, other in enumerate(self.captured) if other is value)
             return self.ops.add(Op(OPERAND, dtype.name, value=len(self.arguments) + number))
         if isinstance(value, jax.core.Tracer):
-            raise NotScalar("has a derivative rule that closes over a traced value")
+            raise NotScalar("a derivative rule in combine closes over a traced value; make it an argument")
         return self.ops.add(constant(value, dtype))
 
     def body(self, closed: Any) -> Body:
@@ -155,7 +156,7 @@ class _Reader:
             [*equation.outvars, *(x for x, y in zip(equation.invars, is_table) if not y)]
         ):
             largest = max((atom.aval for atom in (*equation.invars, *equation.outvars)), key=lambda x: x.ndim)
-            raise NotScalar(f"uses {shown} on {largest.str_short()}", largest.dtype == jnp.bool_)
+            raise NotScalar(f"uses {shown} on {largest.str_short()}", shown, largest.dtype == jnp.bool_)
         if name in _INLINED:
             try:
                 return self.read(_inner_jaxpr(equation), values)
@@ -229,17 +230,28 @@ def _outside(equation: Any, values: Sequence[Any]) -> Sequence[Any]:
     return [x if isinstance(x, jax.core.Tracer) else np.asarray(x) for x in results]
 
 
-def traced(function: Callable[..., Any], dtypes: Sequence[Any], orders: int = COMPARED_ORDERS) -> Body:
-    """`function` takes a scalar of each dtype, and gives one or several of one dtype."""
-    closed = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct((), dtype) for dtype in dtypes))
-    return _Reader(dtypes, orders).body(closed)
-
-
-def _as_one_call(function: Callable[..., Any]) -> Callable[..., Any]:
-    def select(*scalars: Any) -> Any:
+def _as_one_call(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    def call(*scalars: Any) -> Any:
         return function(*scalars)
 
-    return jax.jit(select)
+    call.__name__ = name
+    return jax.jit(call)
+
+
+def _staged(function: Callable[..., Any], scalars: Sequence[Any]) -> Any:
+    """The jaxpr and the result's type."""
+    with jax.disable_jit(False):  # a library's function must show as one equation
+        # A new function each time, or JAX would keep a trace that holds what the closure held before.
+        return jax.make_jaxpr(functools.partial(function), return_shape=True)(*scalars)
+
+
+def traced(function: Callable[..., Any], dtypes: Sequence[Any], orders: int = COMPARED_ORDERS) -> Body:
+    """`function` takes a scalar of each dtype, and gives one or several of one dtype."""
+    scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in dtypes]
+    try:
+        return _Reader(dtypes, orders).body(_staged(function, scalars)[0])
+    except NotScalar as fault:  # the gradient of a loop keeps an array
+        return _Reader(dtypes, orders).body(_staged(_as_one_call(function, fault.operation), scalars)[0])
 
 
 class Closure(NamedTuple):
@@ -250,22 +262,26 @@ class Closure(NamedTuple):
     weak_type: bool
 
 
-def closure_of(function: Callable[..., Any], avals: Sequence[Any]) -> Closure:
-    """`function` is the user's. It takes an element of each array that `avals` describe."""
+def _closure(function: Callable[..., Any], avals: Sequence[Any]) -> Closure:
     scalars = [jax.ShapeDtypeStruct((), aval.dtype, weak_type=aval.weak_type) for aval in avals]
-    # A new function each time, or JAX would keep a trace that holds what the closure held before.
-    closed, result = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*scalars)
+    closed, result = _staged(function, scalars)
     reader = _Reader([aval.dtype for aval in avals], COMPARED_ORDERS, captures=True)
-    try:
-        results = reader.read(closed, reader.arguments)
-    except NotScalar as fault:
-        if not fault.is_choice or len(closed.eqns) == 1:
-            raise
-        return closure_of(_as_one_call(function), avals)
+    results = reader.read(closed, reader.arguments)
     if not isinstance(result, jax.ShapeDtypeStruct) or result.shape:
         raise NotScalar(f"returns {jax.tree.map(lambda x: f'{x.dtype}{list(x.shape)}', result)}")
     body = reader.ops.finished(reader.position(results[0], result.dtype))
     return Closure(body, reader.captured, closed.out_avals[0].weak_type)
+
+
+def closure_of(function: Callable[..., Any], avals: Sequence[Any]) -> Closure:
+    """`function` is the user's. It takes an element of each array that `avals` describe."""
+    try:
+        return _closure(function, avals)
+    except NotScalar as fault:
+        if fault.is_choice:
+            with contextlib.suppress(NotScalar):
+                return _closure(_as_one_call(function, "select"), avals)
+        raise
 
 
 def composed(function: Callable[..., Any], count: int, *bodies: Body) -> Body:

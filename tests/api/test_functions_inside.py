@@ -116,7 +116,7 @@ def _gradient(function):
 
 
 def _forward(function):
-    return lambda *data: jax.jvp(function, data, tuple(jnp.cos(x) for x in data))
+    return lambda *data: jax.jvp(function, data, tuple(map(jnp.cos, lax.stop_gradient(data))))
 
 
 def _scanned(function):
@@ -385,6 +385,12 @@ def test_what_is_not_scalar_is_refused_by_name(function, message):
         jaxops.einsum("i,j->i", np.ones(2), np.ones(3), combine=function)
 
 
+def test_a_choice_among_many_works_without_jit():
+    with jax.disable_jit():
+        found = jax.eval_shape(PAIRS.but(function=LACKED["select"]).ours, abstract((5, 4)), abstract((3, 4)))
+    assert found.shape == (5, 3)
+
+
 def test_other_refusals():
     x = np.ones(2)
     with pytest.raises(ValueError, match="a path cannot order"):
@@ -398,7 +404,7 @@ LACKED = {
     "lgamma": lambda a, b: special.gammaln(abs(a) + 1) * jnp.sin(b),
     "cond": lambda a, b: lax.cond(a > b, jnp.sin, jnp.cos, a * b),
     "scan": lambda a, b: lax.scan(lambda x, _: (jnp.sin(x + b), None), a, length=3)[0],
-    "polyval": lambda a, b: jnp.polyval(np.array([0.5, -1, 2], np.float32), a * b),
+    "interp": lambda a, b: jnp.interp(a * b, np.float32([-1, 0, 2]), np.float32([3, -1, 1])),
     "select": lambda a, b: jnp.select([a > 1, b > 0], [a * b, a - b], b),
 }
 
