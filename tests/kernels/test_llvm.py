@@ -13,9 +13,12 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from llvmlite import ir
 
 import jaxops
 from jaxops._backends.llvm import launch
+from jaxops._backends.llvm.code import Code
+from jaxops._backends.llvm.compiler import start_compiling
 from jaxops._backends.llvm.dense import backend as dense
 from jaxops._backends.llvm.toolchain import is_tested_platform, toolchain_fault
 from tests.support import ROOT
@@ -243,6 +246,12 @@ def test_each_distinct_step_is_compiled_once(monkeypatch):
                 x
             )
     assert 1 <= len(programs) <= 2  # a step may take its operands in either order
+
+
+def test_a_faulty_kernel_raises_while_lowering_can_still_fall_back():
+    unfinished = Code(ir.Module(), "kernel", 0).module
+    with pytest.raises(RuntimeError):
+        start_compiling(unfinished, ["kernel"], launch.host())
 
 
 def test_compiling_leaves_the_garbage_collector_alone(monkeypatch):

@@ -222,7 +222,7 @@ class _Copies:
 def generate(work: RowWork, processor: Processor, length: int | None) -> Program:
     module = ir.Module()
     copies, joined = (
-        _Copies(source_of(Code(module, name, 4), work, processor), length or BLOCK)
+        _Copies(source_of(Code(module, name, 4, hides_counters=True), work, processor), length or BLOCK)
         for name in ("reduce", "join")
     )
     copies.reduce()

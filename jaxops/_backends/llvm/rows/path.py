@@ -126,9 +126,11 @@ def generate(work: RowWork, processor: Processor, length: int | None) -> Program
     module = ir.Module()
     shortest = max(min(work.row_bytes // UNFINISHED_BYTES, extent(work.rows) // WANTED_TASKS), SHORTEST_TASK)
     length = length or min(max(4 * TASK_BYTES // bytes_a_row(work), shortest), LONGEST_TASK)
-    path = _Path(source_of(Code(module, "reduce", 4), work, processor), length)
+    path = _Path(source_of(Code(module, "reduce", 4, hides_counters=True), work, processor), length)
     path.reduce()
-    _Path(Source(Code(module, "finish", 4), work, processor, rolled=True), length).finish()
+    _Path(
+        Source(Code(module, "finish", 4, hides_counters=True), work, processor, rolled=True), length
+    ).finish()
     threads = threads_for(path.rows * bytes_a_row(work) + path.targets * work.row_bytes)
     stages = [
         Stage("reduce", path.tasks, threads, work.row_bytes + path.source.spare_bytes(length)),

@@ -59,7 +59,7 @@ class _Stage:
     """Shared memory holds each block's ends, then its buckets' bounds, and then a pair for each row."""
 
     def __init__(self, module: ir.Module, name: str, sort: Sort) -> None:
-        code = self.code = Code(module, name, 4)
+        code = self.code = Code(module, name, 4, hides_counters=True)
         buffers, scratch, self.first, self.last = code.arguments
         self.sort, self.counts = sort, scratch + SCRATCH_HEADER_BYTES
         self.shared, self.table, self.keys = (code.load(buffers + 8 * at) for at in range(3))
