@@ -57,6 +57,11 @@ KINDS = (
         {"functions": "gated, EdgeConv and GINE layers, pairwise distances and a kernel sum"},
     ),
     Kind(
+        "Unedited programs under `accelerate`",
+        "Each is timed beside itself without the wrapper. All but coupled cluster include their gradients.",
+        {"accelerated": "jraph, e3nn-jax, jax-md, TensorCircuit, coupled cluster and Flax"},
+    ),
+    Kind(
         "Whole programs",
         "XLA cannot fuse other operations into a kernel of jaxops, so these cases time it with the code "
         "around it.",

@@ -26,10 +26,11 @@ from jaxops._core.options import options
 from jaxops._ops import taylor as _taylor  # noqa: F401  (registers the rules for jet)
 from jaxops._ops.index import derivatives as _derivatives  # noqa: F401  (registers the scatter's JVP)
 from jaxops._ops.index import products as _products  # noqa: F401  (registers the scatter's lowering)
+from jaxops._rewrite.api import accelerate
 from jaxops._tools import trials as _trials  # noqa: F401  (registers itself)
 from jaxops._tools.autotune.api import autotune
 from jaxops._tools.checkpoint import dots_saveable
-from jaxops._tools.explain import ExplainedOperation, Explanation, explain
+from jaxops._tools.explain import ExplainedOperation, ExplainedRewrite, Explanation, explain
 
 __version__ = "0.2.0"
 
@@ -37,8 +38,10 @@ __version__ = "0.2.0"
 __all__ = [
     "COO",
     "ExplainedOperation",
+    "ExplainedRewrite",
     "Explanation",
     "OneHot",
+    "accelerate",
     "at",
     "autotune",
     "coo",

@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import jax
+from jax._src import source_info_util
 from jax._src.ad_checkpoint import remat_p
 
 # Importing `jax.extend` would load Pallas.
@@ -14,14 +15,7 @@ if TYPE_CHECKING:
 else:
     Primitive = type(jax.lax.add_p)
 
-__all__ = [
-    "Primitive",
-    "bind_equation",
-    "installed_version",
-    "mosaic_interpreter_state",
-    "producer_of",
-    "remat_p",
-]
+__all__ = ["Primitive", "remat_p"]  # beside what is defined here
 
 
 def installed_version(package: str) -> str:
@@ -44,6 +38,31 @@ def bind_equation(equation: Any, operands: Sequence[Any]) -> Sequence[Any]:
     with equation.ctx.manager:
         results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
     return results if primitive.multiple_results else [results]
+
+
+def with_jaxpr(old: Any, closed: Any) -> Any:
+    """A closed jaxpr that has no constants, as whichever kind `old` is. Later versions have only one."""
+    return closed if type(closed) is type(old) else closed.jaxpr
+
+
+def as_if_called_from(equations: Sequence[Any]) -> Any:
+    """A context in which new equations get the source lines and the names of these, outermost first."""
+    names = source_info_util.current_name_stack()
+    for equation in equations:
+        names += equation.source_info.name_stack
+    return source_info_util.user_context(equations[-1].source_info.traceback, name_stack=names)
+
+
+def source_line(equations: Sequence[Any]) -> str | None:
+    """The innermost line outside JAX that made the last of some nested equations, as "file:line"."""
+    # A cached inner trace keeps the lines of its first caller, so a function of JAX is placed by its call.
+    inner = (at for at, x in enumerate(equations[:-1]) if _is_from_jax(x.params["jaxpr"]))
+    frame = source_info_util.user_frame(equations[next(inner, -1)].source_info.traceback)
+    return frame and f"{frame.file_name}:{frame.start_line}"
+
+
+def _is_from_jax(closed: Any) -> bool:
+    return not source_info_util.is_user_filename(closed.jaxpr.debug_info.func_filename or "")
 
 
 def producer_of(value: Any) -> tuple[str, Any] | None:

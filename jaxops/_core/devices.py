@@ -128,3 +128,13 @@ def gpu_target(mesh: jax.sharding.AbstractMesh) -> Target:
         if device.platform == "gpu" and kind in (None, device.device_kind):
             return device_target(device)
     return Target(kind, "cuda", _listed(kind)) if kind else Target("an unnamed GPU", "cuda")
+
+
+def current_target() -> Target:
+    """That of the abstract mesh in force, or else the default device."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if (device := mesh.abstract_device) is None:
+        return device_target(default_device())
+    return (
+        gpu_target(mesh) if device.platform == "gpu" else platform_target(device.device_kind, device.platform)
+    )

@@ -37,6 +37,11 @@ def vary_together(operands: Sequence[Any]) -> list[Any]:
     ]
 
 
+def varying_like(array: jax.Array, aval: Any) -> jax.Array:
+    lacking = aval.manual_axis_type.varying - jax.typeof(array).manual_axis_type.varying
+    return lax.pcast(array, tuple(sorted(lacking)), to="varying") if lacking else array
+
+
 def only_splits(sharding: NamedSharding) -> NamedSharding:
     """Without `reduced` and `unreduced`, which `reshard` adds and removes around a primitive."""
     spec = sharding.spec

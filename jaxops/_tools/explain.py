@@ -10,9 +10,12 @@ import jax
 import numpy as np
 from jax.interpreters import partial_eval
 
+from jaxops._compat.versions import source_line
 from jaxops._core import devices
 from jaxops._core.operation import Operation
 from jaxops._core.primitive import OPERATIONS, Decision, decide
+from jaxops._rewrite.api import listening
+from jaxops._rewrite.walk import Finding
 from jaxops._tools import costs
 
 
@@ -58,6 +61,30 @@ class ExplainedOperation:
         )
 
 
+@dataclasses.dataclass(frozen=True)
+class ExplainedRewrite:
+    """What `accelerate` did with some equations, which come from `lines`, or why it left one."""
+
+    is_rewritten: bool
+    operation: str  # the one that gives the result
+    reason: str
+    lines: tuple[str, ...]
+
+    def __str__(self) -> str:
+        verb = "Rewrote" if self.is_rewritten else "Left"
+        return "\n".join([f"{verb} {self.operation}: {self.reason}", *(f"   {line}" for line in self.lines)])
+
+
+def _explained(finding: Finding) -> ExplainedRewrite:
+    numbers: dict[str, set[int]] = {}
+    for line in filter(None, (source_line([*node.callers, node.equation]) for node in finding.nodes)):
+        path, _, number = line.rpartition(":")
+        numbers.setdefault(path, set()).add(int(number))
+    lines = tuple(f"{path}:{', '.join(map(str, sorted(own)))}" for path, own in numbers.items())
+    operation = f"{finding.nodes[0].name} to {finding.nodes[0].result.aval.str_short()}"
+    return ExplainedRewrite(finding.is_rewritten, operation, finding.text, lines)
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation:
     """`peak_bytes` is the most that the steps' results and computed operands hold at once on a device."""
@@ -65,19 +92,22 @@ class Explanation:
     device: str
     operations: tuple[ExplainedOperation, ...]
     peak_bytes: int | None = None  # None with symbolic shapes
+    rewrites: tuple[ExplainedRewrite, ...] = ()  # of `accelerate`
 
     def __repr__(self) -> str:
         if not self.operations:
-            return (
+            advice = "\nTo run plain JAX through jaxops, wrap the function in jaxops.accelerate."
+            first = (
                 f"On {self.device}: no jaxops primitive. Transposes, diagonals and plain sums are XLA's own."
             )
+            return "\n".join([first, *map(str, self.rewrites)]) + advice * (not self.rewrites)
         steps = (f"{number}. {operation}" for number, operation in enumerate(self.operations, 1))
         flops, moved = (
             sum(getattr(x, name) * x.repeats for x in self.operations) for name in ("flops", "bytes")
         )
         peak = "" if self.peak_bytes is None else f", peak {_amount(self.peak_bytes, 'B')}"
         total = f"In all: {_amount(flops, 'flop')}, moves {_amount(moved, 'B')}{peak}"
-        return "\n".join([f"On {self.device}:", *steps, total])
+        return "\n".join([f"On {self.device}:", *map(str, self.rewrites), *steps, total])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,17 +171,9 @@ def _placed_devices(values: Sequence[Any]) -> int:
 
 
 def target_of(device: Any) -> devices.Target:
-    if device is not None:
-        return devices.named_target(device) if isinstance(device, str) else devices.device_target(device)
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.abstract_device is None:
-        return devices.device_target(devices.default_device())
-    is_gpu = mesh.abstract_device.platform == "gpu"
-    return (
-        devices.gpu_target(mesh)
-        if is_gpu
-        else devices.platform_target(mesh.abstract_device.device_kind, mesh.abstract_device.platform)
-    )
+    if device is None:
+        return devices.current_target()
+    return devices.named_target(device) if isinstance(device, str) else devices.device_target(device)
 
 
 def sites(jaxpr: Any, inputs: Sequence[Any], target: devices.Target) -> Iterator[Site]:
@@ -207,6 +229,7 @@ def explain(fn: Callable[..., Any], *args: Any, device: Any = None, **kwargs: An
     'triton'
     """
     target = target_of(device)
-    jaxpr, inputs = trace(lambda args, kwargs: fn(*args, **kwargs), (args, kwargs))
+    with listening(target) as findings:
+        jaxpr, inputs = trace(lambda args, kwargs: fn(*args, **kwargs), (args, kwargs))
     operations = tuple(map(_describe, sites(jaxpr, inputs, target)))
-    return Explanation(target.kind, operations, costs.peak_bytes(jaxpr))
+    return Explanation(target.kind, operations, costs.peak_bytes(jaxpr), tuple(map(_explained, findings)))

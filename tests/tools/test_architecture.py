@@ -12,7 +12,19 @@ from tests.support import ROOT
 
 PACKAGE = pathlib.Path(jaxops.__file__).parent
 # A layer may import those after it. The command line is a user of the public names.
-LAYERS = ["__main__", "_tools.cli", "__init__", "_tools", "_api", "_plan", "_ops", "_core", "_ir", "_compat"]
+LAYERS = [
+    "__main__",
+    "_tools.cli",
+    "__init__",
+    "_tools",
+    "_rewrite",
+    "_api",
+    "_plan",
+    "_ops",
+    "_core",
+    "_ir",
+    "_compat",
+]
 TREES = {
     ".".join(["jaxops", *path.relative_to(PACKAGE).with_suffix("").parts]): ast.parse(path.read_text("utf-8"))
     for path in PACKAGE.rglob("*.py")

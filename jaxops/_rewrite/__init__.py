@@ -1,0 +1,1 @@
+"""`accelerate`: find the gathers, scatters and contractions of a jaxpr that gain from jaxops."""

@@ -1,0 +1,154 @@
+"""The rules for scatters and reductions, each of which takes in the work that makes its operand."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops._ir.reductions import MAX, MIN
+from jaxops._rewrite.emit import Emitter, border_indices
+from jaxops._rewrite.expressions import Border, Expression
+from jaxops._rewrite.graph import Node, Value
+from jaxops._rewrite.pull import Context, Puller
+from jaxops._rewrite.regions import Left, Parts, Region, inputs_of, pieces_of, region_of
+from jaxops._rewrite.rewrites import SIZEABLE, Read, Rewrite, Situation
+from jaxops._rewrite.survey import EXPANSION
+
+# XLA's scatter is as quick as a kernel on narrower rows that are stored already.
+NARROWEST_ALONE = 16
+TARGET = "target"
+_FLOATS = ("bfloat16", "float16", "float32", "float64")
+
+
+def _check(node: Node, terms: Value, situation: Situation) -> None:
+    if node.result.dtype.name not in _FLOATS:
+        raise Left(f"it works on {node.result.dtype}, and only real floats are rewritten")
+    if terms.size < SIZEABLE and not situation.takes_all:
+        raise Left("it is too small to repay a kernel")
+
+
+def _check_device(region: Region, situation: Situation) -> None:
+    moves_a_matmul = any(piece.dots and piece.gathers for piece in pieces_of(region))
+    if situation.target.platform != "cpu" and not (moves_a_matmul or situation.takes_all):
+        raise Left("on this device XLA already fuses it with the work that makes its operand")
+
+
+def _cuts_a_reduction(region: Region) -> bool:
+    return isinstance(region, Parts) and (
+        (len(region.parts) > 1 and region.label not in region.output)
+        or any(_cuts_a_reduction(part) for _, part in region.parts)
+    )
+
+
+def _region(node: Node, term_of: Any, output: Any, situation: Situation, dense_dots: int = 0) -> Region:
+    region = region_of(term_of, output, situation.survey, situation.stored, dense_dots)
+    if node.name[-3:] in ("max", "min") and _cuts_a_reduction(region):
+        raise Left("its terms are concatenated, and parts taken apart would share ties unevenly")
+    _check_device(region, situation)
+    return region
+
+
+def nodes_of(region: Region, root: Node) -> list[Node]:
+    return list(dict.fromkeys([root, *(node for piece in pieces_of(region) for node in piece.nodes)]))
+
+
+def described(region: Region, end: str) -> str:
+    pieces = list(pieces_of(region))
+    work = {
+        "gathers": any(piece.gathers for piece in pieces),
+        "elementwise work": any(node.name in ("mul", "add", "sub") for x in pieces for node in x.nodes),
+        "a contraction": end != "a contraction" and any(piece.dots for piece in pieces),
+    }
+    parts = ", ".join(name for name, is_there in work.items() if is_there)
+    einsums = "one einsum" if len(pieces) == 1 else f"{len(pieces)} einsums, one for each concatenated part"
+    return f"{parts} and {end}, as {einsums}" if parts else f"{end}, as {einsums}"
+
+
+def _scatter_labels(node: Node) -> list[str]:
+    """For each axis of the result. Those of the updates are named by their numbers."""
+    (old, _, updates), numbers = node.inputs, node.params["dimension_numbers"]
+    entry = [axis for axis in range(len(updates.shape)) if axis not in numbers.update_window_dims]
+    dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    own = dict(
+        zip((axis for axis in range(len(old.shape)) if axis not in dropped), numbers.update_window_dims)
+    )
+    own |= dict(zip(numbers.operand_batching_dims, (entry[x] for x in numbers.scatter_indices_batching_dims)))
+    chosen, *more = numbers.scatter_dims_to_operand_dims or [None]
+    lengths = [updates.shape[own[axis]] if axis in own else 1 for axis in range(len(old.shape))]
+    if chosen is None or more or lengths != [1 if x == chosen else size for x, size in enumerate(old.shape)]:
+        raise Left("it has several indices, or does not write whole rows")
+    return [TARGET if axis == chosen else str(own.get(axis, f"unit{axis}")) for axis in range(len(old.shape))]
+
+
+def scatter(node: Node, situation: Situation) -> Rewrite:
+    (old, indices, updates), numbers = node.inputs, node.params["dimension_numbers"]
+    _check(node, updates, situation)
+    output, reduction, mode = _scatter_labels(node), node.name[-3:], node.params["mode"]
+    border = Border(axis := output.index(TARGET), mode)
+    rows, is_sum = old.shape[axis], reduction == "add"
+    if mode.name not in ("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS"):
+        raise Left(f"its mode is {mode.name}")
+    if updates.size < old.size and not situation.takes_all:
+        raise Left("it has fewer updates than its result has places")
+    if not (is_sum or old.is_filled_with({"max": MAX, "min": MIN}[reduction].identity(old.dtype))):
+        raise Left("its old values could tie with the updates")
+
+    def term_of(puller: Puller) -> Expression:
+        index = tuple(puller.domain.loop(str(axis), size) for axis, size in enumerate(updates.shape))
+        puller.domain.sizes |= {label: 1 for label in output if label.startswith("unit")}
+        entry = [position for axis, position in enumerate(index) if axis not in numbers.update_window_dims]
+        puller.lookup(indices, entry, rows, border.width, TARGET)
+        return puller.pull(updates, index, Context(is_factor=is_sum))
+
+    region = _region(node, term_of, tuple(output), situation)
+    is_wide = updates.size >= NARROWEST_ALONE * indices.size
+    if not (is_wide or any(piece.gathers for piece in pieces_of(region)) or situation.takes_all):
+        raise Left("its rows are narrow and stored already, which XLA scatters as quickly")
+
+    def emit(read: Read) -> jax.Array:
+        total = Emitter(region, read, old.dtype, reduction).result()
+        low, total, high = lax.split(total, (border.width, rows, border.width), axis)
+        if not is_sum:  # in JAX no update ties with a NaN
+            return jnp.where(jnp.isnan(total), lax.stop_gradient(total), total)
+        total = total if old.is_filled_with(0) else lax.add(read(old), total)
+        if mode.name != "PROMISE_IN_BOUNDS":
+            return total
+        # It drops these two rows, but gives them the cotangents that JAX gives to updates out of range.
+        ends = lax.ScatterDimensionNumbers(tuple(x for x in range(total.ndim) if x != axis), (axis,), (axis,))
+        return lax.scatter_add(
+            total, border_indices(rows), lax.concatenate([low, high], axis), ends, mode=mode
+        )
+
+    inputs = [*inputs_of(region), *[old] * (is_sum and not old.is_filled_with(0))]
+    return Rewrite(described(region, "a scatter"), nodes_of(region, node), inputs, emit)
+
+
+def is_expansion(region: Region) -> bool:
+    """Whether its terms far outnumber the elements that they are made from."""
+    return all(
+        sum(leaf.value.size > 1 for leaf in piece.leaves) > 1
+        and piece.terms >= EXPANSION * max(leaf.value.size for leaf in piece.leaves)
+        for piece in pieces_of(region)
+    )
+
+
+def reduce(node: Node, situation: Situation) -> Rewrite | None:
+    (operand,), reduction = node.inputs, {"sum": "add"}.get(node.name[-3:], node.name[-3:])
+    if not situation.survey.is_lazy(operand):
+        return None
+    _check(node, operand, situation)
+
+    def term_of(puller: Puller) -> Expression:
+        index = tuple(puller.domain.loop(str(axis), size) for axis, size in enumerate(operand.shape))
+        return puller.pull(operand, index, Context(is_factor=reduction == "add"))
+
+    output = tuple(str(axis) for axis in range(len(operand.shape)) if axis not in node.params["axes"])
+    region = _region(node, term_of, output, situation)
+    if not (any(piece.gathers for piece in pieces_of(region)) or is_expansion(region)):
+        return None
+
+    def emit(read: Read) -> jax.Array:
+        return Emitter(region, read, operand.dtype, reduction).result()
+
+    return Rewrite(described(region, "a reduction"), nodes_of(region, node), inputs_of(region), emit)
