@@ -16,6 +16,7 @@ STACK = "stack"
 GUARD = "guard"
 # These have the value of their first argument, and matter only to derivatives.
 MARKERS = ("stop_gradient", "jaxops_with_tangent_of")
+_FOLDED = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "eq": np.equal, "ne": np.not_equal}
 _WIDENED = {"bfloat16": "float32", "float16": "float32"}
 
 
@@ -66,10 +67,16 @@ class Ops(list[Op]):
         return self.add(Op(name, self[arguments[-1]].dtype, arguments))
 
     def add_simplified(self, op: Op) -> int:
-        """As `add`, without multiplying by 1 and, as in XLA, without dividing by a constant."""
+        """As `add`, with constants folded. As in XLA, a constant divisor becomes a factor."""
+        numbers = [self._number(at) for at in op.arguments]
+        if op.name == "select_n" and numbers[0] is not None:
+            return op.arguments[1 + int(numbers[0])]
+        if op.name in _FOLDED and None not in numbers:
+            with np.errstate(all="ignore"):
+                return self.add(constant(_FOLDED[op.name](*numbers), op.dtype))
         if op.name not in ("mul", "div", "pow") or op.dtype not in ("float32", "float64"):
             return self.add(op)
-        (first, second), numbers = op.arguments, [self._number(at) for at in op.arguments]
+        first, second = op.arguments
         if numbers[1] == 1 or (numbers[0] == 1 and op.name == "mul"):
             return first if numbers[1] == 1 else second
         if op.name == "div" and numbers[1] is not None and 2.0**-100 < abs(numbers[1]) < 2.0**100:

@@ -86,12 +86,11 @@ class Puller:
             return is_lazy or (hides_work and bool(self.dense_dots))
         if node.name == "dot_general":
             return self._takes_dot(node, value, context)
-        if not is_lazy or (
-            value.size > 1 and self._is_minor(index) and not context.in_matmul and value.shape[-1] < EXPANSION
-        ):
+        if not is_lazy:
             return False
         if node.name == "gather":
-            return True
+            is_narrow = value.size < EXPANSION * node.inputs[1].size
+            return context.in_matmul or not (is_narrow and self._is_minor(index))
         is_stored = value in self.stored or self.survey.is_read_whole(value)
         return value.size == 1 or not (is_stored or context.in_matmul or self._is_minor(index))
 

@@ -57,8 +57,6 @@ def verdict(work: DenseWork, processor: Processor, computed: frozenset[int], is_
         return Verdict(True, "XLA would make transposed copies")
     if work.arithmetic.kind != "c" and min(extents[group] for group in "MNK") >= LARGE_EXTENT:
         return Verdict(False, "it is a plain, large matmul, which XLA does as well")
-    if computes_much:
-        return Verdict(False, "it is a plain matmul, into which XLA may fold what computes a large operand")
     is_native = work.dtypes[LHS] == work.dtypes[RHS] in ("float32", "float64")
     if is_native and extents["B"] == 1 and 1 in (extents["M"], extents["N"]):
         innermost, _ = work.axes_of[LHS if extents["N"] == 1 else RHS][0]
