@@ -153,7 +153,7 @@ def _flax_model(name: str, shape: tuple[int, ...]) -> tuple[Any, Any]:
     class Transformer(nn.Module):
         @nn.compact
         def __call__(self, x: Any) -> Any:
-            x += nn.MultiHeadDotProductAttention(8)(nn.LayerNorm()(x))
+            x += nn.MultiHeadDotProductAttention(8, use_bias=False)(nn.LayerNorm()(x))
             return x + nn.Dense(x.shape[-1])(nn.gelu(nn.Dense(4 * x.shape[-1])(nn.LayerNorm()(x))))
 
     convolutions = [x for width in (16, 32) for x in (nn.Conv(width, (3, 3), 2), nn.relu)]

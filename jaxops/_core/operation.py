@@ -50,6 +50,7 @@ class Problem(Generic[SpecT]):
     partitioned: bool = False
     # The positions of the operands that XLA could compute on the fly, but must store for a kernel.
     computed: frozenset[int] = frozenset()
+    transposed: frozenset[int] = frozenset()  # those among them that a matmul could read as they lie
 
     def part(self, spec: OtherT, operands: Iterable[Any]) -> "Problem[OtherT]":
         """Another problem that is solved on the way to this one, under the same conditions."""

@@ -45,12 +45,18 @@ def decide(
     result: Any,
     target: Target,
     devices: int,
-    computed: Sequence[int],
+    computed: Sequence[tuple[int, bool]],
     obstacle: str | None = None,
 ) -> Decision:
     """`devices` counts those that share the operation; inside shard_map each has its own, so it is 1."""
     whole = local = Problem(
-        spec, types_of(avals), options.deterministic, target.platform, devices > 1, frozenset(computed)
+        spec,
+        types_of(avals),
+        options.deterministic,
+        target.platform,
+        devices > 1,
+        frozenset(at for at, _ in computed),
+        frozenset(at for at, is_transposed in computed if is_transposed),
     )
     mesh, partition = result.sharding.mesh, None
     if devices > math.prod(mesh.shape[axis] for axis in mesh.explicit_axes):
@@ -93,7 +99,7 @@ def lower_operation(
     spec: Spec,
     options: Options,
     masks: tuple[Term, ...],
-    computed: tuple[int, ...],
+    computed: tuple[tuple[int, bool], ...],
     **_: Any,
 ) -> Any:
     module, (result,) = ctx.module_context, ctx.avals_out

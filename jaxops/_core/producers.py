@@ -26,13 +26,15 @@ _OWN_STORING = ("jaxops_einsum", "jaxops_scatter", "jaxops_sparse_einsum")
 _VIEWS = ("reshape", "squeeze")
 
 
-def _is_computed(value: Any) -> bool:
+def _maker(value: Any) -> str:
     name, operands = producer_of(value) or ("", [])
-    return _is_computed(operands[0]) if name in _VIEWS else name not in (*_STORING, *_OWN_STORING)
+    return _maker(operands[0]) if name in _VIEWS else name
 
 
-def computed_positions(operands: Sequence[Any]) -> tuple[int, ...]:
-    return tuple(at for at, operand in enumerate(operands) if _is_computed(operand))
+def computed_positions(operands: Sequence[Any]) -> tuple[tuple[int, bool], ...]:
+    """Each with whether it is only a transpose."""
+    makers = enumerate(map(_maker, operands))
+    return tuple((at, name == "transpose") for at, name in makers if name not in (*_STORING, *_OWN_STORING))
 
 
 def jit_inline(static: int) -> Callable[[Callable[..., jax.Array]], Callable[..., jax.Array]]:

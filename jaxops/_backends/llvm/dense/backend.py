@@ -51,7 +51,7 @@ def _tilings(problem: Problem[Contraction | Unary], cpu: Cpu) -> list[Tiles]:
 def _verdict(problem: Problem[Contraction | Unary], cpu: Cpu) -> Verdict:
     if not is_tested_platform():
         return UNTESTED
-    return verdict(work_of(problem), processor(), problem.computed, getattr(problem.spec, "is_stored", False))
+    return verdict(work_of(problem), processor(), problem)
 
 
 def run(

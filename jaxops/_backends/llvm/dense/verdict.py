@@ -4,11 +4,12 @@ from jaxops._backends.common.contraction_layout import LHS, OUT, RHS
 from jaxops._backends.llvm.cpus import LINE_BYTES, Processor
 from jaxops._backends.llvm.dense.work import DenseWork
 from jaxops._core.backend import Verdict
+from jaxops._core.operation import Problem
 
 # About a million float32 multiplications. Below it, a kernel saves microseconds and takes 0.1 s to compile.
 LEAST_CYCLES = 50_000
-# From this extent on, XLA's own matmul is near the peak too, and fuses with what is around it.
-LARGE_EXTENT = 256
+# From this extent on, XLA's own matmul is near the peak too. Other CPUs have not been timed, and take 256.
+LARGE_EXTENT = {"avx2": 1024}
 # With more products than this for each byte, instructions for bfloat16 may outweigh XLA's copies.
 MATRIX_WORK = 16
 # XLA's loops over more axes than this spend their time on indices.
@@ -40,13 +41,12 @@ def _elementwise_verdict(work: DenseWork) -> Verdict:
     return Verdict(False, "XLA fuses elementwise work and plain sums with their neighbours")
 
 
-def verdict(work: DenseWork, processor: Processor, computed: frozenset[int], is_stored: bool) -> Verdict:
-    """`computed` holds the operands that XLA could make on the fly. `is_stored` is known of the result."""
+def verdict(work: DenseWork, processor: Processor, problem: Problem) -> Verdict:
     extents, nbytes = work.extents, sum(work.nbytes)
     if work.rough_cycles < LEAST_CYCLES:
         return Verdict(False, "it is too small to repay a kernel's compilation")
-    computes_much = any(4 * work.nbytes[x] >= nbytes for x in computed.intersection(work.operands))
-    if is_stored and not computes_much:
+    large = {x for x in work.operands if 4 * work.nbytes[x] >= nbytes}
+    if getattr(problem.spec, "is_stored", False) and not large & problem.computed:
         return Verdict(True, "a later step needs this product in memory, so XLA could not fuse it away")
     if not work.dtypes[RHS] or extents["K"] == 1 or extents["M"] == extents["N"] == 1:
         return _elementwise_verdict(work)
@@ -55,8 +55,12 @@ def verdict(work: DenseWork, processor: Processor, computed: frozenset[int], is_
         return Verdict(False, "XLA can use this CPU's bfloat16 instructions")
     if not all(_is_matrix(work, tensor) for tensor in (LHS, RHS, OUT)):
         return Verdict(True, "XLA would make transposed copies")
-    if work.arithmetic.kind != "c" and min(extents[group] for group in "MNK") >= LARGE_EXTENT:
+    if work.arithmetic.kind != "c" and min(extents[group] for group in "MNK") >= LARGE_EXTENT.get(
+        processor.vectors.name, 256
+    ):
         return Verdict(False, "it is a plain, large matmul, which XLA does as well")
+    if large & problem.transposed:
+        return Verdict(False, "it is a plain matmul, into which XLA folds the transpose of a large operand")
     is_native = work.dtypes[LHS] == work.dtypes[RHS] in ("float32", "float64")
     if is_native and extents["B"] == 1 and 1 in (extents["M"], extents["N"]):
         innermost, _ = work.axes_of[LHS if extents["N"] == 1 else RHS][0]

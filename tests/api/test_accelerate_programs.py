@@ -1,0 +1,50 @@
+"""Random programs mean the same with and without `accelerate`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from tests.support.random_programs import Program
+
+
+def orders(function, floats, indices):
+    """The value, a gradient, and the gradient of a function of that gradient."""
+
+    def loss(floats):
+        result = function(floats, indices)
+        return (jnp.sin(result) * np.cos(np.arange(result.size)).reshape(result.shape)).sum()
+
+    def of_gradient(floats):
+        gradient = jax.grad(loss)(floats)
+        return sum(jnp.sin(x).sum() for x in gradient.values()), gradient
+
+    second, first = jax.grad(of_gradient, has_aux=True)(floats)
+    return function(floats, indices), first, second
+
+
+def assert_same(found, expected, may_lack_nans):
+    for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        scale = max(np.abs(np.nan_to_num(theirs, posinf=0, neginf=0)).max(), 1)
+        ours = np.where(np.isnan(theirs), np.nan, ours) if may_lack_nans else ours
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-9 * scale)
+
+
+@pytest.mark.sample(5, llvm=2)
+@pytest.mark.backends("xla", "llvm")
+@pytest.mark.parametrize("seed", range(120))
+def test_values_and_two_orders_of_derivative_agree(backend, seed, x64):
+    program = Program(seed)
+    arguments = program.floats, program.indices
+    expected = jax.jit(lambda *x: orders(program.function, *x))(*arguments)
+    fast = jaxops.accelerate(program.function)
+    with backend.options():
+        explained = jaxops.explain(fast, *arguments)
+        found = jax.jit(lambda *x: orders(fast, *x))(*arguments)
+    assert any(rewrite.is_rewritten for rewrite in explained.rewrites)
+    assert backend.name in {operation.backend for operation in explained.operations}
+    assert_same(found[0], expected[0], False)
+    # A term that loses an extreme gets no gradient, where JAX multiplies its NaN by 0.
+    assert_same(found[1:], expected[1:], program.takes_extremes)
