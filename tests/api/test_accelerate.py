@@ -1,0 +1,238 @@
+"""What `accelerate` recognises, what it leaves, and how it composes."""
+
+import collections
+import functools
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+
+import jaxops
+from tests.support.backends import abstract, assert_close, normal
+
+NODES, EDGES, WIDTH = 512, 4096, 32
+GRAPH = abstract((NODES, WIDTH)), abstract((EDGES,), "int32"), abstract((EDGES,), "int32")
+
+
+def layer(x, src, dst):
+    return jax.ops.segment_sum(jax.nn.relu(x[src] - x[dst]), dst, len(x))
+
+
+@pytest.fixture
+def graph(rng):
+    return tuple(map(jnp.asarray, (normal(rng, (NODES, WIDTH)), *rng.integers(NODES, size=(2, EDGES)))))
+
+
+def rewritten(function, *arguments, **settings):
+    rewrites = jaxops.explain(jaxops.accelerate(function), *arguments, **settings).rewrites
+    return [rewrite.reason for rewrite in rewrites if rewrite.is_rewritten]
+
+
+def with_gradient(function):
+    return jax.jit(jax.value_and_grad(lambda *x: jnp.sin(function(*x)).sum()))
+
+
+def test_a_layer_has_no_array_for_each_edge_and_runs_a_kernel(graph):
+    step = with_gradient(jaxops.accelerate(layer))
+    assert_close(step(*graph), with_gradient(layer)(*graph), 1e-4)
+    assert step.lower(*graph).compile().memory_analysis().temp_size_in_bytes < 4 * EDGES * WIDTH
+    assert {step.backend for step in jaxops.explain(step, *graph, device="cpu").operations} == {"llvm"}
+
+
+def _softmax(scores, ids):
+    weights = jnp.exp(scores - jax.ops.segment_max(scores, ids, NODES)[ids])
+    return weights / jax.ops.segment_sum(weights, ids, NODES)[ids]
+
+
+BAND = np.eye(NODES, k=1, dtype="float32")
+PATTERNS = {
+    "distances": ("elementwise work and a reduction", lambda x, *_: abs(x[:, None] - x[:64]).sum(-1)),
+    "kernel_sum": ("a contraction", lambda x, *_: jnp.exp(-((x[:, :1] - x[:, 1]) ** 2)) @ x[:, 2]),
+    "pair_potential": (
+        "gathers, elementwise work and a reduction",
+        lambda x, s, _: (
+            1 / (1 + ((x[:, None, :3] - x[:, :3][jnp.tile(s, 16).reshape(NODES, -1)]) ** 2).sum(-1))
+        ).sum(),
+    ),
+    "concatenated": ("2 einsums", lambda x, s, d: jnp.concatenate([x[s], x[d]], 1) @ x[:64] / 8),
+    "experts": (
+        "gathers and a contraction",
+        lambda x, s, _: jnp.einsum("ti,tio->to", x, x.reshape(16, 32, 32)[s[:NODES] % 16]),
+    ),
+    "softmax": ("softmax", lambda x, s, d: _softmax(x[s], d)),
+    "one_hot": ("one-hot", lambda x, s, _: jax.nn.one_hot(s, NODES) @ x),
+    "constant": ("mostly zeros", lambda x, *_: BAND @ x),
+    "chain": ("chain of 2", lambda x, *_: (x @ x.T) @ x[:, :8] / 512),
+    "transposes": (
+        "no transposed copy",
+        lambda x, *_: jnp.einsum("abc,bd->dca", x.reshape(16, 32, 32), x.T) / 8,
+    ),
+}
+
+
+@pytest.mark.sample(3)
+@pytest.mark.parametrize("name", PATTERNS)
+def test_each_pattern_keeps_its_value_and_gradient(graph, name):
+    function = PATTERNS[name][1]
+    assert_close(with_gradient(jaxops.accelerate(function))(*graph), with_gradient(function)(*graph), 2e-3)
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_each_pattern_is_recognised(name):
+    words, function = PATTERNS[name]
+    assert any(words in reason for reason in rewritten(function, *GRAPH, device="cpu"))
+
+
+@pytest.mark.parametrize("name", ["one_hot", "constant"])
+def test_a_dense_zero_times_nan_is_nan(graph, name):
+    function, (x, *ends) = PATTERNS[name][1], graph
+    fast, x = jaxops.accelerate(function), x.at[3, 0].set(np.nan).at[4, 1].set(np.inf)
+    assert_close(jax.jit(fast)(x, *ends), function(x, *ends))
+    cotangent = jnp.ones_like(function(*graph)).at[0, 0].set(np.nan)
+    pulled = (jax.vjp(lambda x, f=f: f(x, *ends), graph[0])[1](cotangent) for f in (fast, function))
+    assert_close(*pulled)
+
+
+def test_what_does_not_gain_is_unchanged():
+    def program(x, src, dst):
+        return jax.nn.softmax(jnp.take(x, src[:4], 0) @ x.T).sum() + jnp.sort(dst)[0]
+
+    programs = (jax.make_jaxpr(f)(*GRAPH) for f in (program, jaxops.accelerate(program)))
+    assert len(set(map(str, programs))) == 1
+
+
+def test_a_value_that_is_stored_anyway_is_read():
+    def program(x, src, dst):
+        messages = jnp.tanh(x[src])
+        return messages, jax.ops.segment_sum(messages, dst, NODES)
+
+    assert rewritten(program, *GRAPH, device="cpu") == ["a scatter, as one einsum"]
+
+
+def test_on_a_gpu_only_work_that_xla_does_not_save_is_rewritten():
+    assert not rewritten(layer, *GRAPH, device="H100")
+    assert rewritten(PATTERNS["concatenated"][1], *GRAPH, device="H100")
+
+
+def _with_custom_vjp(x, src, dst):
+    function = jax.custom_vjp(layer)
+    function.defvjp(lambda *x: (layer(*x), None), lambda _, g: (2 * g, None, None))
+    return function(x, src, dst)
+
+
+def _in_shard_map(x, src, dst):
+    mesh = jax.make_mesh(
+        (2,), ("batch",), axis_types=(jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2]
+    )
+    specs = {"in_specs": (P(None, "batch"), P(), P()), "out_specs": P(None, "batch")}
+    return jax.shard_map(layer, mesh=mesh, **specs)(x, src, dst)
+
+
+AROUND = {
+    "while": lambda x, *ends: lax.while_loop(
+        lambda c: c[0] < 2, lambda c: (c[0] + 1, layer(c[1], *ends)), (0, x)
+    )[1],
+    "scan": lambda x, *ends: lax.fori_loop(0, 2, lambda _, x: layer(x, *ends) / 8, x),
+    "checkpoint": jax.checkpoint(layer),
+    "custom_vjp": _with_custom_vjp,
+    "shard_map": _in_shard_map,
+    "grad": jax.grad(lambda *x: (layer(*x) ** 2).sum()),
+    "vmap": lambda x, src, dst: jax.vmap(layer, (None, 0, 0))(
+        x, jnp.stack([src, dst]), jnp.stack([dst, src])
+    ),
+}
+
+
+@pytest.mark.parametrize("name", AROUND)
+def test_it_looks_inside(graph, name):
+    assert rewritten(AROUND[name], *GRAPH, device="cpu")
+    assert_close(jax.jit(jaxops.accelerate(AROUND[name]))(*graph), jax.jit(AROUND[name])(*graph))
+
+
+def test_a_custom_vjp_around_a_rewrite_holds(graph):
+    gradient = jax.jit(jax.grad(lambda *x: jaxops.accelerate(_with_custom_vjp)(*x).sum()))(*graph)
+    assert_close(gradient, np.full((NODES, WIDTH), 2.0))
+
+
+def test_sharded_arrays_are_left_and_keep_their_sharding(graph):
+    mesh = jax.make_mesh((2,), ("batch",), devices=jax.devices("cpu")[:2])
+    with jax.set_mesh(mesh):
+        x = jax.device_put(graph[0], P("batch"))
+        assert jax.typeof(jaxops.accelerate(lambda x: x @ jnp.ones((WIDTH, 256)))(x)).sharding.spec == P(
+            "batch", None
+        )
+        assert "sharded" in str(jaxops.explain(jaxops.accelerate(lambda x: x @ jnp.ones((WIDTH, 256))), x))
+
+
+def test_effects_run_once_and_in_order(graph):
+    seen = []
+
+    def program(x, src, dst):
+        jax.debug.callback(lambda rows: seen.append(rows.shape), x[src], ordered=True)
+        total = layer(x, src, dst)
+        jax.debug.callback(lambda rows: seen.append(rows.shape), total, ordered=True)
+        return total
+
+    jax.jit(jaxops.accelerate(program))(*graph)
+    jax.effects_barrier()
+    assert seen == [(EDGES, WIDTH), (NODES, WIDTH)]
+
+
+def test_arguments_and_results_are_any_pytrees(graph):
+    Pair = collections.namedtuple("Pair", "total name")
+
+    @jaxops.accelerate
+    def program(data, *, repeats=1, name="total", after=jnp.negative):
+        """Its own words."""
+        return Pair(after(layer(*data["graph"])) * len(range(repeats)), name), None, jnp.sin(2.0)
+
+    (total, name), nothing, weak = program({"graph": graph}, repeats=2, name="twice")
+    assert_close(total, -2 * layer(*graph))
+    assert (name, nothing, jax.typeof(weak).weak_type, program.__doc__) == (
+        "twice",
+        None,
+        True,
+        "Its own words.",
+    )
+    assert list(inspect.signature(program).parameters) == ["data", "repeats", "name", "after"]
+    with pytest.raises(TypeError, match="takes a function"):
+        jaxops.accelerate(graph)
+
+
+def test_it_leaves_its_own_primitives_and_obeys_options(graph):
+    twice = jaxops.accelerate(jaxops.accelerate(layer))
+    with jaxops.options(backend="xla", deterministic=True):
+        assert [step.backend for step in jaxops.explain(twice, *GRAPH).operations] == ["xla"]
+
+
+def test_explain_gives_lines_and_reasons(graph):
+    def program(x, src, dst):
+        return layer(x, src, dst), x.at[dst].mul(jnp.ones((EDGES, WIDTH)))
+
+    step = jax.jit(jaxops.accelerate(program))
+    step.lower(*graph)  # so that its trace is cached
+    text = str(jaxops.explain(step, *graph, device="cpu"))
+    assert f"test_accelerate.py:{layer.__code__.co_firstlineno + 1}\n" in text
+    assert "Left scatter-mul to float32[512,32]: only scatters that add or take an extreme" in text
+    assert "jaxops.accelerate" in str(jaxops.explain(layer, *GRAPH))
+
+
+def test_a_long_program_needs_no_deep_recursion():
+    def program(x, src, dst):
+        rows = functools.reduce(lambda rows, _: lax.sin(rows), range(2000), x[src])
+        return jax.ops.segment_sum(rows, dst, NODES)
+
+    assert len(rewritten(program, *GRAPH, device="cpu")) == 1
+
+
+def test_a_custom_jvp_that_is_not_elementwise_stays_outside(graph):
+    mixing = jax.custom_jvp(lambda x: 2 * x)
+    mixing.defjvp(lambda x, dx: (2 * x[0], dx[0][::-1]))
+
+    def program(x, src, dst):
+        return jax.ops.segment_sum(mixing(x[src]), dst, NODES)
+
+    assert_close(with_gradient(jaxops.accelerate(program))(*graph), with_gradient(program)(*graph), 1e-4)
