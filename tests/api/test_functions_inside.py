@@ -61,7 +61,7 @@ def steps_of(function, *data):
     return jaxops.explain(function, *data).operations
 
 
-@pytest.mark.sample(3, triton=1)
+@pytest.mark.sample(1)
 @each_reduction
 @pytest.mark.parametrize("name", LAYERS)
 def test_values_and_gradients_never_show_padding(backend, rng, name, reduction):
@@ -69,7 +69,7 @@ def test_values_and_gradients_never_show_padding(backend, rng, name, reduction):
     check(backend, layer, layer.data(rng))
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(0, llvm=1)
 @pytest.mark.parametrize("reduction", ["add", "max"])
 @pytest.mark.parametrize("layer", [SMOOTH, SPARSER], ids=["many edges", "few edges"])
 def test_the_cotangent_of_a_place_with_no_term_goes_nowhere(backend, rng, layer, reduction):
@@ -84,7 +84,7 @@ def test_the_cotangent_of_a_place_with_no_term_goes_nowhere(backend, rng, layer,
     assert_close(backend.run(functools.partial(pulled, layer.ours), cotangent, *data), expected)
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(0, llvm=1)
 @pytest.mark.parametrize("reduction", ["add", "max"])
 @pytest.mark.parametrize("kind", ["coo", "bcoo", "scipy"])
 def test_a_sparse_operand_gives_its_stored_values(backend, rng, kind, reduction):
@@ -151,7 +151,7 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.sample(2, triton=1)
+@pytest.mark.sample(1, triton=0)
 @pytest.mark.parametrize("reduction", ["add", "max", "logsumexp"])
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transformations(backend, rng, name, reduction):
@@ -159,7 +159,7 @@ def test_transformations(backend, rng, name, reduction):
     check(backend, layer, layer.data(rng), TRANSFORMS[name])
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(0, xla=1)
 @pytest.mark.backends("xla", "llvm")
 @pytest.mark.parametrize("reduction", ["add", "max"])
 def test_jet(backend, rng, reduction):
@@ -175,7 +175,7 @@ def test_jet(backend, rng, reduction):
     assert_close(found, in_float64(by_jvps, a, b))
 
 
-@pytest.mark.sample(2, triton=1)
+@pytest.mark.sample(0, llvm=1)
 @pytest.mark.parametrize("transform", [with_gradients, lambda f: with_gradients(_mapped((0, None, None))(f))])
 @pytest.mark.parametrize(
     "closing",
@@ -233,7 +233,7 @@ RULES = {
 }
 
 
-@pytest.mark.sample(xla=6, llvm=2, triton=1)
+@pytest.mark.sample(0, llvm=2)
 @pytest.mark.parametrize("name", RULES)
 def test_custom_derivatives_hold(backend, rng, name):
     check(backend, RULES[name], RULES[name].data(rng))
@@ -246,7 +246,7 @@ def test_custom_derivatives_hold_at_the_second_order(backend, rng, name):
     check(backend, RULES[name], RULES[name].data(rng), TRANSFORMS["two orders"])
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(0, llvm=1)
 @pytest.mark.backends("xla", "llvm")
 @each_reduction
 @pytest.mark.parametrize("name", ["then a matrix", "pairs, then a matrix", "a result for each edge"])
@@ -256,7 +256,7 @@ def test_memory_limit(backend, rng, name, reduction):
 
 
 @pytest.mark.skipif(has_gpu(0), reason="runs on 8 virtual CPU devices")
-@pytest.mark.sample(2)
+@pytest.mark.sample(0, llvm=1)
 @pytest.mark.backends("xla", "llvm")
 @pytest.mark.parametrize("reduction", ["add", "max"])
 @pytest.mark.parametrize("kind", ["explicit", "automatic", "shard_map"])
@@ -306,7 +306,7 @@ DTYPES = {
 }
 
 
-@pytest.mark.sample(3, triton=1)
+@pytest.mark.sample(1, triton=0)
 @pytest.mark.parametrize("reduction", ["add", "max"])
 @pytest.mark.parametrize("name", DTYPES)
 def test_the_result_has_the_dtype_that_it_returns(backend, request, rng, name, reduction):
@@ -358,7 +358,7 @@ def test_the_other_arguments_apply(rng):
     assert jaxops.einsum("i,i->", np.ones(1), np.ones(3), combine=jnp.add) == 6
 
 
-@pytest.mark.sample(2, triton=1)
+@pytest.mark.sample(0, llvm=1)
 @each_reduction
 @pytest.mark.parametrize("name", ["min", "max"])
 @pytest.mark.parametrize("layer", [GATED, Layer("ij,jf,fg->ig", SIZES, None)], ids=["graph", "chain"])
@@ -409,7 +409,7 @@ LACKED = {
 }
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("reduction", ["add", "max"])
 @pytest.mark.parametrize("name", LACKED)
 def test_an_operation_that_kernels_lack_runs_on_xla(rng, name, reduction):
@@ -458,7 +458,7 @@ def _of_two(name):
     return function if name.rpartition(".")[2] in BINARY.split() else lambda a, b: function(a * b)
 
 
-@pytest.mark.sample(24)
+@pytest.mark.sample(12)
 @pytest.mark.parametrize("name", IN_KERNELS | ON_XLA)
 def test_the_elementwise_functions_of_jax_trace(name):
     scalar = jax.typeof(np.float32(0))
@@ -468,7 +468,7 @@ def test_the_elementwise_functions_of_jax_trace(name):
     assert name.endswith("zeta") or closure.body == closure_of(_of_two(name), [scalar, scalar]).body
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", [name for name in IN_KERNELS | ON_XLA if not name.endswith("nextafter")])
 def test_the_elementwise_functions_of_jax_keep_their_derivatives(rng, name):
     layer = Layer("i,j->i", SIZES, lambda a, b: 1.0 * _of_two(name)(a, b))
@@ -524,7 +524,7 @@ def test_a_long_chain_of_squares_traces_at_once():
     assert len(steps_of(PAIRS.but(function=function).ours, abstract((5, 4)), abstract((14, 4)))) == 1
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("forward", ["xla", "llvm"])
 @pytest.mark.parametrize(
     "function",

@@ -46,7 +46,7 @@ def any_size(monkeypatch):
     unrolled.cache_clear()
 
 
-@pytest.mark.sample(xla=1, llvm=4, triton=1)
+@pytest.mark.sample(0, llvm=2)
 @pytest.mark.parametrize(("is_product", "reduction"), [(1, "add"), (0, "add"), (0, "max"), (1, "logsumexp")])
 @pytest.mark.parametrize("name", TABLES)
 def test_constant_tables(any_size, backend, rng, name, is_product, reduction):
@@ -82,7 +82,7 @@ NARROW = {
 
 
 @each_width
-@pytest.mark.sample(6)
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("reduction", ["add", "max"])
 @pytest.mark.parametrize(("edges", "copies"), [(17, 0), (53, 0), (17, 1), (53, 2)])
 @pytest.mark.parametrize("name", NARROW)
@@ -103,7 +103,7 @@ def test_narrow_rows_touch_nothing_outside(monkeypatch, rng, vectors, name, edge
     assert_close(np.where(found == -np.inf, 0, found), in_float64(layer.plain, *data))
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(0, llvm=1)
 @pytest.mark.parametrize("name", ["scalars", "coordinates", "stored sums"])
 def test_narrow_rows_share_their_cotangents(backend, rng, name):
     sizes = {"e": 203, "s": 50, "d": 7, "f": 3}

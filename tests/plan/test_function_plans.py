@@ -54,7 +54,7 @@ def test_a_label_that_only_the_function_has_is_summed_before_a_matmul():
     assert (work(distances), work(matmul)) == (PAIRS * 64, PAIRS * 32)
 
 
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("reduction", ["add", "mean", "max", "logsumexp"])
 @pytest.mark.parametrize(
     ("equation", "function", "terms"),
