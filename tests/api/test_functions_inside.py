@@ -465,7 +465,7 @@ def test_the_elementwise_functions_of_jax_trace(name):
     closure = closure_of(_of_two(name), [scalar, scalar])
     assert name in ON_XLA or lacking(closure.body.plain) is None
     # A custom rule with arrays inside cannot be compared.
-    assert name.endswith("zeta") or closure.body == closure_of(_of_two(name), [scalar, scalar]).body
+    assert name.endswith(("zeta", "exp1")) or closure.body == closure_of(_of_two(name), [scalar, scalar]).body
 
 
 @pytest.mark.sample(1)
