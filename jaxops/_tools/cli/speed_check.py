@@ -46,7 +46,7 @@ def _check(name: str, equation: str, sizes: dict[str, int], tolerance: float) ->
 
 
 def _check_messages(tolerance: float, nodes: int = 20_000, edges: int = 200_000, width: int = 128) -> bool:
-    """A layer of a graph network, and its gradient."""
+    """Layers of a graph network: one as an einsum, and one in plain JAX under `accelerate`."""
     random = np.random.default_rng(0)
     src, dst = jnp.array(random.integers(nodes, size=(2, edges), dtype=np.int32))
     x, w = (jnp.array(random.standard_normal(shape, np.float32)) for shape in ((nodes, width), edges))
@@ -60,13 +60,17 @@ def _check_messages(tolerance: float, nodes: int = 20_000, edges: int = 200_000,
     def gradient(layer: Callable[..., jax.Array]) -> Any:
         return jax.grad(lambda *arrays: (layer(*arrays) ** 2).sum())
 
+    def gated(x: jax.Array, w: jax.Array, src: jax.Array, dst: jax.Array) -> jax.Array:
+        return jax.ops.segment_sum(jax.nn.sigmoid(x[src] - x[dst]) * w[:, None], dst, nodes)
+
     outcomes = []
-    for name, layers in {
-        "message passing": (ours, plain),
-        "  its gradient": map(gradient, (ours, plain)),
-    }.items():
+    for name, how, layers in (
+        ("message passing", "e,ed,es,sf->df", (ours, plain)),
+        ("  its gradient", "e,ed,es,sf->df", map(gradient, (ours, plain))),
+        ("gated gradient", "accelerate(plain)", map(gradient, (jaxops.accelerate(gated), gated))),
+    ):
         calls = [functools.partial(jax.jit(layer), x, w, src, dst) for layer in layers]
-        outcomes.append(_report(name, "e,ed,es,sf->df", calls, calls[1](), tolerance))
+        outcomes.append(_report(name, how, calls, calls[1](), tolerance))
     return all(outcomes)
 
 
