@@ -122,6 +122,6 @@ class Program:
 
 def _softmax(scores, ids):
     # Every segment gets an entry, so that one out of range reads finite numbers.
-    ids = ids.at[:NODES].set(np.arange(NODES))
+    ids = ids.at[:NODES].set(np.arange(NODES, dtype="int32"))
     weights = jnp.exp(scores - jax.ops.segment_max(scores, ids, NODES)[ids])
     return weights / jax.ops.segment_sum(weights, ids, NODES)[ids]
