@@ -26,6 +26,7 @@ from jaxops._ir.nest import Nest
 from jaxops._ir.types import types_of
 
 OPERATIONS: dict[Primitive, Operation] = {}
+_FATAL_DTYPES = ("float6_e2m3fn", "float6_e3m2fn", "int1", "uint1")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -226,6 +227,10 @@ def bind(
     """
     operands, terms = [*operands, *(mask.array for mask in masks)], tuple(mask.term for mask in masks)
     name = OPERATIONS[primitive].name
+    for dtype in (x.dtype for x in map(jax.typeof, operands) if x.dtype.name in _FATAL_DTYPES):
+        raise TypeError(
+            f"jaxops cannot take {dtype}, on which XLA ends the process; cast the array in NumPy first"
+        )
     operands = sharding.vary_together([sharding.fully_summed(name, operand) for operand in operands])
     placed = out_sharding and sharding.only_splits(out_sharding)
     result = primitive.bind(

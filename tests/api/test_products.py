@@ -158,3 +158,10 @@ def test_a_few_updates_do_not_copy_a_large_array(backend):
         update = jax.jit(lambda x, ids, updates: jaxops.at(x)[ids].mul(updates), donate_argnums=0)
         compiled = update.lower(abstract((2**16, 32)), abstract((8,), "int32"), abstract((8, 32))).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 2**16 * 32
+
+
+def test_a_product_among_too_many_places_is_refused():
+    multiply = jax.jit(lambda x, i, u: jaxops.at(x)[i, i].mul(u))
+    shapes = ((2**16, 2**16), "float32"), ((4,), "int32"), ((4,), "float32")
+    with pytest.raises(ValueError, match="unique_indices=True or jax_enable_x64"):
+        multiply.lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))

@@ -368,3 +368,9 @@ def test_a_long_logsumexp_keeps_its_small_terms(backend, equation, others):
     value, weights = backend.run(with_weights, x, y)
     assert_close(value, np.full(value.shape, np.log(np.exp(17) + count - 1)))
     np.testing.assert_allclose(widened(weights).sum(), value.size, 1e-4)
+
+
+@pytest.mark.parametrize(("alpha", "expected"), [(1, [6, 2**31 - 1]), (-2, [-9, -(2**31)]), (0, [1, 1])])
+def test_an_empty_integer_extreme_outlasts_alpha_and_an_addend(alpha, expected):
+    operands = jaxops.one_hot([0], 2), jnp.array([5])
+    assert jaxops.einsum("ed,e->d", *operands, reduction="min", alpha=alpha, addend=1).tolist() == expected

@@ -124,3 +124,11 @@ def test_they_compile_for_a_gpu(dtype, preferred):
     functions = [CASES[name][0] for name in ("three operands", "outer products by class")]
     square = abstract((5, 5), dtype)
     cross_compile(lambda a, b: [f(a, b, preferred_element_type=preferred) for f in functions], square, square)
+
+
+@pytest.mark.skipif(not hasattr(jnp, "float6_e2m3fn"), reason="this jax has no 6-bit floats")
+def test_a_dtype_on_which_xla_would_end_the_process_is_refused():
+    with pytest.raises(TypeError, match="cannot take float6_e2m3fn"):
+        jax.eval_shape(
+            lambda x: jaxops.gather(x, jnp.array([0])), jax.ShapeDtypeStruct((4,), jnp.float6_e2m3fn)
+        )

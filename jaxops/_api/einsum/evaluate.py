@@ -23,6 +23,7 @@ from jaxops._core.sharding import (
 )
 from jaxops._ir.body import Body
 from jaxops._ir.labels import distinct, volume
+from jaxops._ir.reductions import MAX, MIN, Reduction
 from jaxops._ir.types import Precision, accumulator_dtype
 from jaxops._plan.algebra import PLAIN, Algebra
 from jaxops._plan.applied import Applied
@@ -124,6 +125,15 @@ def _by_algebra(
     return spread_to(Labelled(result, reducer.output), contractor.output, fill)
 
 
+def _absorbing(extreme: Any, scaled: Any, alpha: Any, reduction: Reduction, dtype: np.dtype) -> jax.Array:
+    """An empty integer extreme stands for an infinity, which `alpha` may turn round and no addend changes."""
+    if not (empty := reduction.identity(dtype)):
+        return scaled
+    own, other = (x.identity(scaled.dtype) for x in (reduction, MIN if reduction is MAX else MAX))
+    sign = 1 if alpha is None else alpha
+    return jnp.where((extreme == empty) & (sign != 0), jnp.where(sign > 0, own, other), scaled)
+
+
 def evaluate(
     request: Request,
     operands: Sequence[Operand],
@@ -218,7 +228,13 @@ def evaluate(
         result = cast(result, unrounded)
         if addend is not None:
             result, addend = sharded_for(request.out_sharding, result, addend)
-        result = scale_and_add(result, alpha, beta, addend, final) if extras else result
+        scaled = scale_and_add(result, alpha, beta, addend, final) if extras else result
+        has_empty = request.algebra.reduction.compares and fill is None and jnp.issubdtype(final, jnp.integer)
+        result = (
+            _absorbing(result, scaled, alpha, request.algebra.reduction, dtype)
+            if extras and has_empty
+            else scaled
+        )
     if request.out_sharding is not None:
         result = jax.reshard(result, request.out_sharding)
     return with_weak_type(result, weak_type)

@@ -23,9 +23,9 @@ from jaxops._ir.nest import Nest
 from jaxops._ir.reductions import MUL, UPDATE
 from jaxops._ir.types import accumulator_dtype
 from jaxops._ops.index.factors import Extended, is_normal
-from jaxops._ops.index.keys import KeySpace, clamped, is_inside
+from jaxops._ops.index.keys import clamped, is_inside
 from jaxops._ops.index.primitive import Places, scatter_p
-from jaxops._ops.index.runs import Runs, plain_places
+from jaxops._ops.index.runs import Runs, key_space, plain_places
 
 _STEPS_PER_BIT = 1024
 
@@ -66,7 +66,7 @@ def _stays_in_range(spec: Nest, places: Places, x: jax.Array, updates: jax.Array
     """Whether it is certain that the order of multiplication changes only the rounding."""
     addressing, updates = spec.addressing, _spread(spec, places, x, updates)
     old = cast(_covering(places, x) if spec.reads_old else jnp.ones(()), updates.dtype)
-    space = KeySpace(addressing, addressing.sizes(x, places.indices))
+    space = key_space(places, x)
     keys = space.keys(places.indices, space.entries)
     steps = align(_steps_from_one(updates), addressing.read, (*space.entries, *addressing.window))
     steps = steps.reshape(keys.size, *steps.shape[len(space.entries) :])

@@ -25,6 +25,15 @@ def plain_places(addressing: Addressing, indices: Sequence[Any]) -> Places:
     return Places(addressing, indices, Options(backend=FALLBACK))
 
 
+def key_space(places: Places, x: Any) -> KeySpace:
+    space = KeySpace(places.addressing, places.addressing.sizes(x, places.indices))
+    if not space.is_representable:
+        raise ValueError(
+            "scatter: products among 2^31 or more places need unique_indices=True or jax_enable_x64"
+        )
+    return space
+
+
 @dataclasses.dataclass(frozen=True)
 class Runs:
     """The entries in the order of their places. Those of one place keep their order."""
@@ -35,11 +44,7 @@ class Runs:
 
     @classmethod
     def of(cls, places: Places, x: Any) -> "Runs":
-        space = KeySpace(places.addressing, places.addressing.sizes(x, places.indices))
-        if not space.is_representable:
-            raise ValueError(
-                "scatter: products among 2^31 or more places need unique_indices=True or jax_enable_x64"
-            )
+        space = key_space(places, x)
         return cls(space, *sort_keys(space.keys(places.indices, space.entries)))
 
     @property
