@@ -15,6 +15,11 @@ SKEWED_NODES, SKEWED_EDGES, SKEW = 65_536, 1_000_000, 0.73
 WIDTHS = dict.fromkeys(("pubmed", "skewed"), (16, 64, 256))
 
 
+def skewed_graph(setting: Setting) -> Graph:
+    sizes = (scaled(SKEWED_EDGES, setting.scale),), scaled(SKEWED_NODES, setting.scale)
+    return Graph("skewed", pattern_ids("sorted_zipf", *sizes, 0, SKEW), pattern_ids("zipf", *sizes, 1, SKEW))
+
+
 def _ends(src: Any, dst: Any, nodes: int) -> Any:
     return jaxops.one_hot(src, nodes), jaxops.one_hot(dst, nodes, indices_are_sorted=True)
 
@@ -96,11 +101,7 @@ def cases(setting: Setting) -> Iterator[Case]:
     def long(size: int) -> int:
         return scaled(size, setting.scale)
 
-    sizes = (long(SKEWED_EDGES),), long(SKEWED_NODES)
-    skewed = Graph(
-        "skewed", pattern_ids("sorted_zipf", *sizes, 0, SKEW), pattern_ids("zipf", *sizes, 1, SKEW)
-    )
-    for graph in (*graphs(setting), skewed):
+    for graph in (*graphs(setting), skewed_graph(setting)):
         for width in WIDTHS.get(graph.name, ()):
             yield from _layers(graph, width)
     for name, ours, plain, inputs in (

@@ -11,11 +11,11 @@ import numpy as np
 import jaxops
 from benchmarks.case import Case, Implementation, Input, Setting
 from benchmarks.index_patterns import GRAPH_FILES, Graph, graphs, pattern_ids, scaled
-from benchmarks.workloads.functions import gated, plain_gated, plain_maximum
+from benchmarks.workloads.functions import gated, plain_gated, plain_maximum, skewed_graph
 from benchmarks.workloads.layers import softmax_by_hand
 
 # The features and classes of the data sets, whose values are drawn at random here.
-SIZES = {"cora": (1433, 7), "pubmed": (500, 3)}
+SIZES = {"cora": (1433, 7), "pubmed": (500, 3), "skewed": (128, 8)}
 HIDDEN, HEADS, RELATIONS, LAYERS = 64, 8, 16, 2
 TOP, EXPERTS, WIDTH, INNER = 2, 8, 256, 1024
 # Room for twice the mean load. No token is dropped, so both models compute the same function.
@@ -96,12 +96,12 @@ def _rgcn(layer: Any, weights: Sequence[Any], x: Any, *edges: Any) -> Any:
     return x @ decoder
 
 
-def _gated_gcn(layer: Any, weights: Sequence[Any], x: Any, dst: Any, src: Any) -> Any:
-    encoder, *blocks, decoder = weights
-    x = x @ encoder
+def _gated_gcn(layers: Any, weights: Sequence[Any], x: Any, dst: Any, src: Any) -> Any:
+    (layer, dot), (encoder, *blocks, decoder) = layers, weights
+    x = dot(x, encoder)
     for own, *matrices in zip(*[iter(blocks)] * 4):
-        x = jax.nn.relu(x @ own + layer(*(x @ w for w in matrices), src, dst) / 4)
-    return x @ decoder
+        x = jax.nn.relu(dot(x, own) + layer(*(dot(x, w) for w in matrices), src, dst) / 4)
+    return dot(x, decoder)
 
 
 def _pooled(h: Any, src: Any, dst: Any) -> Any:
@@ -113,12 +113,12 @@ def _plain_pooled(h: Any, src: Any, dst: Any) -> Any:
     return plain_maximum(jax.nn.relu(h)[src], dst, len(h))
 
 
-def _sage(layer: Any, weights: Sequence[Any], x: Any, dst: Any, src: Any) -> Any:
-    encoder, *blocks, decoder = weights
-    x = x @ encoder
+def _sage(layers: Any, weights: Sequence[Any], x: Any, dst: Any, src: Any) -> Any:
+    (layer, dot), (encoder, *blocks, decoder) = layers, weights
+    x = dot(x, encoder)
     for own, pooled, other in zip(*[iter(blocks)] * 3):
-        x = jax.nn.relu(x @ own + layer(x @ pooled, src, dst) @ other)
-    return x @ decoder
+        x = jax.nn.relu(dot(x, own) + dot(layer(dot(x, pooled), src, dst), other))
+    return dot(x, decoder)
 
 
 def _mixture(layer: Any, weights: Sequence[Any], x: Any) -> Any:
@@ -166,21 +166,32 @@ def _graph_cases(graph: Graph) -> Iterator[Case]:
     each = HIDDEN // HEADS
     four = weights((features, HEADS, each), (each, 2, HEADS), (HIDDEN, HEADS, classes), (classes, 2, HEADS))
     yield _case(f"gat_{graph.name}", _gat, (_attention, _plain_attention), four, classes, *data)
+    typed = weights((features, HIDDEN), *[(HIDDEN, RELATIONS, HIDDEN)] * 2, (HIDDEN, classes))
+    kinds = pattern_ids("uniform", (graph.edges,), RELATIONS).input
+    yield _case(f"rgcn_{graph.name}", _rgcn, (_relations, _plain_relations), typed, classes, *data, kinds)
+
+
+def _nonlinear_cases(graph: Graph) -> Iterator[Case]:
+    features, classes = SIZES[graph.name]
+    data = Input((graph.nodes, features)), graph.src.input, graph.dst.input
     for name, model, layers, count in (
         ("gated_gcn", _gated_gcn, (gated, plain_gated), 4),
         ("sage_max", _sage, (_pooled, _plain_pooled), 3),
     ):
-        stack = weights((features, HIDDEN), *[(HIDDEN, HIDDEN)] * (count * LAYERS), (HIDDEN, classes))
-        yield _case(f"{name}_{graph.name}", model, layers, stack, classes, *data)
-    typed = weights((features, HIDDEN), *[(HIDDEN, RELATIONS, HIDDEN)] * 2, (HIDDEN, classes))
-    kinds = pattern_ids("uniform", (graph.edges,), RELATIONS).input
-    yield _case(f"rgcn_{graph.name}", _rgcn, (_relations, _plain_relations), typed, classes, *data, kinds)
+        shapes = (features, HIDDEN), *[(HIDDEN, HIDDEN)] * (count * LAYERS), (HIDDEN, classes)
+        ours, plain = zip(layers, (jaxops.matmul, jnp.matmul))
+        yield _case(
+            f"{name}_{graph.name}", model, (ours, plain), [_weight(x, x[0]) for x in shapes], classes, *data
+        )
 
 
 def cases(setting: Setting) -> Iterator[Case]:
     for graph in graphs(setting):
         if graph.name in GRAPH_FILES:
             yield from _graph_cases(graph)
+        if graph.name == "pubmed":
+            yield from _nonlinear_cases(graph)
+    yield from _nonlinear_cases(skewed_graph(setting))
     width, inner = (max(round(side * setting.scale**0.5), 16) for side in (WIDTH, INNER))
     shapes = (width, EXPERTS), (EXPERTS, width, inner), (EXPERTS, inner, width)
     weights, tokens = (
