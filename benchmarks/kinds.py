@@ -59,7 +59,9 @@ KINDS = (
     Kind(
         "Unedited programs under `accelerate`",
         "Each is timed beside itself without the wrapper. All but coupled cluster include their gradients.",
-        {"accelerated": "jraph, e3nn-jax, jax-md, TensorCircuit, coupled cluster and Flax"},
+        {
+            "accelerated": "jraph, e3nn-jax, jax-md, TensorCircuit, coupled cluster, Flax and three short programs"
+        },
     ),
     Kind(
         "Whole programs",

@@ -1,6 +1,6 @@
 """Programs that were not written for jaxops, each beside itself under `accelerate`.
 
-A library is imported when its case runs, so that listing the cases stays quick.
+A library is imported when its case runs. Only jax-md is needed to list its cases, whose shapes it decides.
 """
 
 import functools
@@ -174,6 +174,20 @@ def _flax_step(name: str, wrap: Any, x: Any) -> Any:
     )
 
 
+def _edge_update(weights: Any, x: Any, src: Any, dst: Any) -> Any:
+    return (
+        jax.ops.segment_sum(jnp.tanh(jnp.concatenate([x[src], x[dst]], 1) @ weights), dst, len(x)) ** 2
+    ).mean()
+
+
+def _indexed_experts(weights: Any, x: Any, chosen: Any) -> Any:
+    return (jnp.einsum("ti,tio->to", x, weights[chosen]) ** 2).mean()
+
+
+def _one_hot_embedding(table: Any, tokens: Any) -> Any:
+    return ((jax.nn.one_hot(tokens, len(table)) @ table) ** 2).mean()
+
+
 def _case(name: str, program: Callable[..., Any], *inputs: Input) -> Case:
     """`program` takes what wraps its function, and then the inputs."""
     ours, plain = (
@@ -231,6 +245,15 @@ def cases(setting: Setting) -> Iterator[Case]:
     if _has("tensorcircuit"):
         qubits = max(20 + round(np.log2(setting.scale)), 4)
         yield _case("circuit", functools.partial(_with_gradient, _circuit), Input((3, 2, qubits)))
+    nodes, edges, tokens = long(10_000), long(100_000), long(4096)
+    ends = [pattern_ids("uniform", (edges,), nodes, seed).input for seed in range(2)]
+    words, experts = (pattern_ids("zipf", (tokens,), count).input for count in (4096, 16))
+    for function, *inputs in (
+        (_edge_update, Input((128, 64), deviation=0.1), Input((nodes, 64)), *ends),
+        (_indexed_experts, Input((16, 64, 64)), Input((tokens, 64)), experts),
+        (_one_hot_embedding, Input((4096, 128)), words),
+    ):
+        yield _case(function.__name__.lstrip("_"), functools.partial(_with_gradient, function), *inputs)
     o, v = (max(round(size * setting.scale**0.25), 2) for size in (16, 64))
     blocks = (o, o, v, v), (o, o, v, v), (o, v, v, o), (o,) * 4, (v,) * 4
     yield _case(
