@@ -20,6 +20,7 @@ class Bounds:
     error: type[Exception]
     message: str
     is_required: bool = True  # if not, jax.export, which cannot hold a host callback, leaves it out
+    is_quiet: bool = False  # the host is called only on a failure; the bounds must then fit the values' dtype
 
     def check(self, *arrays: Any) -> None:
         for array in map(np.asarray, arrays):
@@ -41,7 +42,14 @@ def _check_now(values: Any, *, bounds: Bounds) -> Any:
 def _check_on_host(values: jax.Array, *, bounds: Bounds) -> jax.Array:
     # A pure callback would go wherever XLA finds that it needs no indices, as on an axis of size 1.
     if values.size:
-        jax.debug.callback(functools.partial(type(bounds).check, bounds), values.max(), values.min())
+        highest, lowest = values.max(), values.min()
+        report = functools.partial(
+            jax.debug.callback, functools.partial(type(bounds).check, bounds), highest, lowest
+        )
+        if bounds.is_quiet:
+            jax.lax.cond((lowest < bounds.start) | (highest >= bounds.stop), report, lambda: None)
+        else:
+            report()
     return values
 
 

@@ -106,7 +106,8 @@ def pattern_of_terms(equation: Equation, operands: Sequence[Operand], given: Any
     nse = _exact_count(spec, options, arrays, equation) if nse is None else nse
     coordinates, count = find_places(dataclasses.replace(spec, nse=nse), options, arrays)
     cure = 'Raise nse, or count them outside jit with nse="exact"'
-    room = _Room(0, nse + 1, ValueError, f"{equation}: {{places}} places have a term, but nse={nse}. {cure}")
+    message = f"{equation}: {{places}} places have a term, but nse={nse}. {cure}"
+    room = _Room(0, nse + 1, ValueError, message, is_quiet=True)
     if not isinstance(count, jax.core.Tracer):
         room.check(count)
     elif is_partly_manual():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from llvmlite import ir
 
-from jaxops._backends.llvm.code import I32, Code, Int
+from jaxops._backends.llvm.code import I32, Code, Int, Value
 from jaxops._backends.llvm.cpus import LINE_BYTES, Processor
 from jaxops._backends.llvm.joins.walker import MOST_TASKS, Positions, Walker
 from jaxops._backends.llvm.joins.work import JoinWork, stored_dtype
@@ -47,6 +47,7 @@ class _Terms:
         self.work, self.code, self.sizes = work, walker.code, work.route.sizes
         self._factors, self._totals, self._total = walker.rest, totals, np.dtype(work.total)
         self._known: dict[int, Numbers] = {}
+        self._deliver: Callable[[Value, Value], None] = self._accumulate
         self._lanes = max(filter(self._is_contiguous, work.window), key=self.sizes.__getitem__, default=None)
 
     def _is_contiguous(self, label: Label) -> bool:
@@ -87,11 +88,12 @@ class _Terms:
             masks = (ir.VectorType(I32, half)([*range(start, start + half)]) for start in (0, half))
             halves = (self.code.builder.shuffle_vector(term.value, term.value, mask) for mask in masks)
             term = self._joined(*(Numbers(self.code, value, term.dtype) for value in halves))
-        place = self._address(self._totals, self.work.output, self._total, at)
-        _store(
-            place,
-            self._joined(_load(self.code, place, self._total, term.width), _converted(term, self._total)),
-        )
+        self._deliver(self._address(self._totals, self.work.output, self._total, at).value, term.value)
+
+    def _accumulate(self, address: Value, value: Value) -> None:
+        place, term = Int(self.code, address), Numbers(self.code, value, self.work.body.dtype)
+        old = _load(self.code, place, self._total, term.width)
+        _store(place, self._joined(old, _converted(term, self._total)))
 
     def _along_lanes(self, label: Label, at: Positions) -> None:
         size, width = self.sizes[label], VECTOR_BYTES // self.work.body.dtype.itemsize
@@ -102,7 +104,7 @@ class _Terms:
             if size & width:
                 self._reduce({**at, label: self.code.integer(size & -(2 * width))}, width)
 
-    def reach(self, at: Positions, is_whole: bool) -> None:
+    def _reach(self, at: Positions, is_whole: bool) -> None:
         """A value is computed in the outermost loop that has all its labels."""
         self._known = self._values(at, 1)
         if not is_whole:
@@ -114,6 +116,12 @@ class _Terms:
                 self._reduce(at, 1)
             else:
                 self._along_lanes(self._lanes, at)
+
+    def of_root(self, walker: Walker, root: Int) -> None:
+        """A window's stores lie side by side, and need no batch."""
+        direct = contextlib.nullcontext(self._accumulate)
+        with direct if self.work.window else walker.batched(self._accumulate) as self._deliver:
+            walker.each_tuple(root, self._reach)
 
 
 class _Totals:
@@ -167,11 +175,14 @@ def program(text: str, processor: Processor) -> Program:
     """The operands are the route's, and then the factors."""
     work, module = JoinWork.parse(text), ir.Module()
     totals, walker = _Totals(module, work), Walker(module, "walk", work.route, len(work.factors))
+    for level, visit in enumerate(work.route.visits):
+        own_values = (at for at in work.body.operands if tuple(work.factors[at]) == visit.term)
+        walker.beside[level] = [(walker.rest[at], work.body.operands[at].itemsize) for at in own_values]
     tasks = work.copies or min(work.route.root.slots, MOST_TASKS)
     with walker.roots(tasks) as (task, root):
         own = (
             walker.shared + task * (totals.stride if work.copies else 0) if work.is_staged else walker.result
         )
-        walker.each_tuple(root, _Terms(work, walker, own).reach)
+        _Terms(work, walker, own).of_root(walker, root)
     stages = totals.around(walker.finished(tasks))
     return Program(module, stages, totals.elements * work.body.dtype.itemsize, totals.shared_bytes)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from jaxops._backends.llvm.code import BYTE, I32, WORD, Code, Int
+from jaxops._backends.llvm.code import BYTE, I32, WORD, Code, Int, Value
 from jaxops._backends.llvm.cpus import Processor
 from jaxops._backends.llvm.joins.route import Key, Route
 from jaxops._backends.llvm.joins.walker import MOST_TASKS, Positions, Walker, number_of
@@ -25,9 +25,13 @@ BITS_AT_ONCE, SUMMARIES_AT_ONCE = 3, 8
 def _each_column(walker: Walker, root: Int, column: Key, visit: Callable[[Int], None]) -> None:
     def reach(at: Positions, is_whole: bool) -> None:
         if is_whole:
-            visit(number_of(walker.code, column, at))
+            append(number_of(walker.code, column, at).value)
 
-    walker.each_tuple(root, reach)
+    def treat(number: Value) -> None:
+        visit(Int(walker.code, number))
+
+    with walker.batched(treat) as append:
+        walker.each_tuple(root, reach)
 
 
 def _running_sum(module: ir.Module, roots: int) -> Stage:
@@ -75,16 +79,17 @@ class _ColumnSet:
         for level, start in enumerate(self._levels[1:], 1):
             code.store(start + column // FAN**level, -1, BYTE)
 
-    def _take(self, level: int, group: Int) -> Int:
-        """A bit for each item of a group that is set. The group is left clear."""
-        code, kind = self._code, ir.VectorType(BYTE, FAN) if level else WORD
-        pointer = code.pointer(self._levels[level] + group * (FAN if level else 8), kind)
-        items = code.builder.load(pointer, align=8)
-        code.builder.store(kind(None), pointer, align=8)
-        return Int(
-            code,
-            code.builder.bitcast(code.builder.icmp_signed("<", items, kind(None)), WORD) if level else items,
-        )
+    def _kind(self, level: int) -> ir.Type:
+        return ir.VectorType(BYTE, FAN) if level else WORD
+
+    def _group(self, level: int, group: Int) -> Value:
+        return self._code.pointer(self._levels[level] + group * (FAN if level else 8), self._kind(level))
+
+    def _bits(self, level: int, group: Int) -> Value:
+        """One for each item of a group that is set."""
+        builder = self._code.builder
+        items = builder.load(self._group(level, group), align=8)
+        return builder.bitcast(builder.icmp_signed("<", items, items.type(None)), WORD) if level else items
 
     def _list_bits(self, bits: Int, first: Int, target: Int, at_once: int) -> None:
         code, carried = self._code, [bits.value, target.value]
@@ -97,19 +102,32 @@ class _ColumnSet:
             carried[:] = bits.value, (target + 4 * at_once).value
             leave_if(bits.compared("==", 0))
 
+    def _drain_level(self, level: int, groups: Int, count: Int, target: Int) -> Int:
+        """List the items of some groups, and clear those. Each is read ahead, as in a batch."""
+        code, at_once = self._code, SUMMARIES_AT_ONCE if level else BITS_AT_ONCE
+        code.store(groups + count * 4, 0)  # two more, which are read and not used
+        first, second = (code.load(groups + 4 * at, I32) for at in (0, 1))
+        initial = [code.integer(0).value, self._bits(level, first), first.value, second.value]
+        with code.variables(initial) as carried, code.counting(0, count) as at:
+            listed, bits, group, following = (Int(code, value) for value in carried)
+            total = code.builder.add(listed.value, code.call_named("llvm.ctpop.i64", WORD, bits.value))
+            later = [
+                total,
+                self._bits(level, following),
+                following.value,
+                code.load(groups + at * 4 + 8, I32).value,
+            ]
+            code.builder.store(self._kind(level)(None), self._group(level, group), align=8)
+            self._list_bits(bits, group * FAN, target + listed * 4, at_once)
+            carried[:] = later
+        return Int(code, carried[0])
+
     def drained(self) -> tuple[Int, Int]:
         """The address and the length of a list of the columns, ascending. The set is left empty."""
-        code, (source, target), count = self._code, self._lists, self._code.integer(1)
-        code.store(source, 0, I32)
+        (source, target), count = self._lists, self._code.integer(1)
+        self._code.store(source, 0, I32)
         for level in reversed(range(len(self._levels))):
-            with code.variables([code.integer(0).value]) as found, code.counting(0, count) as at:
-                bits = self._take(level, group := code.load(source + at * 4, I32))
-                listed = Int(code, found[0])
-                self._list_bits(
-                    bits, group * FAN, target + listed * 4, SUMMARIES_AT_ONCE if level else BITS_AT_ONCE
-                )
-                found[0] = code.builder.add(listed.value, code.call_named("llvm.ctpop.i64", WORD, bits.value))
-            source, target, count = target, source, Int(code, found[0])
+            source, target, count = target, source, self._drain_level(level, source, count, target)
         return source, count
 
 

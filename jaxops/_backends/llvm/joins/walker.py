@@ -14,6 +14,7 @@ from llvmlite import ir
 from jaxops._backends.llvm.code import I32, Code, Int, Value
 from jaxops._backends.llvm.cpus import LINE_BYTES
 from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
+from jaxops._backends.llvm.joins.batch import BATCH_BYTES, batched
 from jaxops._backends.llvm.joins.route import Key, Route, Visit
 from jaxops._backends.llvm.program import Stage
 from jaxops._core.arrays import ceil_div
@@ -21,6 +22,9 @@ from jaxops._ir.labels import Label, distinct, row_major_strides, volume
 
 Positions = Mapping[Label, Int]
 MOST_TASKS = 4096
+CACHED_ENTRIES = 1 << 14  # a longer list's rows are fetched ahead
+# How many entries ahead each link to their next row is fetched: its start, its order, and its entries.
+START_AHEAD, ORDER_AHEAD, ENTRIES_AHEAD = 9, 6, 3
 
 
 class _List(NamedTuple):
@@ -59,6 +63,9 @@ class Walker:
             for visit in route.visits
         ]
         self.route, self._name, self._scratch_bytes = route, name, 0
+        self._batch, self._spreading = self.reserve(BATCH_BYTES), self.reserve(BATCH_BYTES)
+        # For each list, any further arrays that have an item for each entry, and the item's bytes.
+        self.beside: dict[int, list[tuple[Int, int]]] = {}
         self._probe_memory = {
             level: (
                 self.reserve(4 * visit.probe.slots, -1),
@@ -88,6 +95,9 @@ class Walker:
         ):
             yield task, root
 
+    def batched(self, treat: Callable[..., None]) -> contextlib.AbstractContextManager[Callable[..., None]]:
+        return batched(self.code, self._batch, treat)
+
     def finished(self, tasks: int) -> Stage:
         self.code.finish()
         return Stage(self._name, tasks, self.route.threads, self._scratch_bytes)
@@ -95,8 +105,11 @@ class Walker:
     def _row(self, own: _List, number: Int) -> tuple[Int, Int]:
         return self.code.load(own.table + number * 4, I32), self.code.load(own.table + number * 4 + 4, I32)
 
+    def _listed(self, own: _List, rank: Int) -> Int:
+        return own.table + (rank + own.visit.table.slots + 1) * 4
+
     def _entry(self, own: _List, rank: Int) -> Int:
-        return self.code.load(own.table + (rank + own.visit.table.slots + 1) * 4, I32)
+        return self.code.load(self._listed(own, rank), I32)
 
     def _digits(self, number: Int, labels: Sequence[Label]) -> dict[Label, Int]:
         shape = [self.route.sizes[label] for label in labels]
@@ -124,10 +137,18 @@ class Walker:
     def _spread(self, level: int, key: Key, root: Int) -> _Probed:
         code, own, (slots, earlier) = self.code, self._lists[level], self._probe_memory[level]
         start, stop = self._row(own, root)
-        with code.counting(start, stop) as rank, self._agreeing(own, rank, key.labels, {}) as at:
-            slot = slots + number_of(code, key, at) * 4
+
+        def link(number: Value, own_rank: Value) -> None:
+            slot, rank = slots + Int(code, number) * 4, Int(code, own_rank)
             code.store(earlier + (rank - start) * 4, code.load(slot, I32), I32)
             code.store(slot, rank, I32)
+
+        with (
+            batched(code, self._spreading, link) as append,
+            code.counting(start, stop) as rank,
+            self._agreeing(own, rank, key.labels, {}) as at,
+        ):
+            append(number_of(code, key, at).value, rank.value)
         return _Probed(slots, earlier, start, stop - start)
 
     @contextlib.contextmanager
@@ -138,6 +159,27 @@ class Walker:
             yield (rank := Int(code, carried[0]))
             carried[0] = (following := code.load(probed.earlier + (rank - probed.start) * 4, I32)).value
             leave_if(code.builder.not_((following - probed.start).is_within(probed.length)))
+
+    def _prefetch_rows(self, level: int, rank: Int) -> None:
+        """Those of the next list that later entries of this one will walk, which lie anywhere in memory."""
+        code, sizes, (own, following) = self.code, self.route.sizes, self._lists[level : level + 2]
+        key, entries = following.visit.table, volume(following.visit.term, sizes)
+        if following.visit.probe or entries <= CACHED_ENTRIES or not {*key.labels} <= {*own.coordinates}:
+            return
+
+        def start_address(ahead: int) -> Int:
+            entry = self._entry(own, (rank + ahead).at_most(volume(own.visit.term, sizes) - 1))
+            number = number_of(
+                code, key, {x: code.load(own.coordinates[x] + entry * 4, I32) for x in key.labels}
+            )
+            return following.table + code.select(number.is_within(key.slots), number, 0) * 4
+
+        code.prefetch(start_address(START_AHEAD))
+        code.prefetch(self._listed(following, code.load(start_address(ORDER_AHEAD), I32)))
+        entry = self._entry(following, code.load(start_address(ENTRIES_AHEAD), I32).at_most(entries - 1))
+        arrays = [(array, 4) for label, array in following.coordinates.items() if label not in key.settles]
+        for array, itemsize in (*arrays, *self.beside.get(level + 1, ())):
+            code.prefetch(array + entry * itemsize)
 
     def each_tuple(self, root: Int, reach: Callable[[Positions, bool], None]) -> None:
         """`reach` is called in each list's loop, with the positions so far and whether the tuple is whole."""
@@ -157,6 +199,7 @@ class Walker:
             with ranks as rank, self._agreeing(own, rank, labels, at) as longer:
                 reach(longer, is_whole := level + 1 == len(route.visits))
                 if not is_whole:
+                    self._prefetch_rows(level, rank)
                     descend(level + 1, longer)
 
         with code.when(start.compared("<", stop)):
