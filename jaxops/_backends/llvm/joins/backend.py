@@ -32,7 +32,9 @@ def _declines(problem: Problem[Any]) -> str | None:
     if max(*longest, *(index.classes for index in problem.spec.indices)) > MOST_ENTRIES:
         return "the kernels count in int32"
     return (
-        f"the kernels take {MOST_ARRAYS} arrays" if len(lists) + len(problem.operands) > MOST_ARRAYS else None
+        f"the kernels take {MOST_ARRAYS} arrays"
+        if 2 * len(lists) + len(problem.operands) > MOST_ARRAYS
+        else None
     )
 
 
@@ -60,7 +62,11 @@ def _route_operands(
     operands = []
     for each, visit in zip(meeting.lists, route.visits):
         positions = positions_of(each, problem.spec.indices, indices, route.sizes)
-        operands.append(sorted_table(launch, _numbers(visit.table, positions, route), visit.table.slots))
+        keys = _numbers(visit.table, positions, route)
+        operands.append(sorted_table(launch, keys, visit.table.slots))
+        if visit.is_far:
+            ranked = cast(keys, jnp.uint32)  # the sort puts negative keys last
+            operands.append((ranked[:-1] > ranked[1:]).any())
         operands += [positions[label] for label in visit.given]
     return operands
 

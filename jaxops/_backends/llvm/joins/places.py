@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from jaxops._backends.llvm.code import BYTE, I32, WORD, Code, Int, Value
 from jaxops._backends.llvm.cpus import Processor
-from jaxops._backends.llvm.joins.route import Key, Route
+from jaxops._backends.llvm.joins.route import CACHED_WORDS, Key, Route
 from jaxops._backends.llvm.joins.walker import MOST_TASKS, Positions, Walker, number_of
 from jaxops._backends.llvm.program import Program, Stage
 from jaxops._core.arrays import ceil_div
@@ -22,10 +22,17 @@ FAN = 64  # the bits of a word, and the bytes of a summary
 BITS_AT_ONCE, SUMMARIES_AT_ONCE = 3, 8
 
 
-def _each_column(walker: Walker, root: Int, column: Key, visit: Callable[[Int], None]) -> None:
+def _each_column(
+    walker: Walker, root: Int, column: Key, visit: Callable[[Int], None], words: Int | None = None
+) -> None:
+    """`words` is any table with 4 bytes for each column that `visit` uses."""
+
     def reach(at: Positions, is_whole: bool) -> None:
         if is_whole:
-            append(number_of(walker.code, column, at).value)
+            number = number_of(walker.code, column, at)
+            if words is not None and column.slots > CACHED_WORDS:
+                walker.code.prefetch(words + number * 4)
+            append(number.value)
 
     def treat(number: Value) -> None:
         visit(Int(walker.code, number))
@@ -56,7 +63,7 @@ def _counting(route: Route, column: Key) -> Program:
             code.store(last_roots + number * 4, root, I32)
             found[0] = code.builder.add(found[0], code.builder.zext(is_new, WORD))
 
-        _each_column(walker, root, column, count)
+        _each_column(walker, root, column, count, last_roots)
         code.store(walker.result + root * 4 + 4, Int(code, found[0]), I32)
     stages = [walker.finished(tasks), _running_sum(module, route.root.slots)]
     return Program(module, stages, 4 * (route.root.slots + 1), 0)

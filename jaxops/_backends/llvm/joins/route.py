@@ -17,6 +17,7 @@ from jaxops._ops.index.keys import MOST_ENTRIES
 
 # A table has a slot for every value of its labels if they are this few, or this few for each entry.
 EXACT_SLOTS, EXACT_SLOTS_PER_ENTRY = 1 << 20, 8
+CACHED_WORDS = 1 << 16
 GOLDEN = 0x9E3779B1  # 2^32 over the golden ratio, which spreads neighbouring numbers evenly
 HASHED_ROW = 4  # how many times as long it takes to reach a row through a hash, which misses the cache
 THREAD_TUPLES = 1 << 14
@@ -46,12 +47,14 @@ class Key(NamedTuple):
 
 
 class Visit(NamedTuple):
-    """One list. Its operands are its table, as `rows.sort` makes it, then an array for each of `given`."""
+    """One list. Its operands are a table from `rows.sort`, any flag, and an array for each of `given`."""
 
     term: Term
     given: Term
     table: Key
-    probe: Key | None
+    probe: Key | None = None
+    # Its rows are read in no order and outgrow the cache. A flag then says whether the sort moved any entry.
+    is_far: bool = False
 
 
 class Route(NamedTuple):
@@ -65,14 +68,14 @@ class Route(NamedTuple):
 
     @property
     def operands(self) -> int:
-        return sum(1 + len(visit.given) for visit in self.visits)
+        return sum(1 + visit.is_far + len(visit.given) for visit in self.visits)
 
     @classmethod
     def parse(cls, fields: Sequence[Any]) -> "Route":
         sizes, listed, threads = fields
         visits = (
-            Visit(tuple(term), tuple(given), Key.parse(table), probe and Key.parse(probe))
-            for term, given, table, probe in listed
+            Visit(tuple(term), tuple(given), Key.parse(table), probe and Key.parse(probe), is_far)
+            for term, given, table, probe, is_far in listed
         )
         return cls(sizes, tuple(visits), threads)
 
@@ -91,25 +94,35 @@ class Offer(NamedTuple):
     route: Route
 
 
+def _key(labels: Term, sizes: Mapping[Label, int], most_exact: int, hashed_slots: int) -> Key:
+    if volume(labels, sizes) <= min(most_exact, MOST_ENTRIES):
+        return Key(labels, row_major_strides([sizes[x] for x in labels]), volume(labels, sizes), True)
+    weights = tuple(pow(GOLDEN, power, 2**32) for power in range(1, len(labels) + 1))
+    return Key(labels, weights, min(ceil_power_of_two(hashed_slots), 2**30), False)
+
+
 def key_of(labels: Term, meeting: Meeting, sizes: Mapping[Label, int], entries: int) -> Key:
     """For a table of so many `entries`."""
     everything = sum(volume(each.term, sizes) for each in meeting.lists)
-    if volume(labels, sizes) <= min(max(EXACT_SLOTS, EXACT_SLOTS_PER_ENTRY * everything), MOST_ENTRIES):
-        return Key(labels, row_major_strides([sizes[x] for x in labels]), volume(labels, sizes), True)
-    weights = tuple(pow(GOLDEN, power, 2**32) for power in range(1, len(labels) + 1))
-    return Key(labels, weights, min(ceil_power_of_two(2 * entries), 2**30), False)
+    return _key(labels, sizes, max(EXACT_SLOTS, EXACT_SLOTS_PER_ENTRY * everything), 2 * entries)
+
+
+def _probe_key(labels: Term, sizes: Mapping[Label, int], entries: int) -> Key:
+    """A hash lets a short row use only the start of its table, which stays in the cache."""
+    return _key(labels, sizes, CACHED_WORDS, 2 * min(entries, volume(labels, sizes)))
 
 
 def offer(meeting: Meeting, root_labels: Term, sizes: Mapping[Label, int]) -> Offer:
     root = key_of(root_labels, meeting, sizes, volume(meeting.lists[0].term, sizes))
-    visits, cost = [Visit(meeting.lists[0].term, meeting.lists[0].given, root, None)], meeting.cost
+    visits, cost = [Visit(meeting.lists[0].term, meeting.lists[0].given, root)], meeting.cost
     for level, each in enumerate(meeting.lists[1:], 1):
         shared, entries = meeting.shared(level), volume(each.term, sizes)
         if set(root_labels) < set(shared) and root_labels:
             rest = tuple(label for label in shared if label not in root_labels)
-            visits.append(Visit(each.term, each.given, root, key_of(rest, meeting, sizes, entries)))
+            visits.append(Visit(each.term, each.given, root, _probe_key(rest, sizes, entries)))
         else:
-            visits.append(Visit(each.term, each.given, key := key_of(shared, meeting, sizes, entries), None))
+            key = key_of(shared, meeting, sizes, entries)
+            visits.append(Visit(each.term, each.given, key, is_far=entries > CACHED_WORDS))
             cost += 0 if key.is_exact else HASHED_ROW * meeting.tuples[level - 1]
     threads = max(int(sum(meeting.tuples)) // THREAD_TUPLES, 1)
     return Offer(cost, meeting, Route(sizes, tuple(visits), threads))

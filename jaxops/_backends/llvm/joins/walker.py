@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from jaxops._backends.llvm.code import I32, Code, Int, Value
+from jaxops._backends.llvm.code import BYTE, I32, WORD, Code, Int, Value
 from jaxops._backends.llvm.cpus import LINE_BYTES
 from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
 from jaxops._backends.llvm.joins.batch import BATCH_BYTES, batched
@@ -22,14 +22,14 @@ from jaxops._ir.labels import Label, distinct, row_major_strides, volume
 
 Positions = Mapping[Label, Int]
 MOST_TASKS = 4096
-CACHED_ENTRIES = 1 << 14  # a longer list's rows are fetched ahead
-# How many entries ahead each link to their next row is fetched: its start, its order, and its entries.
-START_AHEAD, ORDER_AHEAD, ENTRIES_AHEAD = 9, 6, 3
+FEWEST_SLOTS, SLOTS_PER_ENTRY = 1 << 13, 32  # of a hashed probe, in which a collision costs a misprediction
+BURST = 32  # rows that are fetched together
 
 
 class _List(NamedTuple):
     visit: Visit
     table: Int
+    is_shuffled: Value | None
     coordinates: dict[Label, Int]
 
 
@@ -43,11 +43,15 @@ class _Probed(NamedTuple):
     earlier: Int
     start: Int
     length: Int
+    dropped_bits: Int  # of a hash
 
 
-def number_of(code: Code, key: Key, at: Positions) -> Int:
+def number_of(code: Code, key: Key, at: Positions, dropped_bits: Int | None = None) -> Int:
     total = sum((at[label] * weight for label, weight in zip(key.labels, key.weights)), code.integer(0))
-    return total if key.is_exact else total % 2**32 // 2**key.dropped_bits
+    if key.is_exact:
+        return total
+    shift = code.integer(key.dropped_bits if dropped_bits is None else dropped_bits)
+    return Int(code, code.builder.lshr((total % 2**32).value, shift.value))
 
 
 class Walker:
@@ -58,10 +62,11 @@ class Walker:
         buffers, self._scratch, self._first, self._last = code.arguments
         count = 2 + route.operands + further_operands
         self.shared, self.result, *self.rest = (code.load(buffers + 8 * at) for at in range(count))
-        self._lists = [
-            _List(visit, self.rest.pop(0), {label: self.rest.pop(0) for label in visit.given})
-            for visit in route.visits
-        ]
+        self._lists = []
+        for visit in route.visits:
+            table = self.rest.pop(0)
+            is_shuffled = code.load(self.rest.pop(0), BYTE).compared("!=", 0) if visit.is_far else None
+            self._lists.append(_List(visit, table, is_shuffled, {x: self.rest.pop(0) for x in visit.given}))
         self.route, self._name, self._scratch_bytes = route, name, 0
         self._batch, self._spreading = self.reserve(BATCH_BYTES), self.reserve(BATCH_BYTES)
         # For each list, any further arrays that have an item for each entry, and the item's bytes.
@@ -105,11 +110,15 @@ class Walker:
     def _row(self, own: _List, number: Int) -> tuple[Int, Int]:
         return self.code.load(own.table + number * 4, I32), self.code.load(own.table + number * 4 + 4, I32)
 
-    def _listed(self, own: _List, rank: Int) -> Int:
-        return own.table + (rank + own.visit.table.slots + 1) * 4
-
     def _entry(self, own: _List, rank: Int) -> Int:
-        return self.code.load(self._listed(own, rank), I32)
+        """The order of a sorted list is not read, which saves a third of the misses."""
+        code, listed = self.code, own.table + (own.visit.table.slots + 1) * 4
+        if own.is_shuffled is None:
+            return code.load(listed + rank * 4, I32)
+        (entry,) = code.updated_when(
+            own.is_shuffled, [rank.value], lambda: [code.load(listed + rank * 4, I32).value]
+        )
+        return Int(code, entry)
 
     def _digits(self, number: Int, labels: Sequence[Label]) -> dict[Label, Int]:
         shape = [self.route.sizes[label] for label in labels]
@@ -138,6 +147,9 @@ class Walker:
         code, own, (slots, earlier) = self.code, self._lists[level], self._probe_memory[level]
         start, stop = self._row(own, root)
 
+        wanted = ((stop - start) * SLOTS_PER_ENTRY).at_least(FEWEST_SLOTS).at_most(key.slots)
+        dropped = Int(code, code.call_named("llvm.ctlz.i64", WORD, (wanted - 1).value, ir.IntType(1)(0))) - 32
+
         def link(number: Value, own_rank: Value) -> None:
             slot, rank = slots + Int(code, number) * 4, Int(code, own_rank)
             code.store(earlier + (rank - start) * 4, code.load(slot, I32), I32)
@@ -148,38 +160,38 @@ class Walker:
             code.counting(start, stop) as rank,
             self._agreeing(own, rank, key.labels, {}) as at,
         ):
-            append(number_of(code, key, at).value, rank.value)
-        return _Probed(slots, earlier, start, stop - start)
+            append(number_of(code, key, at, dropped).value, rank.value)
+        return _Probed(slots, earlier, start, stop - start, dropped)
 
     @contextlib.contextmanager
-    def _chain(self, probed: _Probed, number: Int) -> Iterator[Int]:
-        code = self.code
+    def _chain(self, probed: _Probed, key: Key, at: Positions) -> Iterator[Int]:
+        code, number = self.code, number_of(self.code, key, at, probed.dropped_bits)
         carried = [(head := code.load(probed.slots + number * 4, I32)).value]
         with code.when((head - probed.start).is_within(probed.length)), code.repeat(carried) as leave_if:
             yield (rank := Int(code, carried[0]))
             carried[0] = (following := code.load(probed.earlier + (rank - probed.start) * 4, I32)).value
             leave_if(code.builder.not_((following - probed.start).is_within(probed.length)))
 
-    def _prefetch_rows(self, level: int, rank: Int) -> None:
-        """Those of the next list that later entries of this one will walk, which lie anywhere in memory."""
+    def _prefetch_rows(self, level: int, rank: Int, start: Int, stop: Int) -> None:
+        """Those of the next list that the coming entries will walk. In a short loop their misses overlap."""
         code, sizes, (own, following) = self.code, self.route.sizes, self._lists[level : level + 2]
         key, entries = following.visit.table, volume(following.visit.term, sizes)
-        if following.visit.probe or entries <= CACHED_ENTRIES or not {*key.labels} <= {*own.coordinates}:
+        if not following.visit.is_far or not {*key.labels} <= {*own.coordinates}:
             return
-
-        def start_address(ahead: int) -> Int:
-            entry = self._entry(own, (rank + ahead).at_most(volume(own.visit.term, sizes) - 1))
+        arrays = [(array, 4) for label, array in following.coordinates.items() if label not in key.settles]
+        with (
+            code.when(((rank - start) % BURST).compared("==", 0)),
+            code.loop(rank, (rank + BURST).at_most(stop)) as coming,
+        ):
+            entry = self._entry(own, coming)
             number = number_of(
                 code, key, {x: code.load(own.coordinates[x] + entry * 4, I32) for x in key.labels}
             )
-            return following.table + code.select(number.is_within(key.slots), number, 0) * 4
-
-        code.prefetch(start_address(START_AHEAD))
-        code.prefetch(self._listed(following, code.load(start_address(ORDER_AHEAD), I32)))
-        entry = self._entry(following, code.load(start_address(ENTRIES_AHEAD), I32).at_most(entries - 1))
-        arrays = [(array, 4) for label, array in following.coordinates.items() if label not in key.settles]
-        for array, itemsize in (*arrays, *self.beside.get(level + 1, ())):
-            code.prefetch(array + entry * itemsize)
+            low, high = self._row(following, code.select(number.is_within(key.slots), number, 0))
+            for end in (low.at_most(entries - 1), (high - 1).at_least(0)):
+                entry = self._entry(following, end)
+                for array, itemsize in (*arrays, *self.beside.get(level + 1, ())):
+                    code.prefetch(array + entry * itemsize)
 
     def each_tuple(self, root: Int, reach: Callable[[Positions, bool], None]) -> None:
         """`reach` is called in each list's loop, with the positions so far and whether the tuple is whole."""
@@ -188,19 +200,23 @@ class Walker:
 
         def descend(level: int, at: Positions) -> None:
             own, visit = self._lists[level], route.visits[level]
-            if visit.probe:
-                ranks = self._chain(probed[level], number_of(code, visit.probe, at))
-            else:
-                ranks = code.counting(
-                    *self._row(own, number_of(code, visit.table, at)) if level else (start, stop)
-                )
+            row = (
+                self._row(own, number_of(code, visit.table, at))
+                if level and not visit.probe
+                else (start, stop)
+            )
             settled = (*visit.table.settles, *(visit.probe.settles if visit.probe else ()))
             labels = [label for label in distinct(visit.given, visit.term) if label not in settled]
-            with ranks as rank, self._agreeing(own, rank, labels, at) as longer:
-                reach(longer, is_whole := level + 1 == len(route.visits))
-                if not is_whole:
-                    self._prefetch_rows(level, rank)
-                    descend(level + 1, longer)
+            is_whole = level + 1 == len(route.visits)
+            ranks = self._chain(probed[level], visit.probe, at) if visit.probe else code.counting(*row)
+            with ranks as rank:
+                if not (is_whole or visit.probe):  # the first list's rows follow one another
+                    whole = code.integer(0), code.integer(volume(visit.term, route.sizes))
+                    self._prefetch_rows(level, rank, *(row if level else whole))
+                with self._agreeing(own, rank, labels, at) as longer:
+                    reach(longer, is_whole)
+                    if not is_whole:
+                        descend(level + 1, longer)
 
         with code.when(start.compared("<", stop)):
             probed = {at: self._spread(at, x.probe, root) for at, x in enumerate(route.visits) if x.probe}
