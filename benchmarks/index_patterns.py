@@ -79,6 +79,13 @@ def _thinned(ids: np.ndarray, nodes: int, scale: float, is_sorted: bool) -> Ids:
     return Ids(Input(kept.shape, "int32", lambda: kept), -(-nodes // step), is_sorted)
 
 
+def _synthetic(name: str, nodes: int, edges: int, exponent: float, scale: float) -> Graph:
+    sizes = (scaled(edges, scale),), scaled(nodes, scale)
+    return Graph(
+        name, pattern_ids("sorted_zipf", *sizes, 0, exponent), pattern_ids("zipf", *sizes, 1, exponent)
+    )
+
+
 def graphs(setting: Setting) -> Iterator[Graph]:
     """Those that the data folder holds, then the synthetic ones."""
     for name in GRAPH_FILES:
@@ -87,8 +94,8 @@ def graphs(setting: Setting) -> Iterator[Graph]:
                 nodes = int(file["num_nodes"])
                 ends = [_thinned(file[end], nodes, setting.scale, end == "src") for end in ("src", "dst")]
             yield Graph(name, *ends)
-    for name, (nodes, edges, exponent) in SYNTHETIC_GRAPHS.items():
-        sizes = (scaled(edges, setting.scale),), scaled(nodes, setting.scale)
-        yield Graph(
-            name, pattern_ids("sorted_zipf", *sizes, 0, exponent), pattern_ids("zipf", *sizes, 1, exponent)
-        )
+    yield from (_synthetic(name, *figures, setting.scale) for name, figures in SYNTHETIC_GRAPHS.items())
+
+
+def skewed_graph(setting: Setting) -> Graph:
+    return _synthetic("skewed", 65_536, 1_000_000, 0.73, setting.scale)

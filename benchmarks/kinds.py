@@ -46,6 +46,13 @@ KINDS = (
         },
     ),
     Kind(
+        "Sparse times sparse",
+        "Plain JAX lists the pairs by hand, and is told how many there are. SciPy leaves the rows of its "
+        "results unsorted, where the others sort them. BCOO multiplies every entry by every other, so its "
+        "products run only on the small graph.",
+        {"joins": "triangles, a square, a coarsening, and a sampled product with its gradient"},
+    ),
+    Kind(
         "Other reductions",
         "`unsafe_matmul` computes a logsumexp by one matmul of exponentials. It is wrong for widely "
         "spread scores, so it does not count as plain JAX.",

@@ -123,6 +123,18 @@ def coupled(pattern: str, elements: int) -> Case:
     return _case("zi,zj,zk,zp,ed,es,z,siu,ej,epu->dku", [targets, sources, *shapes], oracle, COUPLINGS.T)
 
 
+def two_hops(elements: int) -> Case:
+    """A join of two lists of edges, whose pairs the kernel takes in chunks."""
+    nodes = elements // WIDTH + 1
+    counts = (nodes // 8 + 1, nodes, nodes, nodes)
+    ids = [pattern_ids("uniform", (nodes + 100,), max(count, 32), seed) for seed, count in enumerate(counts)]
+
+    def oracle(i: Any, j: Any, middle: Any, k: Any, x: Any) -> Any:
+        return jax.ops.segment_sum(jax.ops.segment_sum(x[k], middle, ids[1].targets)[j], i, ids[0].targets)
+
+    return _case("ei,ej,gj,gk,kf->if", [*ids, (ids[3].targets, WIDTH)], oracle)
+
+
 def _small_ids(entries: int, count: int) -> list[Ids]:
     return [pattern_ids("uniform", (entries,), 3 + seed, seed) for seed in range(count)]
 

@@ -120,6 +120,8 @@ KERNEL_CASES = {
     "scored_sorted": KernelCase("triton", _pooling("max", "sorted_zipf")),
     "scored_atomic_ties": KernelCase("triton", _gradient(_pooling("max", "zipf"), 2), deterministic=False),
     "scored_sorted_exponentials": KernelCase("triton", _gradient(_pooling("logsumexp", "sorted_zipf"), 2)),
+    "join_atomic": KernelCase("triton", einsum_cases.two_hops, deterministic=False),
+    "join_sorted": KernelCase("triton", einsum_cases.two_hops),
     "function_atomic": KernelCase("triton", _gated("zipf"), deterministic=False),
     "function_sorted": KernelCase("triton", _gated("sorted_zipf")),
     "function_stores": KernelCase("triton", _gradient(_gated("zipf"), 3)),

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 
 import jaxops
 from benchmarks.case import Case, Implementation, Input, Setting, with_gradient
-from benchmarks.index_patterns import Graph, graphs, pattern_ids, scaled
+from benchmarks.index_patterns import Graph, graphs, scaled, skewed_graph
 
-SKEWED_NODES, SKEWED_EDGES, SKEW = 65_536, 1_000_000, 0.73
 WIDTHS = dict.fromkeys(("pubmed", "skewed"), (16, 64, 256))
 
 

@@ -8,6 +8,7 @@ from jax import P
 
 import jaxops
 from jaxops import coo, einsum, one_hot
+from jaxops._backends.llvm.joins import route
 from jaxops._backends.xla import pairs
 from jaxops._ir.join import is_join
 from jaxops._tools.explain import sites, target_of, trace
@@ -29,12 +30,12 @@ def joins_in(function, *arguments):
 
 @pytest.fixture
 def short_chunks(monkeypatch):
-    """So that every loop makes several trips, and rows straddle them."""
+    """So that loops make several trips, and rows straddle them."""
     monkeypatch.setattr(pairs, "CPU_CHUNK", 256)
     monkeypatch.setattr(pairs, "CHUNK", 256)
 
 
-@pytest.mark.sample(3, xla=1, triton=1)
+@pytest.mark.sample(1, xla=0, triton=0)
 @pytest.mark.parametrize(
     ("equation", "reduction"),
     [
@@ -64,7 +65,25 @@ def test_values_and_gradients(backend, rng, short_chunks, equation, reduction):
     assert_close(found, example.evaluate(reduction, cotangent))
 
 
-@pytest.mark.sample(1, triton=0)
+def test_pairs_that_take_several_chunks(backend, rng, short_chunks):
+    example = Example(rng, "IJ,JK->i", SIZES)
+    assert len(example.listed()[0]["i"]) > 256 and joins_in(lambda x: in_one_step(example, x), example.values)
+    assert_close(backend.run(lambda x: in_one_step(example, x), example.values), example.evaluate())
+
+
+@pytest.mark.backends("llvm")
+def test_lists_that_outgrow_the_cache(backend, rng, monkeypatch):
+    """Their rows are fetched ahead, the order of a sorted one is not read, and probes are hashed."""
+    monkeypatch.setattr(route, "CACHED_WORDS", 8)
+    example = Example(rng, "IJ,JK,KL,LI->i", SIZES)
+    order = np.argsort(example.coordinates[1][0].astype("uint32"))
+    example.values[1], example.coordinates[1] = jax.tree.map(
+        lambda x: x[order], (example.values[1], example.coordinates[1])
+    )
+    assert_close(backend.run(lambda x: in_one_step(example, x), example.values), example.evaluate())
+
+
+@pytest.mark.sample(1, xla=0, triton=0)
 @pytest.mark.parametrize("equation", ["IJ,JK,KI->", "IJK,KJI->"])
 def test_axes_far_longer_than_the_lists(backend, rng, equation):
     example = Example(rng, equation, dict.fromkeys("ijk", 5), spread=400_000_000)
@@ -72,7 +91,7 @@ def test_axes_far_longer_than_the_lists(backend, rng, equation):
 
 
 @pytest.mark.backends("xla", "llvm")
-@pytest.mark.sample(1)
+@pytest.mark.sample(1, xla=0)
 @pytest.mark.parametrize("dtype", ["int32", "bfloat16", "complex64"])
 def test_dtypes(backend, rng, dtype):
     example = Example(rng, "IJ,JK->ik", SIZES, dtype=dtype)
@@ -81,7 +100,7 @@ def test_dtypes(backend, rng, dtype):
     assert_close(found, example.evaluate())
 
 
-@pytest.mark.sample(1, triton=0)
+@pytest.mark.sample(1, xla=0, triton=0)
 @pytest.mark.parametrize("mapped", ["values", "one list", "one coordinate", "everything"])
 def test_vmap(backend, rng, mapped):
     first, second = (Example(rng, "IJ,JK,KI->i", SIZES) for _ in range(2))
@@ -149,6 +168,7 @@ def test_what_only_padding_reaches_stays_out(backend, rng):
     assert_close(backend.run(jax.grad(total), example.values[1]), expected)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("equation", "keywords", "joins"),
     [

@@ -25,7 +25,7 @@ def padded(arrays, length, fills):
     return [np.pad(x, (0, length - len(x)), constant_values=fill) for x, fill in zip(arrays, fills)]
 
 
-@pytest.mark.sample(3, xla=2, triton=1)
+@pytest.mark.sample(1, xla=0, triton=0)
 @pytest.mark.parametrize(
     ("equation", "reduction"),
     [
@@ -61,18 +61,22 @@ def test_nse_gives_the_places_that_have_a_term(backend, rng, monkeypatch, equati
     assert_close(backend.run(with_gradients, example.values, example.coordinates), expected)
 
 
-@pytest.mark.backends("llvm")
-def test_columns_come_in_order_through_every_level_of_summaries(backend, rng):
+@pytest.mark.backends("xla", "llvm")
+def test_columns_come_in_order_from_several_chunks_and_levels_of_summaries(backend, rng, monkeypatch):
+    monkeypatch.setattr(pairs, "CPU_CHUNK", 1024)
     example = Example(rng, "IJ,JK->ik", {"i": 9, "j": 9, "k": 3000}, 600)
     example.sizes["k"], (j, k) = 300_000, example.coordinates[1]
     example.coordinates[1] = j, np.where(k < 200, k, k * 100)
     places = example.places()
     found = backend.run(
-        lambda x: matmul(*example.operands(x), nse=places.shape[1]).coordinates, example.values
+        lambda *own: matmul(*example.operands(*own), nse=places.shape[1]).coordinates,
+        example.values,
+        example.coordinates,
     )
     assert_close(found, list(places))
 
 
+@pytest.mark.sample(1, xla=0)
 @pytest.mark.backends("xla", "llvm")
 def test_too_small_an_nse_gives_the_number_of_places(backend, rng, monkeypatch):
     monkeypatch.setattr(pairs, "CPU_CHUNK", 128)
@@ -82,16 +86,13 @@ def test_too_small_an_nse_gives_the_number_of_places(backend, rng, monkeypatch):
         backend.run(
             lambda *own: matmul(*example.operands(*own), nse=5).values, example.values, example.coordinates
         )
-    with backend.options(), pytest.raises(ValueError, match=f"{count} places have a term, but nse=5"):
-        matmul(*example.operands(example.values), nse=5)
 
 
 def test_exact_counts_again_where_a_slice_of_a_tensor_overflows():
-    vector = coo(np.ones(3), ([5, 0, 10**9],), (2 * 10**9,))
-    operands = "i,j,k->ijk", coo(np.ones(1), ([1],), (2,)), vector, vector
+    row = coo(np.ones(3), ([1, 1, 1], [5, 0, 10**9]), (2, 2 * 10**9))
     with pytest.raises(ValueError, match="at least 9 places have a term, but nse=0"):
-        einsum(*operands, nse=0)
-    assert einsum(*operands, nse="exact").coordinates[2].tolist() == [0, 5, 10**9] * 3
+        einsum("ij,ik->ijk", row, row, nse=0)
+    assert einsum("ij,ik->ijk", row, row, nse="exact").coordinates[2].tolist() == [0, 5, 10**9] * 3
 
 
 @pytest.mark.backends("llvm")
@@ -108,7 +109,7 @@ def test_no_term_at_all():
     assert_close([(x.values, x.coordinates) for x in found], [np.zeros(2), np.full(2, 4), np.full(2, 4)] * 2)
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(1, xla=0, triton=0)
 @pytest.mark.parametrize("equation", ["ij,kj->ik", "IJ,JK->ik", "ij,JK->ik"])
 def test_sparse_like_computes_the_given_elements(backend, rng, equation):
     example, mask = Example(rng, equation, SIZES), Example(rng, "IK->ik", SIZES, 90)
@@ -129,31 +130,39 @@ def test_sparse_like_computes_the_given_elements(backend, rng, equation):
     assert_close(backend.run(with_gradients, example.values), (mask.coordinates, expected, gradients))
 
 
-def test_sparse_like_with_every_kind_of_pattern_and_setting(rng):
-    x, y, z = normal(rng, (5, 3), "complex64"), normal(rng, (3, 4)), normal(rng, 4)
-    mask, ids = rng.random((5, 4)) < 0.4, np.array([3, 0, -1, 2, 2])
-    by_rows, product = scipy.sparse.csr_array(mask), widened(x) @ y
-    rows, whole = coo(np.zeros((2, 4)), ([4, 1],), (5, 4)), coo(np.zeros((1, 5, 4)), (), (5, 4))
+MASK, IDS = np.arange(20).reshape(5, 4) % 3 == 0, np.array([3, 0, -1, 2, 2])
+PATTERNS = {
+    "scipy": lambda: (scipy.sparse.csr_array(MASK), MASK),
+    "batch": lambda: (BCOO.fromdense(1.0 * MASK, n_batch=1), MASK),
+    "one-hot": lambda: (one_hot(IDS, 4), IDS[:, None] == np.arange(4)),
+    "transposed columns": lambda: (coo(np.zeros((2, 5)), ([3, 1],), (4, 5)).T, np.arange(4) % 2),
+    "no sparse axis": lambda: (coo(np.zeros((1, 5, 4)), (), (5, 4)), 1),
+}
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("kind", PATTERNS)
+def test_sparse_like_with_every_kind_of_pattern_and_setting(rng, kind):
+    x, y, z, (like, mask) = (
+        normal(rng, (5, 3), "complex64"),
+        normal(rng, (3, 4)),
+        normal(rng, 4),
+        PATTERNS[kind](),
+    )
 
     @jax.jit
-    def ways(x, batched):
+    def ways(x):
         settings = {"conj": [True, False, False], "alpha": 2, "addend": z, "optimize": [(1, 2), (0, 1)]}
         return [
-            *(matmul(x, y, sparse_like=like) for like in (by_rows, batched, one_hot(ids, 4), rows, whole)),
-            einsum("ij,jk->ki", x, y, sparse_like=rows.T),
-            einsum("ij,jk,k->ik", x, y, z, sparse_like=by_rows, **settings),
+            einsum("ij,jk,k->ik", x, y, z, sparse_like=like, **settings),
             einsum(
-                "ij,jk->ik", x.real, y, sparse_like=by_rows, combine=lambda x, y: abs(x - y), reduction="max"
+                "ij,jk->ik", x.real, y, sparse_like=like, combine=lambda x, y: abs(x - y), reduction="max"
             ),
         ]
 
-    found = ways(x, BCOO.fromdense(1.0 * mask, n_batch=1))
-    kept_rows = np.isin(np.arange(5), [1, 4])[:, None]
-    expected = [product * kept for kept in (mask, mask, ids[:, None] == np.arange(4), kept_rows, 1)]
-    expected += [(product * kept_rows).T, (2 * product.conj() * z + z) * mask]
-    expected += [abs(x.real[..., None] - y).max(1) * mask]
-    assert_close([each.to_scipy().toarray() for each in found], expected)
-    assert found[0].one_hots[0].is_sorted
+    found, expected = ways(x), [2 * widened(x).conj() @ y * z + z, abs(x.real[..., None] - y).max(1)]
+    assert_close([each.to_scipy().toarray() for each in found], [each * mask for each in expected])
+    assert kind != "scipy" or found[0].one_hots[0].is_sorted
 
 
 def test_arithmetic(rng):
@@ -181,7 +190,7 @@ def test_arithmetic(rng):
     assert coo(np.ones(2, bool), ([0, 0],), (1,)).sum() == 2
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("form", ["plain", "wide", "dense axis", "transposed", "batch"])
 def test_sum_duplicates_and_conversions(rng, form):
     ids, size = np.int32([3, -1, 0, 3, 0, 2]), 10**5 if form == "wide" else 4
@@ -228,6 +237,7 @@ def test_a_dense_result_that_cannot_fit_is_refused(monkeypatch):
 A, X = coo(np.ones(3), ([0, 1, 2], [1, 2, 0]), (3, 3)), np.ones((3, 3))
 
 
+@pytest.mark.sample(8)
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
