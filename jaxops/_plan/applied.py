@@ -11,6 +11,7 @@ import numpy as np
 from jaxops._core.arrays import Labelled
 from jaxops._ir.body import CAST, OPERAND, Body, Op, Ops
 from jaxops._ir.labels import Term, distinct
+from jaxops._ir.reductions import Reduction
 
 
 class Applied(NamedTuple):
@@ -58,8 +59,8 @@ def factored(body: Body, operands: Sequence[Labelled]) -> dict[int, Labelled | A
     return values
 
 
-def product_of(values: Sequence[Labelled | Applied], dtype: np.dtype) -> Body:
-    """In `dtype`. Its operands are the values' parts, in their order."""
+def joined(values: Sequence[Labelled | Applied], combine: Reduction, dtype: np.dtype) -> Body:
+    """Their product or their sum, in `dtype`. Its operands are the values' parts, in their order."""
     ops, count, factors = Ops(), 0, []
     for value in values:
         if isinstance(value, Applied):
@@ -68,4 +69,4 @@ def product_of(values: Sequence[Labelled | Applied], dtype: np.dtype) -> Body:
             at = ops.add(Op(OPERAND, dtype.name, value=count))
         factors.append(ops.cast(at, dtype.name))
         count += len(parts_of(value))
-    return ops.finished(functools.reduce(functools.partial(ops.apply, "mul"), factors))
+    return ops.finished(functools.reduce(functools.partial(ops.apply, combine.name), factors))

@@ -19,7 +19,7 @@ from jaxops._ir.types import arithmetic_dtype
 from jaxops._ops.index.exponentials import as_reference
 from jaxops._ops.scores import exponentials, score
 from jaxops._plan.algebra import Algebra
-from jaxops._plan.applied import Applied, product_of
+from jaxops._plan.applied import Applied, joined
 from jaxops._plan.indexed_steps import Selector, Stepper, arrays_of
 from jaxops._plan.loops import Hot
 
@@ -48,7 +48,7 @@ class ScoredStepper:
             dtype, *(x.body.dtype if isinstance(x, Applied) else x.array.dtype for x in dense)
         )
         has_function = any(isinstance(value, Applied) for value in dense)
-        scores = product_of(dense, wide) if has_function else score(combine, extreme, len(terms), wide)
+        scores = joined(dense, combine, wide) if has_function else score(combine, extreme, len(terms), wide)
         spec = Nest(terms, indices, output, dtype, scores, extreme, self.stepper.precision)
         if reduction is not EXP:
             return bind(spec, [*arrays, *index_arrays])

@@ -19,30 +19,35 @@ from jaxops._api.einsum import call
 from jaxops._backends.llvm.rows.operations import lacking
 from jaxops._core import primitive
 from jaxops._ops.tracing import closure_of
-from tests.support.backends import Backend, abstract, assert_close, has_gpu, normal
+from jaxops._plan import steps
+from tests.support.backends import GENERAL, Backend, abstract, assert_close, has_gpu, normal
 from tests.support.function_oracle import Layer, in_float64, padded_ids, with_gradients
 
 _rng = np.random.default_rng(0)
 # Over 12 edges a node, so that the value's pass also sums the derivatives for what lies as the result does.
 SIZES = {"e": 96, "s": 6, "d": 6, "f": 4, "g": 3, "i": 5, "j": 14}
 ENDS = padded_ids(_rng, 96, 6), padded_ids(_rng, 96, 6)
+WIDE = SIZES | {"f": 16, "g": 32}  # a matrix then gets a step of its own
 FEW = SIZES | {"e": 12}
 FEW_ENDS = padded_ids(_rng, 12, 6), padded_ids(_rng, 12, 6)
 
 GATED = Layer("es,ed,sf,df,sf->df", SIZES, lambda a, b, h: jax.nn.sigmoid(a + b) * h, ENDS)
 SMOOTH = Layer("es,ed,sf,df->df", SIZES, lambda a, b: jnp.tanh(a * b + a), ENDS)
 SPARSER = SMOOTH.but(sizes=FEW, indices=FEW_ENDS)
+# The plan first counts the edges between each two nodes. Those from node 1 to node 2 are missing.
+_SRC, _DST = padded_ids(_rng, 1500, 6), padded_ids(_rng, 1500, 6)
+DENSE = SMOOTH.but(sizes=WIDE | {"e": 1500}, indices=(_SRC, np.where((_SRC == 1) & (_DST == 2), -1, _DST)))
 PAIRS = Layer("if,jf->ij", SIZES, lambda x, y: abs(x - y))
 LAYERS = {
     "gated": GATED,
     "few edges": GATED.but(sizes=FEW, indices=FEW_ENDS),
     "edge features": Layer("es,ed,sf,ef->df", SIZES, lambda h, e: jax.nn.relu(h + e) + e / 4, ENDS),
     "a result for each edge": Layer("es,ed,sf,df,f->e", FEW, lambda a, b, w: jnp.tanh(a + b) * w, FEW_ENDS),
-    "then a matrix": Layer("es,ed,sf,df,fg->dg", SIZES, lambda a, b, w: jnp.tanh(a - b) * w, ENDS),
+    "then a matrix": Layer("es,ed,sf,df,fg->dg", WIDE, lambda a, b, w: jnp.tanh(a - b) * w, ENDS),
     "weighted edges": Layer("es,ed,e,sf->df", SIZES, lambda w, h: w * jnp.exp(h), ENDS),
     "an unread operand": Layer("es,ed,sf,dg->df", FEW, lambda a, _: jnp.sin(a), FEW_ENDS),
     "pairs": PAIRS,
-    "pairs, then a matrix": Layer("if,jf,jg->ig", SIZES, lambda x, y, w: jnp.cos(x - y) * w),
+    "pairs, then a matrix": Layer("if,jf,jg->ig", WIDE, lambda x, y, w: (x - y) ** 3 * w),
     "a kernel sum": Layer("i,j,j->i", SIZES, lambda x, y, w: jnp.exp(-((x - y) ** 2)) * w),
     "a diagonal and a scalar": Layer("jj,,ij->i", SIZES, lambda x, t, y: jnp.sin(x * t + y)),
     "one operand": Layer("ij->i", SIZES, jax.nn.softplus),
@@ -66,6 +71,32 @@ def steps_of(function, *data):
 @pytest.mark.parametrize("name", LAYERS)
 def test_values_and_gradients_never_show_padding(backend, rng, name, reduction):
     layer = LAYERS[name].but(reduction=reduction)
+    check(backend, layer, layer.data(rng))
+
+
+@pytest.mark.sample(0, llvm=1)
+@each_reduction
+def test_a_function_meets_what_an_earlier_step_made_of_the_one_hots(backend, rng, reduction):
+    layer = DENSE.but(reduction=reduction)
+    assert any(step.plan.startswith("sf,df,sd->df") for step in steps_of(layer.ours, *layer.data(rng)))
+    check(backend, layer, layer.data(rng))
+
+
+@pytest.mark.sample(0, xla=1)
+@pytest.mark.parametrize("seed", range(20))
+def test_any_plan_gives_the_same(backend, monkeypatch, seed):
+    def random_path(terms, *_):
+        return [tuple(rng.choice(count, 2, replace=False).tolist()) for count in range(len(terms), 1, -1)]
+
+    rng, names = (
+        np.random.default_rng(seed),
+        ["few edges", "a result for each edge", "weighted edges", "then a matrix"],
+    )
+    monkeypatch.setattr(steps, "sparse_path", random_path)
+    reduction = ["add", "max", "mean", "logsumexp", "add"][seed % 5]
+    # No other test has these sizes, so jit holds no plan for them.
+    sizes = FEW | {"f": 2, "s": 7 + seed + 20 * GENERAL.index(backend.name)}
+    layer = LAYERS[names[seed % 4]].but(sizes=sizes, indices=FEW_ENDS, reduction=reduction)
     check(backend, layer, layer.data(rng))
 
 
@@ -227,7 +258,7 @@ RULES = {
     "custom_vjp, then a matrix": LAYERS["then a matrix"].but(
         function=lambda a, b, w: clipping(0.3)(a - b) * w
     ),
-    "custom_vjp of repeated entries": Layer("es,ed,sf->df", SIZES, clipping(0.3), ENDS),
+    "custom_vjp of repeated entries": DENSE.but(function=lambda a, b: clipping(0.3)(a - b)),
     "stop_gradient": SMOOTH.but(function=lambda a, b: a * b + lax.stop_gradient(jnp.round(a) - a * b)),
     "relu at 0": SMOOTH.but(function=lambda a, b: jax.nn.relu(a - lax.stop_gradient(a)) + a * b),
 }
