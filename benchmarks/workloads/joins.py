@@ -58,7 +58,9 @@ def _of_ours(matrix: jaxops.COO) -> Entries:
 
 
 def _of_bcoo(matrix: BCOO, nse: int) -> Entries:
-    return Entries(matrix.data[:nse], *matrix.indices[:nse].T)
+    """Its product stores a zero for each pair of entries that do not meet."""
+    (kept,) = jnp.nonzero(matrix.data, size=nse, fill_value=matrix.nse)
+    return Entries(matrix.data.at[kept].get(mode="fill", fill_value=0), *matrix.indices[kept].T)
 
 
 def _products(a: Entries, nodes: int, pairs: int) -> Entries:
@@ -176,7 +178,7 @@ def _coarsening(matrix: _Matrix) -> Case:
         "coarsening",
         lambda a, p: _of_ours(jaxops.einsum("ia,ij,jb->ab", p, a, p, nse=nse())),
         by_hand,
-        lambda a, p: _of_bcoo(p.T @ (a @ p), nse()),
+        lambda a, p: _of_bcoo(p.T @ _of_bcoo(a @ p, a.nse).bcoo(p.shape), nse()),
         lambda a, p: _of_scipy(p.T.tocsr() @ (a @ p)),
         _positive(nodes),
         Input((nodes,), "int32", functools.partial(np.arange, nodes)),

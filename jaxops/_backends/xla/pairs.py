@@ -111,7 +111,8 @@ class Pairs:
         leading: Term = (),
     ) -> State:
         """Absorb every chunk of whole tuples. They come in the order of the first list's `leading` labels."""
-        lists = []
+        # XLA would sort constants while compiling, which takes it far longer.
+        lists, arrays = [], lax.optimization_barrier(arrays)
         for level, each in enumerate(self.meeting.lists):
             positions = positions_of(each, indices, arrays, self.sizes)
             entries = Chunk(positions, in_range(positions, each.given, self.sizes))

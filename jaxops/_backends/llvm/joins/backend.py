@@ -63,10 +63,9 @@ def _route_operands(
     for each, visit in zip(meeting.lists, route.visits):
         positions = positions_of(each, problem.spec.indices, indices, route.sizes)
         keys = _numbers(visit.table, positions, route)
-        operands.append(sorted_table(launch, keys, visit.table.slots))
+        operands.append(table := sorted_table(launch, keys, visit.table.slots))
         if visit.is_far:
-            ranked = cast(keys, jnp.uint32)  # the sort puts negative keys last
-            operands.append((ranked[:-1] > ranked[1:]).any())
+            operands.append((table[-len(keys) :] != jnp.arange(len(keys), dtype=jnp.int32)).any())
         operands += [positions[label] for label in visit.given]
     return operands
 
