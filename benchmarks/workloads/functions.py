@@ -14,11 +14,6 @@ from benchmarks.index_patterns import Graph, graphs, scaled, skewed_graph
 WIDTHS = dict.fromkeys(("pubmed", "skewed"), (16, 64, 256))
 
 
-def skewed_graph(setting: Setting) -> Graph:
-    sizes = (scaled(SKEWED_EDGES, setting.scale),), scaled(SKEWED_NODES, setting.scale)
-    return Graph("skewed", pattern_ids("sorted_zipf", *sizes, 0, SKEW), pattern_ids("zipf", *sizes, 1, SKEW))
-
-
 def _ends(src: Any, dst: Any, nodes: int) -> Any:
     return jaxops.one_hot(src, nodes), jaxops.one_hot(dst, nodes, indices_are_sorted=True)
 

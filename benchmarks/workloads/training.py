@@ -10,8 +10,8 @@ import numpy as np
 
 import jaxops
 from benchmarks.case import Case, Implementation, Input, Setting
-from benchmarks.index_patterns import GRAPH_FILES, Graph, graphs, pattern_ids, scaled
-from benchmarks.workloads.functions import gated, plain_gated, plain_maximum, skewed_graph
+from benchmarks.index_patterns import GRAPH_FILES, Graph, graphs, pattern_ids, scaled, skewed_graph
+from benchmarks.workloads.functions import gated, plain_gated, plain_maximum
 from benchmarks.workloads.layers import softmax_by_hand
 
 # The features and classes of the data sets, whose values are drawn at random here.
