@@ -155,14 +155,14 @@ class Contractor:
                 inputs = [
                     self._for_matmul(x, y, step, scorer, presence, number) for x, y in (inputs, inputs[::-1])
                 ]
-            if self.algebra.reduction.compares:
+            if any(isinstance(value, Applied) for value in inputs):
+                present = map(scorer.selector_of, presence.masks(number))
+                result = scorer.contract([*inputs, *present], step.output, dtype, placed)
+            elif self.algebra.reduction.compares:
                 used = presence.used(number) if self.algebra.reduction is EXP else ()
                 result = scorer.contract(
                     scorer.masked(inputs, presence.filled(number), used), step.output, dtype, placed
                 )
-            elif any(isinstance(value, Applied) for value in inputs):
-                present = map(scorer.selector_of, presence.masks(number))
-                result = scorer.contract([*inputs, *present], step.output, dtype, placed)
             # Steps that are no work for matrix units stay with the primitive that the one-hots need anyway.
             elif factors < len(inputs) or (hots and (dtype.itemsize == 1 or not is_smooth)):
                 result = stepper.contract(inputs, step.output, dtype, placed, masks)

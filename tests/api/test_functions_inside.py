@@ -83,7 +83,7 @@ def test_a_function_meets_what_an_earlier_step_made_of_the_one_hots(backend, rng
 
 
 @pytest.mark.sample(0, xla=1)
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(40))
 def test_any_plan_gives_the_same(backend, monkeypatch, seed):
     def random_path(terms, *_):
         return [tuple(rng.choice(count, 2, replace=False).tolist()) for count in range(len(terms), 1, -1)]
@@ -95,7 +95,7 @@ def test_any_plan_gives_the_same(backend, monkeypatch, seed):
     monkeypatch.setattr(steps, "sparse_path", random_path)
     reduction = ["add", "max", "mean", "logsumexp", "add"][seed % 5]
     # No other test has these sizes, so jit holds no plan for them.
-    sizes = FEW | {"f": 2, "s": 7 + seed + 20 * GENERAL.index(backend.name)}
+    sizes = FEW | {"f": 2, "s": 7 + seed + 40 * GENERAL.index(backend.name)}
     layer = LAYERS[names[seed % 4]].but(sizes=sizes, indices=FEW_ENDS, reduction=reduction)
     check(backend, layer, layer.data(rng))
 
