@@ -1,0 +1,333 @@
+"""Equations from many fields, each beside the best plain spellings found for it, from small to large."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks.application import Application, summed, swept
+from benchmarks.case import Case, Setting
+
+LONG, WIDE = (2_000, 30_000, 500_000), (500, 8_000, 100_000)
+
+
+def _corners(x: Any, y: Any, z: Any) -> Any:
+    return x[:, :, None, None], y[:, None, :, None], z[:, None, None, :]
+
+
+def _cell(n: Any, x: Any, y: Any, z: Any, *weights: Any) -> Any:
+    """The flat position and the weight of each corner."""
+    (x, y, z), (a, b, c) = _corners(x, y, z), _corners(*weights)
+    return ((x * n["y"] + y) * n["z"] + z).reshape(len(x), -1), (a * b * c).reshape(len(x), -1)
+
+
+def _deposit(n: Any, *arrays: Any) -> Any:
+    at, weights = _cell(n, *arrays[:-1])
+    shape = n["x"], n["y"], n["z"]
+    return summed(weights * arrays[-1][:, None], at, shape[0] * shape[1] * shape[2]).reshape(shape)
+
+
+def _interpolate(n: Any, *arrays: Any) -> Any:
+    (at, weights), grid = _cell(n, *arrays[:-1]), arrays[-1]
+    values = grid.reshape(-1, *grid.shape[3:])[at]
+    return (values * jnp.expand_dims(weights, range(2, values.ndim))).sum(1)
+
+
+def _stiffness(name: str, nodes: int, sweep: tuple[int, ...]) -> Application:
+    return Application(
+        name,
+        "ein,eij,ejm,m->n",
+        "m-m-",
+        lambda e: {"e": e, "ij": nodes, "nm": e * max(nodes // 8, 1) ** 2},
+        sweep,
+        [lambda n, i, k, j, u: summed((k * u[j][:, None]).sum(-1), i, n["n"])],
+    )
+
+
+MECHANICS = (
+    _stiffness("hexahedra_8", 8, (1_000, 15_000, 200_000)),
+    _stiffness("hexahedra_27", 27, (200, 3_000, 30_000)),
+    Application(
+        "elasticity",
+        "ein,eiajb,ejm,mb->na",
+        "m-m-",
+        lambda e: {"e": e, "ij": 4, "ab": 3, "nm": e // 5 + 1},
+        WIDE,
+        [lambda n, i, k, j, u: summed(jnp.einsum("eiajb,ejb->eia", k, u[j]), i, n["n"])],
+    ),
+    Application(
+        "load_vector",
+        "ein,eq,qi->n",
+        "m--",
+        lambda e: {"en": e, "iq": 8},
+        LONG,
+        [lambda n, i, f, basis: summed(f @ basis, i, n["n"])],
+    ),
+    Application(
+        "spectral_elements",
+        "eijk,ai,bj,ck->eabc",
+        "----",
+        lambda e: {"e": e, "ijk": 6, "abc": 8},
+        (20, 300, 4_000),
+    ),
+)
+PLASMA = (
+    Application(
+        "deposition",
+        "pax,pby,pcz,pa,pb,pc,p->xyz",
+        "www----",
+        lambda p: {"p": p, "abc": 2, "xyz": 64},
+        LONG,
+        [_deposit],
+    ),
+    Application(
+        "interpolation",
+        "pax,pby,pcz,pa,pb,pc,xyz->p",
+        "www----",
+        lambda p: {"p": p, "abc": 2, "xyz": 64},
+        LONG,
+        [_interpolate],
+    ),
+    Application(
+        "quadratic_field",
+        "pax,pby,pcz,pa,pb,pc,xyzd->pd",
+        "www----",
+        lambda p: {"p": p, "abcd": 3, "xyz": 32},
+        WIDE,
+        [_interpolate],
+    ),
+)
+GRAPHICS = (
+    Application(
+        "skinning",
+        "vkb,vk,bij,vj->vi",
+        "u---",
+        lambda v: {"v": v, "kj": 4, "i": 3, "b": 64},
+        WIDE,
+        [lambda n, b, w, m, x: ((m[b] * w[..., None, None]).sum(1) * x[:, None]).sum(-1)],
+    ),
+    Application(
+        "texture",
+        "pax,pby,pa,pb,xyc->pc",
+        "ww---",
+        lambda p: {"p": p, "ab": 2, "xy": 256, "c": 4},
+        LONG,
+        [
+            lambda n, x, y, a, b, t: (
+                t[x[:, :, None], y[:, None]] * (a[:, :, None] * b[:, None])[..., None]
+            ).sum((1, 2))
+        ],
+    ),
+    Application(
+        "vertex_normals",
+        "fkv,fk,fd->vd",
+        "m--",
+        lambda f: {"f": f, "kd": 3, "v": f // 2 + 1},
+        LONG,
+        [lambda n, v, angle, normal: summed(angle[..., None] * normal[:, None], v, n["v"])],
+    ),
+)
+LANGUAGE = (
+    Application(
+        "experts",
+        "tke,tk,ti,eio->to",
+        "u---",
+        lambda t: {"t": t, "k": 2, "e": 8, "i": 256, "o": 512},
+        (1, 4, 8, 64),
+        [
+            lambda n, e, g, x, w: jnp.einsum("tk,ti,tkio->to", g, x, w[e]),
+            lambda n, e, g, x, w: (
+                (jax.nn.one_hot(e, n["e"]) * g[..., None]).sum(1).T[..., None] * (x @ w)
+            ).sum(0),
+        ],
+    ),
+    Application(
+        "adapters",
+        "ba,bi,air,aro->bo",
+        "u---",
+        lambda b: {"b": b, "a": b // 2 + 1, "io": 512, "r": 16},
+        (8, 64, 512),
+        [lambda n, a, x, down, up: jnp.einsum("br,bro->bo", jnp.einsum("bi,bir->br", x, down[a]), up[a])],
+    ),
+    Application(
+        "negative_sampling",
+        "bkv,vd,bd->bk",
+        "u--",
+        lambda b: {"b": b, "k": 10, "v": 20_000, "d": 64},
+        (100, 1_000, 10_000),
+        [lambda n, v, table, x: (table[v] * x[:, None]).sum(-1)],
+    ),
+    Application(
+        "linear_attention",
+        "nhd,mhd,mhe->nhe",
+        "---",
+        lambda n: {"nm": n, "h": 4, "de": 32},
+        (100, 1_000, 10_000),
+    ),
+)
+RECOMMENDERS = (
+    Application(
+        "ratings",
+        "eu,ei,uf,if->e",
+        "uu--",
+        lambda e: {"e": e, "u": e // 20 + 1, "i": e // 50 + 1, "f": 32},
+        WIDE,
+        [lambda n, u, i, p, q: (p[u] * q[i]).sum(-1)],
+    ),
+    Application(
+        "weighted_bags",
+        "blv,bl,vf->bf",
+        "u--",
+        lambda b: {"b": b, "l": 20, "v": 50_000, "f": 16},
+        (100, 1_000, 20_000),
+        [lambda n, v, w, table: (table[v] * w[..., None]).sum(1)],
+    ),
+)
+KNOWLEDGE_GRAPHS = (
+    Application(
+        "distmult",
+        "eh,er,et,hf,rf,tf->e",
+        "uuu---",
+        lambda e: {"e": e, "ht": 5_000, "r": 200, "f": 64},
+        (500, 5_000, 50_000),
+        [lambda n, h, r, t, a, b, c: (a[h] * b[r] * c[t]).sum(-1)],
+    ),
+    Application(
+        "rescal",
+        "eh,er,et,hi,rij,tj->e",
+        "uuu---",
+        lambda e: {"e": e, "ht": 5_000, "r": 50, "ij": 24},
+        (100, 1_000, 10_000),
+        [lambda n, h, r, t, a, m, c: jnp.einsum("ei,eij,ej->e", a[h], m[r], c[t])],
+    ),
+)
+SPARSE_ALGEBRA = (
+    Application(
+        "matrix_vector",
+        "er,ec,e,c->r",
+        "sm--",
+        lambda r: {"rc": r, "e": 16 * r},
+        WIDE,
+        [lambda n, r, c, a, x: summed(a * x[c], r, n["r"], True)],
+    ),
+    Application(
+        "ellpack",
+        "rkc,rk,c->r",
+        "m--",
+        lambda r: {"rc": r, "k": 7},
+        LONG,
+        [lambda n, c, a, x: (a * x[c]).sum(1)],
+    ),
+    Application(
+        "block_sparse",
+        "er,ec,eij,cj->ri",
+        "sm--",
+        lambda e: {"e": e, "rc": e // 10 + 1, "ij": 3},
+        LONG,
+        [lambda n, r, c, a, x: summed((a * x[c][:, None]).sum(-1), r, n["r"], True)],
+    ),
+)
+MOLECULES = (
+    Application(
+        "narrow_dots", "ni,ni->n", "--", lambda n: {"n": n, "i": 3}, LONG, [lambda n, a, b: (a * b).sum(1)]
+    ),
+    Application("virial", "e,ei,ej->ij", "---", lambda e: {"e": e, "ij": 3}, LONG),
+    Application(
+        "neighbour_forces",
+        "nkm,nk,md->nd",
+        "m--",
+        lambda n: {"nm": n, "k": 32, "d": 3},
+        (200, 3_000, 40_000),
+        [lambda n, m, f, x: (x[m] * f[..., None]).sum(1)],
+    ),
+    Application("rotated_tensors", "nij,njk,nlk->nil", "---", lambda n: {"n": n, "ijkl": 3}, WIDE),
+)
+STATISTICS = (
+    Application(
+        "contingency_table",
+        "pi,pj,p->ij",
+        "uu-",
+        lambda p: {"p": 4 * p, "ij": 50},
+        LONG,
+        [lambda n, i, j, w: summed(w, i * n["j"] + j, n["i"] * n["j"]).reshape(n["i"], -1)],
+    ),
+    Application(
+        "group_covariances",
+        "ng,ni,nj->gij",
+        "u--",
+        lambda n: {"n": n, "g": 100, "ij": 6},
+        WIDE,
+        [lambda n, g, x, y: summed(x[:, :, None] * y[:, None], g, n["g"])],
+    ),
+    Application(
+        "random_slopes",
+        "ng,ni,gi->n",
+        "u--",
+        lambda n: {"n": n, "g": 1_000, "i": 5},
+        LONG,
+        [lambda n, g, x, slopes: (x * slopes[g]).sum(1)],
+    ),
+    Application(
+        "mahalanobis", "nki,kij,nkj->nk", "---", lambda n: {"n": n, "k": 8, "ij": 10}, (200, 2_000, 20_000)
+    ),
+)
+GRAPHICAL_MODELS = (
+    Application(
+        "clique",
+        "ab,ac,ad,bc,bd,cd->ab",
+        "------",
+        lambda n: {"abcd": n},
+        (12, 48),
+        [lambda n, *arrays: jnp.einsum("ab,ac,ad,bc,bd,cd->ab", *arrays, optimize="greedy")],
+    ),
+    Application(
+        "mapped_chain", "bi,ij,jk,kl,lm->bm", "v----", lambda b: {"b": b, "ijklm": 96}, (16, 512, 8_192)
+    ),
+)
+QUANTUM = (
+    Application("transfer_matrix", "ab,asc,bsd->cd", "---", lambda n: {"abcd": n, "s": 2}, (32, 96, 256)),
+    Application("exchange", "pij,jk,plk->il", "---", lambda n: {"ijkl": n, "p": 3 * n}, (16, 40, 80)),
+)
+IMAGING = (
+    Application(
+        "back_projection",
+        "pat,pa,at->p",
+        "u--",
+        lambda p: {"p": p, "a": 60, "t": 256},
+        (256, 4_096, 32_768),
+        [lambda n, t, w, sinogram: (w * sinogram[jnp.arange(n["a"]), t]).sum(1)],
+    ),
+)
+GENOMICS = (
+    Application(
+        "motif_scores",
+        "nlb,lbm->nm",
+        "u-",
+        lambda n: {"n": n, "l": 12, "b": 4, "m": 32},
+        WIDE,
+        [
+            lambda n, b, w: w[jnp.arange(n["l"]), b].sum(1),
+            lambda n, b, w: jnp.einsum("nlb,lbm->nm", jax.nn.one_hot(b, n["b"]), w),
+        ],
+    ),
+)
+APPLICATIONS = (
+    *MECHANICS,
+    *PLASMA,
+    *GRAPHICS,
+    *LANGUAGE,
+    *RECOMMENDERS,
+    *KNOWLEDGE_GRAPHS,
+    *SPARSE_ALGEBRA,
+    *MOLECULES,
+    *STATISTICS,
+    *GRAPHICAL_MODELS,
+    *QUANTUM,
+    *IMAGING,
+    *GENOMICS,
+)
+
+
+def cases(setting: Setting) -> Iterator[Case]:
+    return swept("applications", APPLICATIONS, setting)
