@@ -30,7 +30,9 @@ def _indices(kind: str, shape: Sequence[int], classes: int, seed: int) -> np.nda
         return rng.integers(classes - shape[-1] + 1, size=(*shape[:-1], 1)) + np.arange(shape[-1])
     if kind == MESH:
         centres = np.arange(shape[0]).reshape(-1, *[1] * (len(shape) - 1)) * classes // shape[0]
-        return (centres + np.random.default_rng(0).integers(2 * int(classes ** (2 / 3)), size=shape)) % classes
+        return (
+            centres + np.random.default_rng(0).integers(2 * int(classes ** (2 / 3)), size=shape)
+        ) % classes
     ids = rng.integers(classes, size=shape)
     return np.sort(ids, axis=None).reshape(shape) if kind == SORTED else ids
 

@@ -16,6 +16,15 @@ else:
     Primitive = type(jax.lax.add_p)
 
 __all__ = ["Primitive", "remat_p"]  # beside what is defined here
+__all__ = [
+    "Primitive",
+    "bind_equation",
+    "installed_version",
+    "mosaic_interpreter_state",
+    "producer_of",
+    "remat_p",
+    "vmaps_over",
+]
 
 
 def installed_version(package: str) -> str:
@@ -76,3 +85,14 @@ def producer_of(value: Any) -> tuple[str, Any] | None:
             return (equation.primitive.name, equation.in_tracers) if equation else ("", ())
         value = getattr(value, "primal", getattr(value, "val", None))  # under grad, jet or vmap
     return None
+
+
+def vmaps_over(value: Any) -> dict[int, Any]:
+    """The size of each vmap that maps a value, by a number that is its own for as long as it runs."""
+    found = {}
+    while isinstance(value, jax.core.Tracer):
+        tracer: Any = value
+        if hasattr(type(tracer), "batch_dim") and tracer.batch_dim is not None:
+            found[id(tracer._trace.tag)] = tracer.val.shape[tracer.batch_dim]
+        value = getattr(tracer, "primal", getattr(tracer, "val", None))
+    return found

@@ -1,5 +1,6 @@
 """What `autotune` measured, in memory and in a JSON file that processes share."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -8,6 +9,7 @@ import os
 import pathlib
 import shutil
 import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import filelock
@@ -48,11 +50,18 @@ def _plain(value: Any) -> Any:
     )
 
 
+def _key(device: Device, readable: str, details: Any) -> str:
+    digest = hashlib.sha256(json.dumps(_plain(details)).encode()).hexdigest()[:16]
+    return f"{device.kind} | kernels {KERNEL_VERSION} | {readable} | {digest}"
+
+
 def key_of(operation: str, problem: Problem, device: Device) -> str:
     """The digest covers what the readable part leaves out, such as precision and `deterministic`."""
-    details = json.dumps(_plain((problem.spec, problem.deterministic))).encode()
-    digest = hashlib.sha256(details).hexdigest()[:16]
-    return f"{device.kind} | kernels {KERNEL_VERSION} | {operation} {problem} | {digest}"
+    return _key(device, f"{operation} {problem}", (problem.spec, problem.deterministic))
+
+
+def plan_key(equation: str, details: Any, device: Device) -> str:
+    return _key(device, f"plan {equation}", details)
 
 
 class TuningCache:
@@ -106,6 +115,16 @@ class TuningCache:
                 shutil.copymode(path, draft)
             draft.replace(path)
         return stored
+
+    @contextlib.contextmanager
+    def on_trial(self, key: str) -> Iterator[Callable[[Tuned], None]]:
+        """Gives a function that sets an entry until the block ends, even if by an interrupt."""
+        earlier = self.entries.get(key)
+        try:
+            yield functools.partial(self.entries.__setitem__, key)
+        finally:
+            self.entries.pop(key, None)
+            self.entries |= {key: earlier} if earlier else {}
 
     def store(self, results: dict[str, Tuned]) -> bool:
         """Add results to those of every other process. Returns whether they reached the file."""

@@ -23,12 +23,12 @@ from jaxops._ir.types import Precision
 from jaxops._ops.dense.primitive import einsum_p
 from jaxops._plan.algebra import PLAIN, Algebra
 from jaxops._plan.applied import Applied
+from jaxops._plan.batches import Batches
+from jaxops._plan.choice import Planner
 from jaxops._plan.epilogue import Epilogue
 from jaxops._plan.indexed_steps import Selector, Stepper, arrays_of, hots_of
-from jaxops._plan.joins import needs_join
-from jaxops._plan.limits import Limit, Plan, best_plan
+from jaxops._plan.limits import Limit, Plan
 from jaxops._plan.presence import Presence, projected
-from jaxops._plan.rewrites import rewrites, unchanged
 from jaxops._plan.scored_steps import ScoredStepper
 from jaxops._plan.slices import sliced
 from jaxops._plan.steps import Step, stored_outer_products
@@ -46,6 +46,7 @@ class Contractor:
     weak_type: bool = False
     epilogue: Epilogue | None = None
     algebra: Algebra = PLAIN  # or one that compares
+    batches: Batches = dataclasses.field(default_factory=Batches)
 
     def _trimmed(self, values: list[Any], sizes: dict[Label, Any]) -> list[Any]:
         """Take the dense values' diagonals and, if the algebra allows, reduce labels that only one has."""
@@ -90,33 +91,24 @@ class Contractor:
         values: list[Any],
         sizes: dict[Label, Any],
         optimize: Hashable,
-        nbytes: float,
+        nbytes: float | None,
         error: Callable[[str], Exception],
     ) -> tuple[Plan, list[Any]]:
         """The cheapest plan within `nbytes`, and the values that it takes: these, or some that equal them."""
-        output = distinct(self.output)
-        values = self._trimmed(values, sizes)
-        # A path counts the operands as they were given.
-        is_fixed = isinstance(optimize, tuple) or not self.algebra.splits
-        forms = [unchanged(values)] if is_fixed else rewrites(values, output, sizes)
-        limit = Limit(
-            nbytes, self.working.itemsize, self._whole_labels(values, sizes) if nbytes < math.inf else ()
+        planner, itemsize = (
+            Planner(distinct(self.output), sizes, self.algebra, self.batches),
+            self.working.itemsize,
         )
-
-        def planned(values: list[Any], optimize: Hashable = optimize) -> Plan:
-            terms = [value.term for value in values]
-            functions = [at for at, value in enumerate(values) if isinstance(value, Applied)]
-            return best_plan(terms, hots_of(values), output, sizes, optimize, limit, self.algebra, functions)
-
-        offers = [(planned(form.values), form) for form in forms]
-        if not is_fixed and needs_join([*hots_of(values).values()], sizes):  # a long search may miss this
-            offers.append((planned(values, (tuple(range(len(values))),)), forms[0]))
-        if len(offers) > 1:
-            offers.sort(key=lambda offer: (not offer[0].fits(limit), offer[0].time + offer[1].time))
-        plan, form = offers[0]
-        if not plan.fits(limit):
+        limit = (
+            planner.default_limit(values, itemsize, optimize) if nbytes is None else Limit(nbytes, itemsize)
+        )
+        values = self._trimmed(values, sizes)
+        if limit.nbytes < math.inf:
+            limit = limit._replace(whole=self._whole_labels(values, sizes).union(self.batches.sizes))
+        plan, form = planner.best(values, optimize, limit)
+        if limit.is_binding and not plan.fits(limit):
             raise error(plan.complaint(limit))
-        return plan, form.finished()
+        return planner.for_one_member(plan), form.finished()
 
     def run(self, plan: Plan, values: list[Any], sizes: dict[Label, Any]) -> jax.Array:
         if not plan.lengths:

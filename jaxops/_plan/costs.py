@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxops._ir.body import Body
+from jaxops._ir.cells import Cell, cell_of
 from jaxops._ir.labels import Label, Term, distinct, volume
 from jaxops._ir.nest import Nest
 from jaxops._ir.patterns import grouping_of, inner_entries
@@ -51,7 +52,7 @@ def _touched(spec: Nest, term: Term, sizes: Mapping[Label, int]) -> int:
             part *= volume(labels, sizes)
         else:
             walked += entries
-    return part * volume(set(walked), sizes)
+    return min(part * volume(set(walked), sizes), volume(spec.reach(term), sizes))
 
 
 def _arithmetic(spec: Nest, sizes: Mapping[Label, int]) -> float:
@@ -70,8 +71,29 @@ def _arithmetic(spec: Nest, sizes: Mapping[Label, int]) -> float:
     return VECTOR * loads + LOOKUP * entries * len(spec.indices)
 
 
+def _cell_work(spec: Nest, cell: Cell, sizes: Mapping[Label, int]) -> float:
+    """A cell loads each of its numbers once, and in vectors where they lie side by side."""
+
+    def moves(term: Term) -> float:
+        last = [x for x in term if sizes[x] > 1][-1:]
+        lanes = min(sizes[last[0]], LANES) if last and last[0] in cell.inner else 1
+        return volume((x for x in spec.reach(term) if x in cell.inner), sizes) / lanes
+
+    lookups = sum(volume((x for x in index.term if x in cell.inner), sizes) for index in spec.indices)
+    products = volume(cell.inner, sizes) / min(max(sizes[x] for x in cell.inner), LANES)
+    stores = moves(spec.output) * (SCATTERED if cell.shares_places else 1)
+    each = VECTOR * (sum(map(moves, spec.factors)) + products + stores) + LOOKUP * lookups
+    return each * volume(cell.outer, sizes)
+
+
 def _fused_time(spec: Nest, sizes: Mapping[Label, int]) -> float:
     moved = [_touched(spec, term, sizes) for term in spec.tensors]
+    indices = sum(volume(index.term, sizes) for index in spec.indices)
+    if cell := cell_of(spec, sizes):
+        moved[-1] = moved[-1] * spec.scatters + volume(spec.output, sizes) * (
+            1 + SCATTERED * cell.shares_places
+        )
+        return sum(moved) + _cell_work(spec, cell, sizes) + indices
     if spec.scatters:
         rows = set(spec.reach(spec.output)).intersection(spec.entries).difference(inner_entries(spec, sizes))
         moved[-1] = SCATTERED * moved[-1] + SCATTERED_ROW * volume(rows, sizes) + volume(spec.output, sizes)
@@ -85,7 +107,7 @@ def _fused_time(spec: Nest, sizes: Mapping[Label, int]) -> float:
         work = volume((*spec.entries, *spec.window), sizes) / MATMUL_TERMS + passes + SORTED * rows_count
     else:
         work = _arithmetic(spec, sizes)
-    return sum(moved) + work + sum(volume(index.term, sizes) for index in spec.indices)
+    return sum(moved) + work + indices
 
 
 def _pair_time(lhs: Term, rhs: Term, result: Term, sizes: Mapping[Label, int]) -> float:
@@ -98,6 +120,16 @@ def hiding_time(term: Term, unseen: Iterable[Hot], sizes: Mapping[Label, int]) -
     """To zero what only padding reaches in a step's array, for the one-hots that this step lacks."""
     families = {hot.entries for hot in unseen if set(hot.term).intersection(term)}
     return sum(STEP + FOUND * volume(entries, sizes) + volume(term, sizes) for entries in families)
+
+
+def marking_time(hots: Sequence[Hot], result: Term, sizes: Mapping[Label, int]) -> float:
+    """To mark the places of a scatter's result that have a term, for the step that multiplies it."""
+    if not any(hot.label in result for hot in hots):
+        return 0
+    marked = volume((x for x in result if any(x in hot.term for hot in hots)), sizes)
+    return (
+        STEP + (SCATTERED + SCATTERED_ROW) * volume(distinct(*(hot.entries for hot in hots)), sizes) + marked
+    )
 
 
 def price(factors: Sequence[Term], hots: Sequence[Hot], result: Term, sizes: Mapping[Label, int]) -> Price:

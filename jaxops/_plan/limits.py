@@ -12,18 +12,20 @@ from typing import Any, NamedTuple
 from jaxops._core.arrays import ceil_div
 from jaxops._ir.labels import Label, Term, show, show_equation, volume
 from jaxops._plan.algebra import PLAIN, Algebra
-from jaxops._plan.costs import STEP, TEMPORARY, hiding_time, price
+from jaxops._plan.costs import STEP, TEMPORARY, hiding_time, marking_time, price
 from jaxops._plan.loops import Hot
 from jaxops._plan.steps import Step, function_first, known_sizes, plan_steps, without_outer_steps
 
 DEFAULT_BYTES = 256 << 20
 MOST_SLICES = 1 << 20
+WORTH_FITTING = 1.5  # how many times dearer a plan may be, to keep to a limit that is not binding
 
 
 class Limit(NamedTuple):
     nbytes: float
     itemsize: int  # of the intermediates
     whole: Collection[Label] = ()  # labels that cannot be sliced
+    is_binding: bool = True
 
     @property
     def elements(self) -> float:
@@ -44,6 +46,11 @@ class Plan:
     def slices(self) -> int:
         return math.prod(ceil_div(self.sizes[label], length) for label, length in self.lengths.items())
 
+    def __str__(self) -> str:
+        values = [*self.terms, *(step.output for step in self.steps)]
+        steps = (show_equation([values[at] for at in step.inputs], step.output) for step in self.steps)
+        return "; ".join([*steps, *(f"{show([x])} in slices of {n}" for x, n in self.lengths.items())])
+
     def _priced(self) -> Iterator[tuple[Step, float, list[Term]]]:
         """Each step, with its time and the arrays that it makes, for one slice."""
         sizes, output = {**self.sizes, **self.lengths}, self.steps[-1].output
@@ -59,6 +66,7 @@ class Plan:
                 hiding_time(values[at], absent if at < len(self.terms) else waiting.values(), sizes)
                 for at in dense
             )
+            time += marking_time(hots, step.output, sizes) if dense and step is not self.steps[-1] else 0
             # An operand is copied to be sliced, or to be cleared of padding that this step cannot see.
             unseen = {label for hot in absent for label in hot.term}
             given = (self.terms[at] for at in dense if at < len(self.terms))
@@ -107,7 +115,7 @@ class Plan:
         values = [*self.terms, *(step.output for step in self.steps)]
         fixed = [label for label in term if label in limit.whole]
         cause = (
-            f"{show(fixed)} cannot be sliced, being sharded or symbolic"
+            f"{show(fixed)} cannot be sliced, being sharded, symbolic or mapped by vmap"
             if fixed
             else f"{MOST_SLICES:,} slices would not be enough"
         )
@@ -146,5 +154,7 @@ def best_plan(
     free = planned(math.inf)
     if free.fits(limit):
         return free
-    plans = [free, *([planned(limit.elements)] if hots and not isinstance(optimize, tuple) else [])]
-    return min((plan.sliced(limit) for plan in plans), key=lambda plan: (not plan.fits(limit), plan.time))
+    is_searched = not isinstance(optimize, tuple) and (hots or optimize == "auto")
+    plans = [plan.sliced(limit) for plan in (free, *([planned(limit.elements)] if is_searched else []))]
+    best = min(plans, key=lambda plan: (not plan.fits(limit), plan.time))
+    return best if limit.is_binding or (best.fits(limit) and best.time <= WORTH_FITTING * free.time) else free

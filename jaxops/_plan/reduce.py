@@ -26,7 +26,7 @@ class Reducer:
 
     contractor: Contractor
     sizes: dict[Label, Any]
-    nbytes: float
+    nbytes: float | None
     error: Callable[[str], Exception]
 
     @property

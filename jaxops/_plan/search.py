@@ -1,15 +1,15 @@
-"""Order an einsum that has one-hots. A value of the plan is a set of operands, as the bits of a number."""
+"""Order an einsum by its costs. A value of the plan is a set of operands, as the bits of a number."""
 
 import functools
 import heapq
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxops._ir.labels import Label, Term, distinct, volume
-from jaxops._plan.costs import TEMPORARY, hiding_time, price
+from jaxops._plan.costs import TEMPORARY, hiding_time, marking_time, price
 from jaxops._plan.loops import Hot
 
 # Every plan of this many values is tried: for a whole equation, and for a part of a larger one.
@@ -85,15 +85,22 @@ class _Search:
             unseen = (hot for x, hot in self.hots.items() if x not in inputs and not x & value)
             time += hiding_time(self.known[value], unseen, self.sizes)
         held = volume(result, self.sizes) * (_union(inputs) != self.everything)
+        time += marking_time(hots, result, self.sizes) if held and len(hots) < len(inputs) else 0
         excess = max([held, *(volume(term, self.sizes) for term in made)]) / self.most
         return Tree((time + TEMPORARY * held) * (OVERSIZE if excess > 1 else 1), (inputs,))
+
+    def _ending_in(self, blocks: list[Values], bound: float = math.inf) -> Tree:
+        """The best way to make each block, and then one step on them all."""
+        last = tuple(sorted(map(_union, blocks)))
+        if len(last) > 2 and not any(value in self.hots for value in last):
+            return Tree(math.inf)
+        before = functools.reduce(Tree.then, map(self.exact, blocks))
+        return before.then(self.step(last)) if before.cost < bound else Tree(math.inf)
 
     def _exact(self, values: Values) -> Tree:
         best = Tree(math.inf if len(values) > 1 else 0)
         for blocks in (blocks for blocks in _partitions(values) if len(blocks) > 1):
-            before = functools.reduce(Tree.then, map(self.exact, blocks))
-            if before.cost < best.cost:
-                best = min(best, before.then(self.step(tuple(sorted(map(_union, blocks))))))
+            best = min(best, self._ending_in(blocks, best.cost))
         return best
 
     def _by_label(self, values: Iterable[int]) -> dict[Label, list[int]]:
@@ -114,7 +121,7 @@ class _Search:
             steps = {tuple(sorted(step)) for step in (sharing, {*sharing, *addressed})}
             yield from (step for step in steps if len(step) > 1)
 
-    def _size(self, value: int) -> int:
+    def size(self, value: int) -> int:
         return volume(self.hots[value].entries if value in self.hots else self.known[value], self.sizes)
 
     def greedy(self, values: Values, until: int) -> Tree:
@@ -125,12 +132,12 @@ class _Search:
         def offer(labels: Iterable[Label]) -> None:
             for step in {tuple(sorted(step)) for label in labels for step in self._nearby(label, holders)}:
                 time = GREEDY_TIME_SHARE * self.step(step).cost
-                growth = volume(self.result(step), self.sizes) - sum(map(self._size, step))
+                growth = volume(self.result(step), self.sizes) - sum(map(self.size, step))
                 heapq.heappush(offers, (growth + time, step))
 
         offer(holders)
         while len(live) > until:
-            step = heapq.heappop(offers)[1] if offers else tuple(sorted(sorted(live, key=self._size)[:2]))
+            step = heapq.heappop(offers)[1] if offers else tuple(sorted(sorted(live, key=self.size)[:2]))
             if live.issuperset(step):
                 tree, whole = tree.then(self.step(step)), _union(step)
                 live = live.difference(step) | {whole}
@@ -170,7 +177,7 @@ class _Search:
         )
 
     def refined(self, tree: Tree) -> Tree:
-        """Plan again each few neighbouring steps that have a one-hot among them."""
+        """Plan again each few neighbouring steps. If there are one-hots, only those near one."""
         makers = {_union(step): step for step in tree.steps}
         for whole in list(makers):
             opened, frontier = [whole], set(makers.get(whole, ()))
@@ -179,7 +186,7 @@ class _Search:
             ]:
                 opened.append(dearest := max(larger, key=lambda x: self.step(makers[x]).cost))
                 frontier = frontier - {dearest} | set(makers[dearest])
-            if frontier & self.hots.keys() and len(frontier) <= SEARCHED_PART:
+            if (frontier & self.hots.keys() or not self.hots) and len(frontier) <= SEARCHED_PART:
                 for value in opened:
                     del makers[value]
                 makers.update({_union(step): step for step in self.exact(tuple(sorted(frontier))).steps})
@@ -194,35 +201,67 @@ class _Search:
             del self.hots[value]
         return tree
 
-    def best(self) -> Tree:
+    def following(self, path: Path) -> Tree:
+        values, tree = [1 << at for at in range(len(self.terms))], Tree(0)
+        for positions in path:
+            first, *others = (values[at] for at in positions)
+            values = [value for at, value in enumerate(values) if at not in positions]
+            for other in others:
+                tree, first = tree.then(self.step(tuple(sorted((first, other))))), first | other
+            values.append(first)
+        return tree
+
+    def trees(self, starts: Sequence[Path], are_several: bool) -> list[Tree]:
+        """The best is among them. If `are_several`, so is the best for each last step of a small equation."""
         values = tuple(1 << at for at in range(len(self.terms)))
         if len(values) <= SEARCHED:
-            return self.exact(values)
-        starts = [self.greedy(values, SEARCHED_PART), *([self.split(values)] if len(values) <= SPLIT else [])]
-        return min(map(self.refined, starts))
+            others = (self._ending_in(x) for x in _partitions(values) if len(x) > 1) if are_several else ()
+            return [self.exact(values), *others]
+        found = [*map(self.following, starts), self.greedy(values, SEARCHED_PART)]
+        found += [self.split(values)] if self.hots and len(values) <= SPLIT else []
+        return [*map(self.refined, found), *found, *([self._at_once(values)] if are_several else [])]
 
 
-def sparse_path(
+def _to_count(search: _Search) -> Iterable[Values]:
+    """Where nothing else looks at a one-hot's entries, it may be counted first. That pays if it shrinks."""
+    kept, is_alone = {value: search.result((value,)) for value in search.hots}, len(search.terms) == 1
+    pooled = [x for x, hot in search.hots.items() if hot.label in kept[x] and len(kept[x]) < len(hot.term)]
+    unseen = [x for x in search.hots if is_alone or (x in pooled and len(kept[x]) == 1)]
+    shrinking = [
+        x for x in kept if is_alone or (x in pooled and volume(kept[x], search.sizes) < search.size(x))
+    ]
+    return dict.fromkeys(map(tuple, ([x for x in unseen if x in shrinking], unseen, shrinking)))
+
+
+def _path_of(tree: Tree, count: int) -> Path:
+    values, path = [1 << at for at in range(count)], []
+    for step in tree.steps:
+        path.append(tuple(map(values.index, step)))
+        values = [*(value for value in values if value not in step), _union(step)]
+    return path
+
+
+def _trees(new_search: Callable[[], _Search], starts: Sequence[Path], are_several: bool) -> Iterator[Tree]:
+    for counted in _to_count(new_search()):
+        search = new_search()
+        yield from map(search.counted(counted).then, search.trees(starts, are_several))
+
+
+def cheapest_path(
     terms: Sequence[Term],
     hots: Mapping[int, Hot],
     output: Term,
     sizes: Mapping[Label, int],
     most: float = math.inf,
+    starts: Sequence[Path] = (),
 ) -> Path:
-    """The cheapest that is found. It avoids any array of more than `most` elements if it can."""
-    search = _Search(terms, hots, output, sizes, most)
-    # Where nothing else looks at a one-hot's entries, it may be counted first. That pays if it shrinks.
-    kept = {value: search.result((value,)) for value in search.hots}
-    unseen = [
-        x for x, hot in search.hots.items() if len(terms) == 1 or (hot.entries and kept[x] == (hot.label,))
-    ]
-    shrinking = [x for x in unseen if len(terms) == 1 or volume(kept[x], sizes) < search._size(x)]
-    trees = []
-    for counted in dict.fromkeys(map(tuple, (shrinking, unseen))):
-        search = _Search(terms, hots, output, sizes, most)
-        trees.append(search.counted(counted).then(search.best()))
-    values, path = [1 << at for at in range(len(terms))], []
-    for step in min(trees).steps:
-        path.append(tuple(map(values.index, step)))
-        values = [*(value for value in values if value not in step), _union(step)]
-    return path
+    """It avoids any array of more than `most` elements if it can. `starts` are dense paths to improve on."""
+    return _path_of(min(_trees(lambda: _Search(terms, hots, output, sizes, most), starts, False)), len(terms))
+
+
+def promising_paths(
+    terms: Sequence[Term], hots: Mapping[int, Hot], output: Term, sizes: Mapping[Label, int], most: float
+) -> list[Path]:
+    """The cheapest first."""
+    trees = sorted(set(_trees(lambda: _Search(terms, hots, output, sizes, most), (), True)))
+    return [_path_of(tree, len(terms)) for tree in trees if tree.cost < math.inf]

@@ -11,7 +11,7 @@ import opt_einsum
 
 from jaxops._ir.labels import Term, distinct, volume
 from jaxops._plan.loops import Hot
-from jaxops._plan.search import sparse_path
+from jaxops._plan.search import SEARCHED, SPLIT, cheapest_path
 
 SYMBOLIC_SIZE = 64  # what a size that is unknown until run time counts as
 Path = Sequence[Sequence[int]]
@@ -78,16 +78,23 @@ def _find_path(
     if isinstance(optimize, tuple) and (optimize or not hots):
         return optimize
     known = known_sizes(sizes)
-    if hots:
-        return sparse_path(terms, hots, output, known, most)
+    if hots or (optimize == "auto" and 2 < len(terms) <= SEARCHED):
+        return cheapest_path(terms, hots, output, known, most)
     if optimize is None or len(terms) <= 2:
         return [range(len(terms))]
     symbols = {label: opt_einsum.get_symbol(number) for number, label in enumerate(distinct(*terms))}
     *spelled, result = ("".join(map(symbols.__getitem__, term)) for term in (*terms, output))
     shapes = [tuple(known[label] for label in term) for term in terms]
-    return opt_einsum.contract_path(
-        f"{','.join(spelled)}->{result}", *shapes, shapes=True, optimize=optimize
-    )[0]
+
+    def path_by(optimizer: Any) -> Any:
+        return opt_einsum.contract_path(
+            f"{','.join(spelled)}->{result}", *shapes, shapes=True, optimize=optimizer
+        )[0]
+
+    if optimize != "auto" or len(terms) > SPLIT:
+        return path_by(optimize)
+    # opt_einsum counts only arithmetic, so its paths are merely where the search starts.
+    return cheapest_path(terms, hots, output, known, most, [path_by("auto"), path_by("greedy")])
 
 
 def stored_outer_products(steps: Sequence[Step], terms: Sequence[Term], sizes: dict[str, Any]) -> set[Step]:
@@ -142,7 +149,7 @@ def plan_steps(
 ) -> list[Step]:
     """`terms` repeat no label. Those that are not `hots` hold none that nothing else needs.
 
-    With one-hots, the search avoids arrays of more than `most` elements.
+    The search avoids arrays of more than `most` elements.
     """
     values, waiting = list(terms), list(range(len(terms)))
     uses = collections.Counter(label for term in (*terms, output) for label in term)

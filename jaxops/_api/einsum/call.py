@@ -26,6 +26,7 @@ from jaxops._core.sharding import as_named_sharding
 from jaxops._ir.labels import Term
 from jaxops._ir.reductions import MUL
 from jaxops._plan.algebra import PLAIN, Algebra
+from jaxops._plan.batches import Mapped
 from jaxops._plan.steps import freeze_optimize
 
 
@@ -103,6 +104,7 @@ def call(
         function=body,
         function_is_weak=is_weak,
         known=known_indices(arrays),
+        mapped=Mapped.of(arrays),
     )
     if fill_value is not None:
         fill_value = fill_array(str(equation), fill_value, contraction_dtype(request, arrays)[0])

@@ -1,7 +1,6 @@
 """Carry out an einsum whose arguments have been checked."""
 
 import dataclasses
-import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -19,18 +18,17 @@ from jaxops._core.arrays import Labelled, broadcasts_to, cast, drop_broadcast_ax
 from jaxops._core.options import Options
 from jaxops._core.sharding import (
     is_sharded,
-    mesh_of,
 )
 from jaxops._ir.body import Body
-from jaxops._ir.labels import distinct, volume
+from jaxops._ir.labels import distinct
 from jaxops._ir.reductions import MAX, MIN, Reduction
 from jaxops._ir.types import Precision, accumulator_dtype
 from jaxops._plan.algebra import PLAIN, Algebra
 from jaxops._plan.applied import Applied
+from jaxops._plan.batches import Batches, Mapped
 from jaxops._plan.contract import Contractor
 from jaxops._plan.epilogue import Epilogue, scale_and_add, sharded_for, working_dtype
 from jaxops._plan.indexed_steps import hots_of
-from jaxops._plan.limits import DEFAULT_BYTES
 from jaxops._plan.reduce import Reducer
 from jaxops._plan.unary import spread_to
 
@@ -53,6 +51,7 @@ class Request:
     function: Body | None = None  # of the dense values, and then of the scalars that it closes over
     function_is_weak: bool = False
     known: tuple[tuple[int, ...] | None, ...] = ()  # for each one-hot, as `Index.known`
+    mapped: Mapped = Mapped()  # noqa: RUF009  (it is immutable)
 
 
 def _prepare(request: Request, values: list[Any], dtype: np.dtype, sums: np.dtype) -> list[Any]:
@@ -82,17 +81,6 @@ def _conjugated(value: Any, flag: bool) -> Any:
 def check_addend(equation: Equation, addend: Any, shape: tuple[Any, ...]) -> None:
     if not broadcasts_to(addend.shape, shape):
         raise equation.error(f"addend of shape {addend.shape} does not broadcast to the result's, {shape}")
-
-
-def _memory_limit(request: Request, operands: Sequence[Operand], result_bytes: Any) -> float:
-    """In bytes, of the whole array where it is sharded. The default is that much for each device."""
-    if request.memory_limit is not None or not any(operand.one_hots for operand in operands):
-        return request.memory_limit or math.inf
-    arrays = jax.tree.leaves(operands)
-    # Sums are wider than 16-bit operands.
-    sizes = [result_bytes, *(x.size * accumulator_dtype(x.dtype).itemsize for x in arrays)]
-    devices = mesh_of(map(jax.typeof, arrays)).size if is_sharded(arrays) else 1
-    return max([DEFAULT_BYTES * devices, *(size for size in sizes if isinstance(size, int))])
 
 
 def contraction_dtype(request: Request, operands: Sequence[Operand]) -> tuple[np.dtype, list[Any]]:
@@ -181,12 +169,7 @@ def evaluate(
         working = np.dtype("int8")  # XLA lacks some narrower dots, and the low bits come out the same
     values = _prepare(request, values, dtype, working)
     epilogue = None
-    in_kernel = (
-        len(values) > 1
-        and not (one_hots or has_function)
-        and distinct(output) == output
-        and request.memory_limit is None
-    )
+    in_kernel = len(values) > 1 and not (one_hots or has_function) and distinct(output) == output
     is_one_kind = any(
         jnp.issubdtype(dtype, kind) and jnp.issubdtype(final, kind)
         for kind in (jnp.floating, jnp.complexfloating)
@@ -204,8 +187,7 @@ def evaluate(
     narrows = working != accumulator_dtype(dtype) and (
         one_hots or has_function or not jnp.issubdtype(dtype, jnp.inexact)
     )
-    limit = _memory_limit(request, operands, volume(output, sizes) * working.itemsize)
-    last = working if narrows or not is_plain else unrounded
+    limit, last = request.memory_limit, working if narrows or not is_plain else unrounded
     contractor = Contractor(
         output,
         working,
@@ -216,9 +198,12 @@ def evaluate(
         weak_type,
         epilogue,
         request.algebra,
+        Batches.of(request.mapped, operands),
     )
     if is_plain:
         plan, values = contractor.plan(values, sizes, request.optimize, limit, request.equation.error)
+        if plan.lengths:  # each slice would add the addend
+            contractor = dataclasses.replace(contractor, epilogue=(epilogue := None))
         labels = distinct(output) if plan.steps else values[0].term
         result = spread_to(Labelled(contractor.run(plan, values, sizes), labels), output)
     else:

@@ -1,6 +1,7 @@
 """CPU kernels, generated with llvmlite for the shapes at hand, and run on XLA's threads."""
 
 from jaxops._backends.common.join_choice import with_joins
+from jaxops._backends.llvm.cells.backend import with_cells
 from jaxops._backends.llvm.dense import backend as dense
 from jaxops._backends.llvm.grouped import backend as grouped
 from jaxops._backends.llvm.joins import backend as joins
@@ -17,7 +18,7 @@ BACKEND = Backend(
         "unary_einsum": dense.KERNEL,
         "row_ids": pointers.KERNEL,
         "pattern": joins.PATTERN,
-        NEST: with_joins(grouped.KERNEL, joins.JOIN),
+        NEST: with_joins(with_cells(grouped.KERNEL), joins.JOIN),
     },
     device_refusal=lambda cpu: None,
     launcher=lambda cpu, interpret: launch_kernel,

@@ -18,6 +18,7 @@ import jax
 import numpy as np
 
 from jaxops._backends.llvm import structs
+from jaxops._backends.llvm.cells import kernel as cells
 from jaxops._backends.llvm.compiler import compile_module, host, immortal, start_compiling
 from jaxops._backends.llvm.cpus import Processor
 from jaxops._backends.llvm.dense import kernel as dense
@@ -35,6 +36,7 @@ from jaxops._compat.versions import installed_version
 TARGET = "jaxops_llvm_2"
 # A description is one of these names, a space, and what that module's `program(text, processor)` reads.
 GENERATORS = {
+    "cells": cells,
     "dense": dense,
     "grouped": grouped,
     "join": join,

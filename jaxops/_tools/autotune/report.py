@@ -43,13 +43,31 @@ class TunedOperation:
         return "\n   ".join(lines)
 
 
+@dataclasses.dataclass(frozen=True)
+class TunedPlan:
+    """For each plan of one einsum, the time of the whole function, or why it has none."""
+
+    equation: str
+    winner: str
+    microseconds: dict[str, float]
+    faults: dict[str, str]
+
+    def __str__(self) -> str:
+        timed = sorted(self.microseconds.items(), key=lambda pair: pair[1])
+        lines = [f"{'chosen' * (plan == self.winner):6}  {time:9.1f} us  {plan}" for plan, time in timed]
+        lines += [f"rejected {plan}: {fault}" for plan, fault in self.faults.items()]
+        return "\n   ".join([f"Plans of {self.equation}", *lines])
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Tuning:
     summary: str
     operations: tuple[TunedOperation, ...] = ()
+    plans: tuple[TunedPlan, ...] = ()
 
     def __str__(self) -> str:
-        return "\n".join([*(f"{n}. {each}" for n, each in enumerate(self.operations, 1)), self.summary])
+        operations = (f"{n}. {each}" for n, each in enumerate(self.operations, 1))
+        return "\n".join([*map(str, self.plans), *operations, self.summary])
 
     def __repr__(self) -> str:
         # A notebook shows a cell's last value, and the report has been printed already.

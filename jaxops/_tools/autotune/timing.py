@@ -93,19 +93,16 @@ def checked_in_place(key: str, operation: TunedOperation, compile_whole: Callabl
         "kernel": dataclasses.replace(operation, winner=kernel),
         "xla": dataclasses.replace(operation, winner=best["xla"]),
     }
-    entries, calls = tuning_cache().entries, {}
-    earlier = entries.get(key)
+    calls = {}
     try:
-        for name, outcome in outcomes.items():
-            entries[key] = cache_entry(outcome)
-            calls[name] = compile_whole()
+        with tuning_cache().on_trial(key) as choose:
+            for name, outcome in outcomes.items():
+                choose(cache_entry(outcome))
+                calls[name] = compile_whole()
         times = microseconds(calls)
     except Exception as error:
         note = f"the function failed with {kernel} ({first_line(error)})"
         return dataclasses.replace(outcomes["xla"], note=note)
-    finally:  # an interrupt must not leave a trial in force
-        del entries[key]
-        entries |= {key: earlier} if earlier else {}
     slowdown = times["kernel"] / times["xla"]
     if operation.winner == kernel and slowdown > 1:
         note = f"{kernel} is faster alone, but the function takes {slowdown:.2f} times as long with it"

@@ -1,0 +1,92 @@
+"""Which sums of products the cell kernel serves, and its launch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._backends.llvm.cells.recipe import recipe
+from jaxops._backends.llvm.cells.work import CellWork, Lookup, Tensor
+from jaxops._backends.llvm.rows.describe import held_dtype, index_dtype
+from jaxops._backends.llvm.rows.sinks import MOST_ARRAYS, MOST_COPIES, MOST_ROWS_IN_FLOAT32
+from jaxops._backends.llvm.toolchain import UNTESTED, is_tested_platform
+from jaxops._core.arrays import cast
+from jaxops._core.backend import Kernel, Verdict
+from jaxops._core.devices import Cpu
+from jaxops._core.operation import Problem
+from jaxops._ir.axes import axes_along, extent, strides_of
+from jaxops._ir.cells import cell_of
+from jaxops._ir.labels import volume
+from jaxops._ir.nest import Nest
+from jaxops._ir.types import arithmetic_dtype
+
+MOST_INSTRUCTIONS = 2048  # take about half a second to compile
+# A copy of the result is cleared and joined, which must cost less than the sums that go into it.
+SUMS_FOR_EACH_COPIED, FEWEST_TERMS_A_COPY = 8, 1 << 14
+FEWEST_TERMS = 1 << 15  # with fewer, a kernel saves microseconds and takes 0.1 s to compile
+
+
+def _with_copies(work: CellWork) -> CellWork:
+    cells, places = extent(work.outer), work.volume(work.reach(work.result))
+    affordable = max(cells * places // work.size // SUMS_FOR_EACH_COPIED, 2)
+    most = min(affordable, cells * extent(work.inner) // FEWEST_TERMS_A_COPY, MOST_COPIES)
+    copies = 1 << max(most, 1).bit_length() - 1
+    meeting = cells * work.volume(work.reach(work.result) & work.entries) // copies
+    return work._replace(
+        copies=copies, copy_dtype="float64" if meeting > MOST_ROWS_IN_FLOAT32 else work.total
+    )
+
+
+def work_of(problem: Problem[Nest]) -> CellWork | None:
+    nest, sizes = problem.spec, problem.sizes
+    factors, indices, _ = nest.unpack(problem.operands)
+    dtypes = [*(factor.dtype for factor in factors), nest.dtype]
+    are_floats = all(jnp.issubdtype(x, jnp.floating) and held_dtype(x) == x for x in dtypes)
+    if not (are_floats and len(nest.inputs) < MOST_ARRAYS and (cell := cell_of(nest, sizes))):
+        return None
+    strides = [strides_of(term, sizes) for term in (*nest.tensors, *(x.term for x in nest.indices))]
+    work = CellWork(
+        [
+            Tensor(x.name, [own.get(index.label, 0) for index in nest.indices])
+            for x, own in zip(dtypes, strides)
+        ],
+        [Lookup(index_dtype(x.dtype).name, index.classes) for x, index in zip(indices, nest.indices)],
+        axes_along(cell.outer, sizes, strides),
+        axes_along(cell.inner, sizes, strides),
+        np.dtype(arithmetic_dtype(*dtypes)).name,
+        volume(nest.output, sizes),
+    )
+    work = _with_copies(work) if cell.shares_places else work
+    return (
+        work if recipe(work, frozenset(range(len(work.inner))), 8).instructions <= MOST_INSTRUCTIONS else None
+    )
+
+
+def _launch(problem: Problem[Nest], work: CellWork, launch: Callable[..., jax.Array], *operands: Any) -> Any:
+    factors, indices, _ = problem.spec.unpack(operands)
+    arrays = (cast(x, np.dtype(lookup.dtype)) for x, lookup in zip(indices, work.indices))
+    return launch(f"cells {work.text()}", jax.ShapeDtypeStruct(*problem.result), *factors, *arrays)
+
+
+def with_cells(others: Kernel[Nest, Any, Cpu]) -> Kernel[Nest, Any, Cpu]:
+    """Where cells serve they come first, and the tuner may still try the others."""
+
+    def tilings(problem: Problem[Nest], cpu: Cpu) -> Any:
+        found, work = others.tilings(problem, cpu), work_of(problem)
+        return found if work is None else [work, *([] if isinstance(found, str) else found)]
+
+    def verdict(problem: Problem[Nest], cpu: Cpu) -> Verdict:
+        if (work := work_of(problem)) is None:
+            return others.verdict(problem, cpu)
+        if not is_tested_platform():
+            return UNTESTED
+        if extent(work.outer) * extent(work.inner) < FEWEST_TERMS:
+            return Verdict(False, "it is too small to repay a kernel")
+        return Verdict(True, "it writes out each entry's few terms, and reads each number once")
+
+    def run(problem: Problem[Nest], work: Any, *arguments: Any) -> jax.Array:
+        return (_launch if isinstance(work, CellWork) else others.run)(problem, work, *arguments)
+
+    return Kernel(tilings, verdict, run)

@@ -1,0 +1,51 @@
+"""Recognise a sum of products that is many small ones, as for finite elements or particles on a grid."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from jaxops._ir.labels import Label, Term, distinct, volume
+from jaxops._ir.nest import Nest
+from jaxops._ir.patterns import grouping_of, written_out
+
+WIDEST = 15  # a wider row fills vectors by itself
+MOST_TERMS, MOST_LOOKUPS = 1024, 64  # of a cell
+FEWEST_CELLS = 64
+SPARSEST = 4  # elements of a shared result for each sum that goes into it
+
+
+class Cell(NamedTuple):
+    """There is a cell at each position of `outer`, with a term at each position of `inner`."""
+
+    outer: Term
+    inner: Term
+    shares_places: bool
+
+
+def cell_of(spec: Nest, sizes: Mapping[Label, int]) -> Cell | None:
+    if not (spec.indices and spec.factors and spec.is_product) or spec.slices:
+        return None
+    labels = [x for x in distinct(spec.entries, spec.window) if sizes[x] > 1]
+    lasts = {x for term in spec.tensors for x in [x for x in term if sizes[x] > 1][-1:]}
+    # What lies along memory must be inside a cell, and the longest label is left to count them.
+    inner = [x for x in labels if x in lasts and x in spec.window]
+    if any(sizes[x] > WIDEST for x in inner) or volume(inner, sizes) > MOST_TERMS:
+        return None
+    for label in sorted((x for x in reversed(labels) if x not in inner), key=sizes.__getitem__)[:-1]:
+        more = {*inner, label}
+        lookups = sum(volume(more.intersection(index.term), sizes) for index in spec.indices)
+        if volume(more, sizes) <= MOST_TERMS and lookups <= MOST_LOOKUPS:
+            inner.append(label)
+    largest = max(map(spec.reach, spec.tensors), key=lambda term: volume(term, sizes))
+    outer, kept = (
+        [x for x in distinct(largest, labels) if x in labels and x not in inner],
+        spec.reach(spec.output),
+    )
+    shares = spec.scatters or not set(outer) <= set(kept)
+    is_sparse = shares and volume(spec.output, sizes) > SPARSEST * volume({*outer, *kept}, sizes)
+    # A long sum for each result belongs in a register, and not in a copy.
+    is_long = not spec.scatters and shares and bool(set(outer) & set(kept))
+    if not inner or volume(outer, sizes) < FEWEST_CELLS or is_sparse or is_long:
+        return None
+    if written_out(spec, sizes) or (len(spec.factors) > 1 and grouping_of(spec, sizes)):
+        return None
+    return Cell(tuple(outer), tuple(x for x in distinct(largest, labels) if x in inner), shares)
