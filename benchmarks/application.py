@@ -1,6 +1,7 @@
 """An application as one equation: from its labels' sizes come its inputs, and a case for each size."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,15 @@ MESH = "m"  # classes near a point that moves on with the first label, as in a w
 def summed(values: Any, ids: Any, count: int, is_sorted: bool = False) -> Any:
     rows = values.reshape(ids.size, *values.shape[ids.ndim :])
     return jax.ops.segment_sum(rows, ids.ravel(), count, indices_are_sorted=is_sorted)
+
+
+def _written_out(values: Any, axis: int) -> Any:
+    return functools.reduce(operator.add, jnp.unstack(values, axis=axis))
+
+
+def with_either_sum(spelling: Callable[..., Any]) -> list[Callable[..., Any]]:
+    """XLA may be far quicker on a short sum that is written out. `spelling` takes the sum first."""
+    return [functools.partial(spelling, add_up) for add_up in (jnp.sum, _written_out)]
 
 
 def _indices(kind: str, shape: Sequence[int], classes: int, seed: int) -> np.ndarray:

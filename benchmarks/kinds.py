@@ -71,6 +71,15 @@ KINDS = (
         },
     ),
     Kind(
+        "Applications",
+        "Each equation is swept from small to large, alone and with its gradient, beside the best of its "
+        "plain spellings. The planner and the kernels were tuned on `applications`, and not on `held_out`.",
+        {
+            "applications": "36 equations from 13 fields",
+            "held_out": "ten more, written after the tuning",
+        },
+    ),
+    Kind(
         "Whole programs",
         "XLA cannot fuse other operations into a kernel of jaxops, so these cases time it with the code "
         "around it.",

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks.application import Application, summed, swept
+from benchmarks.application import Application, summed, swept, with_either_sum
 from benchmarks.case import Case, Setting
 
 LONG, WIDE = (2_000, 30_000, 500_000), (500, 8_000, 100_000)
@@ -28,10 +28,10 @@ def _deposit(n: Any, *arrays: Any) -> Any:
     return summed(weights * arrays[-1][:, None], at, shape[0] * shape[1] * shape[2]).reshape(shape)
 
 
-def _interpolate(n: Any, *arrays: Any) -> Any:
+def _interpolate(add_up: Any, n: Any, *arrays: Any) -> Any:
     (at, weights), grid = _cell(n, *arrays[:-1]), arrays[-1]
     values = grid.reshape(-1, *grid.shape[3:])[at]
-    return (values * jnp.expand_dims(weights, range(2, values.ndim))).sum(1)
+    return add_up(values * jnp.expand_dims(weights, range(2, values.ndim)), 1)
 
 
 def _stiffness(name: str, nodes: int, sweep: tuple[int, ...]) -> Application:
@@ -41,7 +41,10 @@ def _stiffness(name: str, nodes: int, sweep: tuple[int, ...]) -> Application:
         "m-m-",
         lambda e: {"e": e, "ij": nodes, "nm": e * max(nodes // 8, 1) ** 2},
         sweep,
-        [lambda n, i, k, j, u: summed((k * u[j][:, None]).sum(-1), i, n["n"])],
+        [
+            *with_either_sum(lambda add_up, n, i, k, j, u: summed(add_up(k * u[j][:, None], -1), i, n["n"])),
+            lambda n, i, k, j, u: summed(jnp.einsum("eij,ej->ei", k, u[j]), i, n["n"]),
+        ],
     )
 
 
@@ -54,7 +57,14 @@ MECHANICS = (
         "m-m-",
         lambda e: {"e": e, "ij": 4, "ab": 3, "nm": e // 5 + 1},
         WIDE,
-        [lambda n, i, k, j, u: summed(jnp.einsum("eiajb,ejb->eia", k, u[j]), i, n["n"])],
+        [
+            lambda n, i, k, j, u: summed(jnp.einsum("eiajb,ejb->eia", k, u[j]), i, n["n"]),
+            *with_either_sum(
+                lambda add_up, n, i, k, j, u: summed(
+                    add_up(add_up(k * u[j][:, None, None], -1), -1), i, n["n"]
+                )
+            )[1:],
+        ],
     ),
     Application(
         "load_vector",
@@ -87,7 +97,7 @@ PLASMA = (
         "www----",
         lambda p: {"p": p, "abc": 2, "xyz": 64},
         LONG,
-        [_interpolate],
+        with_either_sum(_interpolate),
     ),
     Application(
         "quadratic_field",
@@ -95,7 +105,7 @@ PLASMA = (
         "www----",
         lambda p: {"p": p, "abcd": 3, "xyz": 32},
         WIDE,
-        [_interpolate],
+        with_either_sum(_interpolate),
     ),
 )
 GRAPHICS = (
@@ -105,7 +115,9 @@ GRAPHICS = (
         "u---",
         lambda v: {"v": v, "kj": 4, "i": 3, "b": 64},
         WIDE,
-        [lambda n, b, w, m, x: ((m[b] * w[..., None, None]).sum(1) * x[:, None]).sum(-1)],
+        with_either_sum(
+            lambda add_up, n, b, w, m, x: add_up(add_up(m[b] * w[..., None, None], 1) * x[:, None], -1)
+        ),
     ),
     Application(
         "texture",
@@ -113,11 +125,11 @@ GRAPHICS = (
         "ww---",
         lambda p: {"p": p, "ab": 2, "xy": 256, "c": 4},
         LONG,
-        [
-            lambda n, x, y, a, b, t: (
-                t[x[:, :, None], y[:, None]] * (a[:, :, None] * b[:, None])[..., None]
-            ).sum((1, 2))
-        ],
+        with_either_sum(
+            lambda add_up, n, x, y, a, b, t: add_up(
+                add_up(t[x[:, :, None], y[:, None]] * b[:, None, :, None], 2) * a[..., None], 1
+            )
+        ),
     ),
     Application(
         "vertex_normals",
@@ -181,7 +193,7 @@ RECOMMENDERS = (
         "u--",
         lambda b: {"b": b, "l": 20, "v": 50_000, "f": 16},
         (100, 1_000, 20_000),
-        [lambda n, v, w, table: (table[v] * w[..., None]).sum(1)],
+        with_either_sum(lambda add_up, n, v, w, table: add_up(table[v] * w[..., None], 1)),
     ),
 )
 KNOWLEDGE_GRAPHS = (
@@ -217,7 +229,7 @@ SPARSE_ALGEBRA = (
         "m--",
         lambda r: {"rc": r, "k": 7},
         LONG,
-        [lambda n, c, a, x: (a * x[c]).sum(1)],
+        with_either_sum(lambda add_up, n, c, a, x: add_up(a * x[c], 1)),
     ),
     Application(
         "block_sparse",
@@ -225,12 +237,17 @@ SPARSE_ALGEBRA = (
         "sm--",
         lambda e: {"e": e, "rc": e // 10 + 1, "ij": 3},
         LONG,
-        [lambda n, r, c, a, x: summed((a * x[c][:, None]).sum(-1), r, n["r"], True)],
+        with_either_sum(lambda add_up, n, r, c, a, x: summed(add_up(a * x[c][:, None], -1), r, n["r"], True)),
     ),
 )
 MOLECULES = (
     Application(
-        "narrow_dots", "ni,ni->n", "--", lambda n: {"n": n, "i": 3}, LONG, [lambda n, a, b: (a * b).sum(1)]
+        "narrow_dots",
+        "ni,ni->n",
+        "--",
+        lambda n: {"n": n, "i": 3},
+        LONG,
+        with_either_sum(lambda add_up, n, a, b: add_up(a * b, 1)),
     ),
     Application("virial", "e,ei,ej->ij", "---", lambda e: {"e": e, "ij": 3}, LONG),
     Application(
@@ -239,9 +256,20 @@ MOLECULES = (
         "m--",
         lambda n: {"nm": n, "k": 32, "d": 3},
         (200, 3_000, 40_000),
-        [lambda n, m, f, x: (x[m] * f[..., None]).sum(1)],
+        with_either_sum(lambda add_up, n, m, f, x: add_up(x[m] * f[..., None], 1)),
     ),
-    Application("rotated_tensors", "nij,njk,nlk->nil", "---", lambda n: {"n": n, "ijkl": 3}, WIDE),
+    Application(
+        "rotated_tensors",
+        "nij,njk,nlk->nil",
+        "---",
+        lambda n: {"n": n, "ijkl": 3},
+        WIDE,
+        with_either_sum(
+            lambda add_up, n, r, t, s: add_up(
+                add_up(r[..., None] * t[:, None], 2)[:, :, None] * s[:, None], -1
+            )
+        ),
+    ),
 )
 STATISTICS = (
     Application(
@@ -266,7 +294,7 @@ STATISTICS = (
         "u--",
         lambda n: {"n": n, "g": 1_000, "i": 5},
         LONG,
-        [lambda n, g, x, slopes: (x * slopes[g]).sum(1)],
+        with_either_sum(lambda add_up, n, g, x, slopes: add_up(x * slopes[g], 1)),
     ),
     Application(
         "mahalanobis", "nki,kij,nkj->nk", "---", lambda n: {"n": n, "k": 8, "ij": 10}, (200, 2_000, 20_000)

@@ -16,15 +16,6 @@ else:
     Primitive = type(jax.lax.add_p)
 
 __all__ = ["Primitive", "remat_p"]  # beside what is defined here
-__all__ = [
-    "Primitive",
-    "bind_equation",
-    "installed_version",
-    "mosaic_interpreter_state",
-    "producer_of",
-    "remat_p",
-    "vmaps_over",
-]
 
 
 def installed_version(package: str) -> str:

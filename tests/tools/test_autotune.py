@@ -330,3 +330,28 @@ def test_a_file_of_format_1_opens_whole(path):
     assert tuning_cache.tuning_cache().entries[key].winner == "triton"
     assert tuning_cache.tuning_cache().store({"a": ENTRY})
     assert json.loads(path.read_text())["entries"][key] == entry
+
+
+def test_the_fastest_plan_is_kept_beside_older_entries(path, monkeypatch, rng):
+    arrays = [normal(rng, shape) for shape in ((3, 4), (4, 5), (5, 6))]
+    chain = functools.partial(jaxops.einsum, "ij,jk,kl->il")
+    TuningCache(path).store({"older": ENTRY})
+    monkeypatch.setattr(timing, "microseconds", lambda calls: {x: 9.0 - at for at, x in enumerate(calls)})
+    monkeypatch.setattr(timing, "_why_untimeable", lambda _: "only plans are in question")
+
+    def first_step():
+        return jaxops.explain(chain, *arrays).operations[0].plan.partition(" ")[0]
+
+    untuned = first_step()
+    (plan,) = jaxops.autotune(chain, *arrays).plans
+    assert len(plan.microseconds) == 3 and plan.winner == min(plan.microseconds, key=plan.microseconds.get)
+    tuning_cache._opened.cache_clear()
+    assert plan.winner.startswith(first_step()) and first_step() != untuned
+    assert_close(chain(*arrays), np.linalg.multi_dot([np.float64(x) for x in arrays]))
+    document = json.loads(path.read_text())
+    assert document["format"] == 1 and len(document["entries"]) == 2
+
+    entries = tuning_cache.tuning_cache().entries
+    entries |= {key: Tuned("no plan", {}, {}) for key in entries}
+    jax.clear_caches()
+    assert first_step() == untuned

@@ -5,6 +5,7 @@ from jaxops._backends.llvm.cells.backend import with_cells
 from jaxops._backends.llvm.dense import backend as dense
 from jaxops._backends.llvm.grouped import backend as grouped
 from jaxops._backends.llvm.joins import backend as joins
+from jaxops._backends.llvm.orders import with_stored_orders
 from jaxops._backends.llvm.pointers import backend as pointers
 from jaxops._backends.llvm.toolchain import launch_kernel, toolchain_fault
 from jaxops._core.backend import Backend
@@ -18,7 +19,7 @@ BACKEND = Backend(
         "unary_einsum": dense.KERNEL,
         "row_ids": pointers.KERNEL,
         "pattern": joins.PATTERN,
-        NEST: with_joins(with_cells(grouped.KERNEL), joins.JOIN),
+        NEST: with_joins(with_stored_orders(with_cells(grouped.KERNEL)), joins.JOIN),
     },
     device_refusal=lambda cpu: None,
     launcher=lambda cpu, interpret: launch_kernel,

@@ -14,6 +14,8 @@ LARGE_EXTENT = {"avx2": 1024}
 MATRIX_WORK = 16
 # XLA's loops over more axes than this spend their time on indices.
 FEW_AXES = 4
+# XLA pays for each sum along memory as for this many terms. On the shortest, that outweighs any fusion.
+SHORT_SUM, SHORTEST_SUM = 128, 8
 
 
 def _is_matrix(work: DenseWork, tensor: int) -> bool:
@@ -22,7 +24,7 @@ def _is_matrix(work: DenseWork, tensor: int) -> bool:
     return "B" not in groups[:-1] and all(len(work.groups[group]) <= 1 for group in groups)
 
 
-def _elementwise_verdict(work: DenseWork) -> Verdict:
+def _elementwise_verdict(work: DenseWork, computes_much: bool) -> Verdict:
     """XLA fuses this with its neighbours, and may never store the result, so only a bad layout pays."""
     largest = max((OUT, LHS, RHS), key=work.nbytes.__getitem__)
     large = [tensor for tensor in (LHS, RHS, OUT) if 4 * work.nbytes[tensor] >= work.nbytes[largest]]
@@ -38,6 +40,9 @@ def _elementwise_verdict(work: DenseWork) -> Verdict:
         and any(x.size * work.itemsizes[largest] < LINE_BYTES for x in innermost)
     ):
         return Verdict(True, "XLA would loop over many short axes")
+    is_short = work.extents["K"] <= (SHORTEST_SUM if computes_much else SHORT_SUM)
+    if is_short and any(axis.group == "K" for axis in innermost):
+        return Verdict(True, "XLA takes short sums one at a time")
     return Verdict(False, "XLA fuses elementwise work and plain sums with their neighbours")
 
 
@@ -49,7 +54,7 @@ def verdict(work: DenseWork, processor: Processor, problem: Problem) -> Verdict:
     if getattr(problem.spec, "is_stored", False) and not large & problem.computed:
         return Verdict(True, "a later step needs this product in memory, so XLA could not fuse it away")
     if not work.dtypes[RHS] or extents["K"] == 1 or extents["M"] == extents["N"] == 1:
-        return _elementwise_verdict(work)
+        return _elementwise_verdict(work, bool(large & problem.computed))
     has_instructions = bool({"amx-bf16", "avx512bf16"} & processor.features)
     if has_instructions and work.dtypes[LHS] == "bfloat16" and work.products > MATRIX_WORK * nbytes:
         return Verdict(False, "XLA can use this CPU's bfloat16 instructions")

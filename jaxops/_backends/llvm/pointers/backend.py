@@ -16,7 +16,7 @@ FEWEST_ENTRIES = 1 << 13
 
 
 def _tilings(problem: Problem[RowIds], cpu: Cpu) -> list[str] | str:
-    return ["a matrix at a time"] if problem.result.dtype == np.int32 else "the kernel counts in int32"
+    return ["blocks of entries"] if problem.result.dtype == np.int32 else "the kernel counts in int32"
 
 
 def _verdict(problem: Problem[RowIds], cpu: Cpu) -> Verdict:

@@ -16,7 +16,7 @@ from jaxops._backends.llvm.rows.lanes import lanes_of
 from jaxops._backends.llvm.rows.states import state_of
 from jaxops._backends.llvm.rows.terms import Terms, load_index
 from jaxops._backends.llvm.rows.walk import UNROLL, Addresses, Walk
-from jaxops._backends.llvm.rows.work import RowWork
+from jaxops._backends.llvm.rows.work import FEWEST_LANES, RowWork
 from jaxops._core.arrays import ceil_div
 from jaxops._ir.axes import Axis, extent
 
@@ -79,6 +79,10 @@ class Source:
             and not work.schedule.tile
             and total.kind in "fc"
             and last[0].size >= min(work.width, self.vector)
+            and (
+                work.width < FEWEST_LANES
+                or work.scattered_along(last[0]) <= work.scattered_along(work.columns[-1])
+            )
         )
         self._dot, self._depth = (last, work.depth[:-1]) if is_dot else ([], work.depth)
         self.terms = Terms(code, work, self.walk, [*work.columns, *self._dot], has_nans)

@@ -91,6 +91,10 @@ class RowWork(NamedTuple):
     def read(self, operand: int) -> Sequence[int]:
         return self.reads[operand] if self.reads else (operand, 0)
 
+    def scattered_along(self, axis: Axis) -> int:
+        """How many factors a vector along an axis would read one number at a time."""
+        return sum(stride not in (0, 1) for stride in axis.strides[: len(self.factors)])
+
     @property
     def terms_a_place(self) -> int:
         """About how many of one row's terms meet in one of its elements."""
