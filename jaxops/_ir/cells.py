@@ -44,7 +44,7 @@ def cell_of(spec: Nest, sizes: Mapping[Label, int]) -> Cell | None:
     is_sparse = shares and volume(spec.output, sizes) > SPARSEST * volume({*outer, *kept}, sizes)
     # A long sum for each result belongs in a register, and not in a copy.
     is_long = not spec.scatters and shares and bool(set(outer) & set(kept))
-    if not inner or volume(outer, sizes) < FEWEST_CELLS or is_sparse or is_long:
+    if not (inner or spec.scatters) or volume(outer, sizes) < FEWEST_CELLS or is_sparse or is_long:
         return None
     if written_out(spec, sizes) or (len(spec.factors) > 1 and grouping_of(spec, sizes)):
         return None

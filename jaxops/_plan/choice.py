@@ -42,6 +42,7 @@ class Planner:
     sizes: dict[Label, Any]
     algebra: Algebra
     batches: Batches
+    is_interpreted: bool = False  # no plan is then worth timing
 
     @property
     def _sizes(self) -> dict[Label, Any]:
@@ -117,7 +118,7 @@ class Planner:
         if len(offers) > 1:
             offers.sort(key=lambda offer: (not offer.plan.fits(limit), offer.time))
         is_open = not is_fixed and 2 < len(values) <= SPLIT and (optimize == "auto" or bool(hots_of(values)))
-        return self._tuned(offers[0], forms, limit) if is_open else offers[0]
+        return self._tuned(offers[0], forms, limit) if is_open and not self.is_interpreted else offers[0]
 
     def for_one_member(self, plan: Plan) -> Plan:
         """As it is carried out under vmap."""

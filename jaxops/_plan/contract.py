@@ -96,7 +96,7 @@ class Contractor:
     ) -> tuple[Plan, list[Any]]:
         """The cheapest plan within `nbytes`, and the values that it takes: these, or some that equal them."""
         planner, itemsize = (
-            Planner(distinct(self.output), sizes, self.algebra, self.batches),
+            Planner(distinct(self.output), sizes, self.algebra, self.batches, self.options.interpret),
             self.working.itemsize,
         )
         limit = (

@@ -80,7 +80,7 @@ def _cell_work(spec: Nest, cell: Cell, sizes: Mapping[Label, int]) -> float:
         return volume((x for x in spec.reach(term) if x in cell.inner), sizes) / lanes
 
     lookups = sum(volume((x for x in index.term if x in cell.inner), sizes) for index in spec.indices)
-    products = volume(cell.inner, sizes) / min(max(sizes[x] for x in cell.inner), LANES)
+    products = volume(cell.inner, sizes) / min(max((sizes[x] for x in cell.inner), default=1), LANES)
     stores = moves(spec.output) * (SCATTERED if cell.shares_places else 1)
     each = VECTOR * (sum(map(moves, spec.factors)) + products + stores) + LOOKUP * lookups
     return each * volume(cell.outer, sizes)

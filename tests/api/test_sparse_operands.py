@@ -1,6 +1,7 @@
 """Sparse arrays as operands, against the dense arrays that NumPy builds from the same entries."""
 
 import functools
+import importlib
 import subprocess
 import sys
 
@@ -194,7 +195,8 @@ def test_the_order_of_csr_is_used():
 @pytest.mark.backends("xla", "llvm")
 @pytest.mark.parametrize("entries", [5, 16, 43])
 def test_row_ids_ascend_whatever_the_pointers(backend, rng, monkeypatch, entries):
-    monkeypatch.setattr("jaxops._backends.llvm.pointers.kernel.BLOCK", 8)
+    if backend.name == "llvm":
+        monkeypatch.setattr(importlib.import_module("jaxops._backends.llvm.pointers.kernel"), "BLOCK", 8)
     pointers = rng.integers(-3, entries + 4, (3, 8), "int32")
     pointers[0].sort()
     pointers[1, :2] = -(2**31), 2**31 - 1

@@ -20,6 +20,7 @@ CASES = {
     "elasticity": ("ein,eiajb,ejm,mb->na", "1-1-", {"i": 2, "j": 4, "a": 3, "b": 3, "n": 13, "m": 9}),
     "deposition": ("eax,eby,ea,eb,e->xy", "11---", {"a": 2, "b": 3, "x": 5, "y": 7}),
     "interpolation": ("eax,eby,ea,eb,xyd->ed", "11---", {"a": 3, "b": 2, "x": 5, "y": 7, "d": 3}),
+    "matrix_vector": ("er,ec,e,c->r", "11--", {"r": 9, "c": 5}),
     "bags": ("ekv,vd->de", "1-", {"k": 12, "v": 9, "d": 2}),
     "counts": ("ekv,e->e", "1-", {"k": 3, "v": 9}),
     "total": ("ekv,ek,vd->d", "1--", {"k": 3, "v": 9, "d": 5}),

@@ -94,11 +94,11 @@ def test_small_cells_take_one_step(equation, kinds, sizes):
     assert len(of_example(equation, kinds, {x: size for labels, size in sizes.items() for x in labels})) == 1
 
 
-@pytest.mark.parametrize(("width", "backend"), [(3, "llvm"), (4096, "xla")])
-def test_short_dot_products_take_the_kernel(width, backend):
+@pytest.mark.parametrize(("width", "chosen"), [(3, "llvm"), (4096, "xla")])
+def test_short_dot_products_take_the_kernel(width, chosen):
     Backend.or_skip("llvm")
     x = abstract((2**21 // width, width))
-    assert [step.backend for step in steps(functools.partial(jaxops.einsum, "ni,ni->n"), x, x)] == [backend]
+    assert [step.backend for step in steps(functools.partial(jaxops.einsum, "ni,ni->n"), x, x)] == [chosen]
 
 
 def test_the_cpu_kernels_need_no_check_of_a_prepared_argument(rng):

@@ -40,7 +40,10 @@ def clock(triton, pallas, path, monkeypatch):
     times = {"xla": 100.0, "triton": 80.0, "pallas": 50.0, "kernel": 90.0}
 
     def scripted(calls):
-        return {each: times[getattr(each, "backend", each)] - place / 100 for place, each in enumerate(calls)}
+        return {
+            each: times.get(getattr(each, "backend", each), 100) - place / 100
+            for place, each in enumerate(calls)
+        }
 
     monkeypatch.setattr(timing, "microseconds", scripted)
     monkeypatch.setattr(timing, "TILINGS_TRIED", 1)

@@ -47,7 +47,8 @@ def einsum(
         operands: arrays, scalars, `one_hot`s, or sparse arrays: a `coo`, a BCOO, a BCSR or any of SciPy's.
             Axes of size 1 broadcast.
         optimize: the order of three or more operands: an opt_einsum name, a bool, a path, an optimizer, or a
-            cotengra tree. With a `one_hot` or a sparse array, only a path or a tree overrides the planner.
+            cotengra tree. "auto" is jaxops's planner.
+            With a `one_hot` or a sparse array, only a path or a tree overrides it.
         precision: as in JAX. 16-bit floats accumulate in float32.
         preferred_element_type: the contraction's dtype; by default the operands' promoted one.
         out_sharding: the result's sharding on an explicit mesh.
@@ -57,8 +58,8 @@ def einsum(
         beta: a scalar like `alpha`.
         deterministic: the same bits on every run; None follows `options`. Dense operands need none.
         memory_limit: the most bytes of any intermediate, in gradients too. Steps are fused, or labels sliced
-            and looped over, to keep to it. By default a dense equation has no limit, and a sparse one the
-            largest of 256 MiB, an operand and the result.
+            and looped over, to keep to it. By default it is the largest of 256 MiB, an operand and the
+            result; a dense equation keeps to that only where it is cheap to.
         combine: "mul", "add", "min", "max" or a function, which joins the operands' elements into a term.
             There is a term for each value of all labels at which every one-hot is 1 and every sparse array
             has an entry. A function takes a scalar for each operand that is not a one-hot, and may use any

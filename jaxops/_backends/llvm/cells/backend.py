@@ -25,7 +25,8 @@ from jaxops._ir.types import arithmetic_dtype
 MOST_INSTRUCTIONS = 2048  # take about half a second to compile
 # A copy of the result is cleared and joined, which must cost less than the sums that go into it.
 SUMS_FOR_EACH_COPIED, FEWEST_TERMS_A_COPY = 8, 1 << 14
-FEWEST_TERMS = 1 << 15  # with fewer, a kernel saves microseconds and takes 0.1 s to compile
+WAYS, LIGHTEST_ALONE = 4, 8  # the second in terms of a cell, which then hide the wait for an addition
+FEWEST_TERMS = 1 << 13  # with fewer, a kernel saves microseconds and takes 0.1 s to compile
 
 
 def _with_copies(work: CellWork) -> CellWork:
@@ -58,7 +59,8 @@ def work_of(problem: Problem[Nest]) -> CellWork | None:
         np.dtype(arithmetic_dtype(*dtypes)).name,
         volume(nest.output, sizes),
     )
-    work = _with_copies(work) if cell.shares_places else work
+    if cell.shares_places:
+        work = _with_copies(work)._replace(ways=WAYS if extent(work.inner) < LIGHTEST_ALONE and not work.entries else 1)
     return (
         work if recipe(work, frozenset(range(len(work.inner))), 8).instructions <= MOST_INSTRUCTIONS else None
     )

@@ -33,7 +33,7 @@ class _Cells:
     def __init__(self, code: Code, work: CellWork, processor: Processor) -> None:
         self.code, self.work, self.inner = code, work, frozenset(range(len(work.inner)))
         self.vector = processor.vectors.nbytes // np.dtype(work.total).itemsize
-        dtypes = [array.dtype for array in (*work.tensors, *work.indices)]
+        dtypes = [x.dtype for x in work.tensors] + [x.dtype for x in work.indices]
         dtypes[work.result] = work.copy_dtype or dtypes[work.result]
         self.walk = Walk(code, [jnp.dtype(dtype).itemsize for dtype in dtypes])
 
@@ -64,6 +64,10 @@ class _Cells:
     def _cell(self, addresses: Sequence[Int]) -> None:
         terms = self._terms(addresses, self.inner)
         is_whole = terms.are_present(range(len(self.work.indices)))
+        if self.work.copies and not self.work.entries:  # padding is then a whole cell, and adds nothing
+            with self.code.when(is_whole, likely=True):
+                terms.put(terms.sums())
+            return
         with self.code.builder.if_else(is_whole, likely=True) as (whole, padded):
             with whole:
                 terms.put(terms.sums())
@@ -78,7 +82,13 @@ class _Cells:
             if work.copies:
                 code.call("memset", result := shared + task * _copy_bytes(work), 0, _copy_bytes(work))
             bases = [*operands[: work.result], result, *operands[work.result :]]
-            with code.counting(*((task + at) * extent(work.outer) // tasks for at in (0, 1))) as number:
+            start, stop = ((task + at) * extent(work.outer) // tasks for at in (0, 1))
+            if work.ways > 1:
+                with code.counting(0, length := (stop - start) // work.ways) as turn:
+                    for way in range(work.ways):
+                        self._cell(self.walk.moved(bases, work.outer, start + length * way + turn))
+                start += length * work.ways
+            with code.counting(start, stop) as number:
                 self._cell(self.walk.moved(bases, work.outer, number))
         code.finish()
 

@@ -37,6 +37,8 @@ class CellWork(NamedTuple):
     # If not 0, cells share places: so many stretches of them are each added into a copy of the result.
     copies: int = 0
     copy_dtype: str = ""
+    # A task takes turns among so many parts of its stretch, since additions at one place wait for each other.
+    ways: int = 1
 
     @property
     def result(self) -> int:

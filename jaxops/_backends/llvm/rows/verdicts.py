@@ -16,7 +16,7 @@ from jaxops._ir.reductions import EXP, UPDATE
 from jaxops._ops.index.keys import KeySpace
 
 # With fewer terms, a kernel saves microseconds and takes 0.1 s to compile.
-FEWEST_MOVED, FEWEST_COMPUTED, FEWEST_SCORED = 1 << 19, 1 << 16, 1 << 12
+FEWEST_MOVED, FEWEST_COMPUTED, FEWEST_SCORED = 1 << 19, 1 << 15, 1 << 12
 # Sorting a row costs about as much as XLA spends on this many of its elements.
 NARROWEST_SORTED = 32
 LONGEST_ROW = 1 << 14  # in terms
