@@ -179,10 +179,8 @@ def test_no_bad_index_leaves_a_block(rng, vectors, output):
     classes = filter(None, example.classes)
     indices = [hostile(rng, x.size, size) for x, size in zip(example.indices, classes)]
     step = functools.partial(example.ours, optimize=[tuple(range(len(example.classes)))])
-    assert (
-        "70 rows"
-        in jaxops.explain(jaxops.options(backend="llvm")(step), indices, example.data).operations[-1].tiles
-    )
+    *_, site = sites(*trace(step, (indices, example.data)), target_of("cpu"))
+    assert "70 rows" in str(KERNEL.tilings(site.decision.problem, Cpu("any"))[0])
     found = guarded_primitive(step, (indices, example.data), (*example.data, *indices), vectors, rng)
     assert_close(found, example.expected(indices, example.data))
 
