@@ -66,9 +66,7 @@ KINDS = (
     Kind(
         "Unedited programs under `accelerate`",
         "Each is timed beside itself without the wrapper. All but coupled cluster include their gradients.",
-        {
-            "accelerated": "jraph, e3nn-jax, jax-md, TensorCircuit, Flax and four short programs"
-        },
+        {"accelerated": "jraph, e3nn-jax, jax-md, TensorCircuit, Flax and four short programs"},
     ),
     Kind(
         "Applications",

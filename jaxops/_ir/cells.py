@@ -10,7 +10,7 @@ from jaxops._ir.patterns import grouping_of, written_out
 WIDEST = 15  # a wider row fills vectors by itself
 MOST_TERMS, MOST_LOOKUPS = 1024, 64  # of a cell
 FEWEST_CELLS = 64
-SPARSEST = 4  # elements of a shared result for each sum that goes into it
+SPARSEST = 2  # elements of a shared result for each sum that goes into it
 
 
 class Cell(NamedTuple):

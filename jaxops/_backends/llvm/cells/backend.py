@@ -60,7 +60,9 @@ def work_of(problem: Problem[Nest]) -> CellWork | None:
         volume(nest.output, sizes),
     )
     if cell.shares_places:
-        work = _with_copies(work)._replace(ways=WAYS if extent(work.inner) < LIGHTEST_ALONE and not work.entries else 1)
+        work = _with_copies(work)._replace(
+            ways=WAYS if extent(work.inner) < LIGHTEST_ALONE and not work.entries else 1
+        )
     return (
         work if recipe(work, frozenset(range(len(work.inner))), 8).instructions <= MOST_INSTRUCTIONS else None
     )
