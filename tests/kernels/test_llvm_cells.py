@@ -37,7 +37,7 @@ def in_one_step(rng, name, dtype="float32", index_dtype="int32"):
     example = Example.make(rng, equation, kinds, sizes | {"e": 70}, dtype, padding=0)
     example.indices = [x.astype(index_dtype) for x in example.indices]
     for array, count in zip(example.indices, filter(None, example.classes)):
-        array[:8] = hostile(rng, array[:8].size, count, index_dtype).reshape(8, -1)
+        array[:8] = hostile(rng, array[:8].size, count, index_dtype).reshape(array[:8].shape)
     return example, {"optimize": [tuple(range(len(kinds)))]}
 
 
