@@ -33,8 +33,9 @@ def needs_join(hots: Sequence[Hot], sizes: Mapping[Label, Any]) -> bool:
 
 
 def join_indices(hots: Sequence[Hot]) -> tuple[Index, ...]:
-    """They claim no order, since a join finds its own."""
-    return tuple(Index(hot.label, distinct(hot.entries), hot.classes) for hot in hots)
+    """They bring no prepared order, since a join sorts by keys of its own."""
+    indices = (Index(hot.label, distinct(hot.entries), hot.classes) for hot in hots)
+    return tuple(x._replace(sorted_along=x.term) if hot.is_sorted else x for x, hot in zip(indices, hots))
 
 
 def join_time(

@@ -83,6 +83,23 @@ def test_lists_that_outgrow_the_cache(backend, rng, monkeypatch):
     assert_close(backend.run(lambda x: in_one_step(example, x), example.values), example.evaluate())
 
 
+@pytest.mark.backends("llvm")
+def test_lists_that_are_promised_to_be_sorted(backend, rng):
+    example = Example(rng, "IJ,JK,IK->", SIZES)
+    for at, (rows, _) in enumerate(example.coordinates):
+        rows.sort()
+        rows[: 5 * at], rows[-1 - 4 * at :] = 99, -1  # padding of any value at either end
+        example.values[at] = np.nan_to_num(example.values[at])
+
+    def triangles(values):
+        shapes = ([SIZES[label] for label in term] for term in example.terms)
+        operands = (coo(*own, indices_are_sorted=True) for own in zip(values, example.coordinates, shapes))
+        return einsum(example.equation, *operands, optimize=[(0, 1, 2)])
+
+    assert str(joins_in(triangles, example.values)[0]).count("sorted") == 3
+    assert_close(backend.run(triangles, example.values), example.evaluate())
+
+
 @pytest.mark.sample(1, xla=0, triton=0)
 @pytest.mark.parametrize("equation", ["IJ,JK,KI->", "IJK,KJI->"])
 def test_axes_far_longer_than_the_lists(backend, rng, equation):

@@ -25,7 +25,7 @@ from jaxops._backends.llvm.dense import kernel as dense
 from jaxops._backends.llvm.grouped import kernel as grouped
 from jaxops._backends.llvm.handler import handler_module
 from jaxops._backends.llvm.joins import kernel as join
-from jaxops._backends.llvm.joins import places
+from jaxops._backends.llvm.joins import places, starts
 from jaxops._backends.llvm.pointers import kernel as pointers
 from jaxops._backends.llvm.program import Program
 from jaxops._backends.llvm.rows import kernel as rows
@@ -44,6 +44,7 @@ GENERATORS = {
     "row_ids": pointers,
     "rows": rows,
     "sort": sort,
+    "starts": starts,
 }
 
 _lock = threading.Lock()

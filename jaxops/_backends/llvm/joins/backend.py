@@ -56,6 +56,10 @@ def _numbers(key: Key, positions: Positions, route: Route) -> jax.Array:
     return jnp.where(in_range(positions, key.labels, route.sizes), numbers, PADDING)
 
 
+def _launched(launch: Launcher, name: str, description: list[Any], length: int, *operands: Any) -> jax.Array:
+    return launch(f"{name} {json.dumps(description)}", jax.ShapeDtypeStruct((length,), "int32"), *operands)
+
+
 def _route_operands(
     problem: Problem[Any], meeting: Meeting, route: Route, launch: Launcher, indices: Sequence[Any]
 ) -> list[jax.Array]:
@@ -63,8 +67,12 @@ def _route_operands(
     for each, visit in zip(meeting.lists, route.visits):
         positions = positions_of(each, problem.spec.indices, indices, route.sizes)
         keys = _numbers(visit.table, positions, route)
-        operands.append(table := sorted_table(launch, keys, visit.table.slots))
-        if visit.is_far:
+        if visit.is_sorted:
+            table = _launched(launch, "starts", [len(keys), visit.table.slots], visit.table.slots + 1, keys)
+        else:
+            table = sorted_table(launch, keys, visit.table.slots)
+        operands.append(table)
+        if visit.has_flag:
             operands.append((table[-len(keys) :] != jnp.arange(len(keys), dtype=jnp.int32)).any())
         operands += [positions[label] for label in visit.given]
     return operands
@@ -111,7 +119,9 @@ def _pattern_tilings(problem: Problem[Pattern], cpu: Cpu) -> list[PatternWalk] |
     if reason := _declines(problem):
         return reason
     walks = [
-        PatternWalk(offer(meeting, axes[:split], sizes), key_of(axes[split:], meeting, sizes, 1))
+        PatternWalk(
+            offer(problem.spec.indices, meeting, axes[:split], sizes), key_of(axes[split:], meeting, sizes, 1)
+        )
         for split in range(max(len(axes) - 1, 1), 0, -1)
         for meeting in meetings(problem.spec.indices, sizes)
         if set(axes[:split]) <= set(meeting.lists[0].labels)
@@ -132,17 +142,15 @@ def _run_pattern(problem: Problem[Pattern], walk: PatternWalk, launch: Launcher,
     (_, meeting, route), nse = walk.offer, problem.spec.nse
     arrays = _route_operands(problem, meeting, route, launch, indices)
 
-    def launched(name: str, description: list[Any], length: int, *operands: Any) -> jax.Array:
-        return launch(
-            f"{name} {json.dumps(description)}", jax.ShapeDtypeStruct((length,), "int32"), *operands
-        )
-
-    pointers = launched("places", [route, walk.column, None], route.root.slots + 1, *arrays)
-    count = jnp.where(pointers[-1:] == MOST_PLACES, -MOST_PLACES, pointers[-1:])
+    listing = _launched(
+        launch, "places", [route, walk.column, nse, False], route.listing_length(nse), *arrays
+    )
+    roots = route.root.slots
+    count = jnp.where(listing[roots] == MOST_PLACES, -MOST_PLACES, listing[roots])[None]
     if not nse:
         return count
-    rows = _coordinates(launched("row_ids", [1, len(pointers), nse], nse, pointers), route.root, route)
-    columns = launched("places", [route, walk.column, nse], nse, *arrays, pointers)
+    rows = _coordinates(_launched(launch, "row_ids", [1, roots + 1, nse], nse, listing), route.root, route)
+    columns = _launched(launch, "places", [route, walk.column, nse, True], nse, listing)
     return jnp.concatenate([*rows, *_coordinates(columns, walk.column, route), count])
 
 

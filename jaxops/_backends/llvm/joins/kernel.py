@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from jaxops._backends.llvm.code import I32, Code, Int, Value
 from jaxops._backends.llvm.cpus import LINE_BYTES, Processor
-from jaxops._backends.llvm.joins.walker import MOST_TASKS, Positions, Walker
+from jaxops._backends.llvm.joins.walker import Positions, Walker
 from jaxops._backends.llvm.joins.work import JoinWork, stored_dtype
 from jaxops._backends.llvm.program import Program, Stage
 from jaxops._backends.llvm.rows.numbers import Numbers
@@ -178,8 +178,8 @@ def program(text: str, processor: Processor) -> Program:
     for level, visit in enumerate(work.route.visits):
         own_values = (at for at in work.body.operands if tuple(work.factors[at]) == visit.term)
         walker.beside[level] = [(walker.rest[at], work.body.operands[at].itemsize) for at in own_values]
-    tasks = work.copies or min(work.route.root.slots, MOST_TASKS)
-    with walker.roots(tasks) as (task, root):
+    tasks = work.copies or work.route.tasks
+    with walker.tasks() as task, walker.roots(task, tasks) as root:
         own = (
             walker.shared + task * (totals.stride if work.copies else 0) if work.is_staged else walker.result
         )

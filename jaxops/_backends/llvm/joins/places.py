@@ -1,18 +1,19 @@
 """The two kernels of a pattern. A place is a root and a column, which numbers the rest of its coordinates.
 
-The first counts each root's distinct columns, and gives row pointers. The second lists them in order. It
-sorts nothing: it marks them in a set of bits, and reads that back through a tree of summaries.
+The first lists each root's distinct columns in order. It sorts nothing: it marks them in a set of bits, and
+reads that back through a tree of summaries. Its result holds the row pointers, where each task's columns
+start, and those columns, in the order in which the tasks ended. The second puts them in the rows' order.
 """
 
 import json
-from collections.abc import Callable
+from typing import NamedTuple
 
 from llvmlite import ir
 
 from jaxops._backends.llvm.code import BYTE, I32, WORD, Code, Int, Value
 from jaxops._backends.llvm.cpus import Processor
-from jaxops._backends.llvm.joins.route import CACHED_WORDS, Key, Route
-from jaxops._backends.llvm.joins.walker import MOST_TASKS, Positions, Walker, number_of
+from jaxops._backends.llvm.joins.route import Key, Route
+from jaxops._backends.llvm.joins.walker import Positions, Walker, number_of, roots_of
 from jaxops._backends.llvm.program import Program, Stage
 from jaxops._core.arrays import ceil_div
 from jaxops._ir.join import MOST_PLACES
@@ -20,53 +21,7 @@ from jaxops._ir.join import MOST_PLACES
 FAN = 64  # the bits of a word, and the bytes of a summary
 # So many set bits are listed at a time, there or not, since a branch for each would be mispredicted.
 BITS_AT_ONCE, SUMMARIES_AT_ONCE = 3, 8
-
-
-def _each_column(
-    walker: Walker, root: Int, column: Key, visit: Callable[[Int], None], words: Int | None = None
-) -> None:
-    """`words` is any table with 4 bytes for each column that `visit` uses."""
-
-    def reach(at: Positions, is_whole: bool) -> None:
-        if is_whole:
-            number = number_of(walker.code, column, at)
-            if words is not None and column.slots > CACHED_WORDS:
-                walker.code.prefetch(words + number * 4)
-            append(number.value)
-
-    def treat(number: Value) -> None:
-        visit(Int(walker.code, number))
-
-    with walker.batched(treat) as append:
-        walker.each_tuple(root, reach)
-
-
-def _running_sum(module: ir.Module, roots: int) -> Stage:
-    code = Code(module, "running_sum", 4)
-    pointers, total = code.load(code.arguments[0] + 8), [code.integer(0).value]
-    code.store(pointers, 0, I32)
-    with code.loop(1, roots + 1, total) as root:
-        total[0] = (Int(code, total[0]) + code.load(pointers + root * 4, I32)).value
-        code.store(pointers + root * 4, Int(code, total[0]).at_most(MOST_PLACES), I32)
-    code.finish()
-    return Stage("running_sum", 1, 1, 0)
-
-
-def _counting(route: Route, column: Key) -> Program:
-    walker = Walker(module := ir.Module(), "count", route, 0)
-    code, last_roots = walker.code, walker.reserve(4 * column.slots, -1)
-    tasks = min(route.root.slots, MOST_TASKS)
-    with walker.roots(tasks) as (_, root), code.variables([code.integer(0).value]) as found:
-
-        def count(number: Int) -> None:
-            is_new = code.load(last_roots + number * 4, I32).compared("!=", root)
-            code.store(last_roots + number * 4, root, I32)
-            found[0] = code.builder.add(found[0], code.builder.zext(is_new, WORD))
-
-        _each_column(walker, root, column, count, last_roots)
-        code.store(walker.result + root * 4 + 4, Int(code, found[0]), I32)
-    stages = [walker.finished(tasks), _running_sum(module, route.root.slots)]
-    return Program(module, stages, 4 * (route.root.slots + 1), 0)
+THREAD_ENTRIES = 1 << 18
 
 
 class _ColumnSet:
@@ -77,7 +32,7 @@ class _ColumnSet:
         self._levels = [walker.reserve(8 * groups, 0)]
         while groups > 1:
             self._levels.append(walker.reserve(FAN * (groups := ceil_div(groups, FAN)), 0))
-        self._lists = [walker.reserve(4 * (columns + SUMMARIES_AT_ONCE)) for _ in range(2)]
+        self._lists = [walker.reserve(4 * (ceil_div(columns, FAN) + SUMMARIES_AT_ONCE)) for _ in range(2)]
 
     def add(self, column: Int) -> None:
         code, word = self._code, self._levels[0] + column // FAN * 8
@@ -129,33 +84,102 @@ class _ColumnSet:
             carried[:] = later
         return Int(code, carried[0])
 
-    def drained(self) -> tuple[Int, Int]:
-        """The address and the length of a list of the columns, ascending. The set is left empty."""
+    def drain(self, columns: Int) -> Int:
+        """List them at that address, ascending, and count them. The set is left empty."""
         (source, target), count = self._lists, self._code.integer(1)
         self._code.store(source, 0, I32)
-        for level in reversed(range(len(self._levels))):
+        for level in reversed(range(1, len(self._levels))):
             source, target, count = target, source, self._drain_level(level, source, count, target)
-        return source, count
+        return self._drain_level(0, source, count, columns)
 
 
-def _listing(route: Route, column: Key, nse: int) -> Program:
-    """The last operand is the row pointers. Padding gets the column past the last."""
-    walker = Walker(module := ir.Module(), "list", route, 1)
-    code, (pointers,), columns = walker.code, walker.rest, _ColumnSet(walker, column.slots)
-    tasks = min(route.root.slots, MOST_TASKS)
-    with walker.roots(tasks) as (_, root):
-        start, stop = (code.load(pointers + (root + at) * 4, I32).at_most(nse) for at in (0, 1))
-        with code.when(start.compared("<", stop)):
-            _each_column(walker, root, column, columns.add)
-            listed, count = columns.drained()
-            code.call("memcpy", walker.result + start * 4, listed, count.at_most(stop - start) * 4)
-        with code.when(root.compared("==", route.root.slots - 1)), code.counting(stop, nse) as entry:
-            code.store(walker.result + entry * 4, column.slots, I32)
-    return Program(module, [walker.finished(tasks)], 4 * nse, 0)
+class _Places(NamedTuple):
+    route: Route
+    column: Key
+    nse: int
+
+    def _parts(self, listing: Int) -> tuple[Int, Int, Int]:
+        """The addresses of the pointers, the tasks' starts and the columns."""
+        starts = listing + 4 * (self.route.root.slots + 1)
+        return listing, starts, starts + 4 * self.route.tasks
+
+    def _reset(self, module: ir.Module) -> Stage:
+        """Shared memory counts the columns that have been given room."""
+        code = Code(module, "reset", 4)
+        code.store(code.load(code.arguments[0]), 0)
+        code.finish()
+        return Stage("reset", 1, 1, 0)
+
+    def _walk(self, module: ir.Module) -> Stage:
+        """It leaves each row's length in place of its end. Columns past `nse` are only counted."""
+        walker = Walker(module, "walk", self.route, 0)
+        code, marked, (pointers, starts, columns) = (
+            walker.code,
+            _ColumnSet(walker, self.column.slots),
+            self._parts(walker.result),
+        )
+        own = walker.reserve(4 * (self.nse + self.column.slots + BITS_AT_ONCE))
+
+        def reach(at: Positions, is_whole: bool) -> None:
+            if is_whole:
+                append(number_of(code, self.column, at).value)
+
+        with walker.tasks() as task:
+            with (
+                code.variables([code.integer(0).value]) as found,
+                walker.roots(task, self.route.tasks) as root,
+            ):
+                with walker.batched(lambda number: marked.add(Int(code, number))) as append:
+                    walker.each_tuple(root, reach)
+                count = marked.drain(own + Int(code, found[0]).at_most(self.nse) * 4)
+                code.store(pointers + root * 4 + 4, count, I32)
+                found[0] = (Int(code, found[0]) + count).value
+            start = code.atomic("add", walker.shared, count := Int(code, found[0]))
+            with code.when((start + count).compared("<=", self.nse)):
+                code.store(starts + task * 4, start, I32)
+                code.call("memcpy", columns + start * 4, own, count * 4)
+        return walker.finished(self.route.tasks)
+
+    def _running_sum(self, module: ir.Module) -> Stage:
+        code = Code(module, "running_sum", 4)
+        pointers, total = code.load(code.arguments[0] + 8), [code.integer(0).value]
+        code.store(pointers, 0, I32)
+        with code.loop(1, self.route.root.slots + 1, total) as root:
+            total[0] = (Int(code, total[0]) + code.load(pointers + root * 4, I32)).value
+            code.store(pointers + root * 4, Int(code, total[0]).at_most(MOST_PLACES), I32)
+        code.finish()
+        return Stage("running_sum", 1, 1, 0)
+
+    def listing(self) -> Program:
+        module = ir.Module()
+        stages = [self._reset(module), self._walk(module), self._running_sum(module)]
+        return Program(module, stages, 4 * self.route.listing_length(self.nse), 8)
+
+    def arranging(self) -> Program:
+        """Padding gets the column past the last. If the places do not fit, there is nothing but padding."""
+        code, roots, tasks = (
+            Code(module := ir.Module(), "arrange", 4),
+            self.route.root.slots,
+            self.route.tasks,
+        )
+        buffers, _, first, last = code.arguments
+        result, (pointers, starts, columns) = code.load(buffers + 8), self._parts(code.load(buffers + 16))
+        fits = (total := code.load(pointers + roots * 4, I32)).compared("<=", self.nse)
+        padding = code.integer(self.nse) - (used := code.select(fits, total, 0))
+        with code.loop(first, last) as task:
+            start, stop = (code.load(pointers + root * 4, I32) for root in roots_of(task, tasks, roots))
+            with code.when(fits):
+                listed = columns + code.load(starts + task * 4, I32) * 4
+                code.call("memcpy", result + start * 4, listed, (stop - start) * 4)
+            with code.counting(padding * task // tasks, padding * (task + 1) // tasks) as entry:
+                code.store(result + (used + entry) * 4, self.column.slots, I32)
+        code.finish()
+        return Program(
+            module, [Stage("arrange", tasks, max(self.nse // THREAD_ENTRIES, 1), 0)], 4 * self.nse, 0
+        )
 
 
 def program(text: str, processor: Processor) -> Program:
-    """With no `nse` it counts."""
-    route, column, nse = json.loads(text)
-    arguments = Route.parse(route), Key.parse(column)
-    return _counting(*arguments) if nse is None else _listing(*arguments, nse)
+    route, column, nse, arranges = json.loads(text)
+    places = _Places(Route.parse(route), Key.parse(column), nse)
+    return places.arranging() if arranges else places.listing()

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxops._core.arrays import ceil_power_of_two
-from jaxops._ir.join import Meeting, meetings
+from jaxops._ir.join import EntryList, Meeting, meetings
 from jaxops._ir.labels import Label, Term, distinct, row_major_strides, show, volume
 from jaxops._ir.nest import Index
 from jaxops._ops.index.keys import MOST_ENTRIES
@@ -20,6 +20,8 @@ EXACT_SLOTS, EXACT_SLOTS_PER_ENTRY = 1 << 20, 8
 CACHED_WORDS = 1 << 16
 GOLDEN = 0x9E3779B1  # 2^32 over the golden ratio, which spreads neighbouring numbers evenly
 HASHED_ROW = 4  # how many times as long it takes to reach a row through a hash, which misses the cache
+SORTING = 0.25  # for each entry, in tuples
+MOST_TASKS = 1024
 THREAD_TUPLES = 1 << 14
 
 
@@ -53,8 +55,13 @@ class Visit(NamedTuple):
     given: Term
     table: Key
     probe: Key | None = None
-    # Its rows are read in no order and outgrow the cache. A flag then says whether the sort moved any entry.
-    is_far: bool = False
+    is_far: bool = False  # its rows are read in no order, and outgrow the cache
+    is_sorted: bool = False  # by its key, as a promise; its table then has only the starts of the rows
+
+    @property
+    def has_flag(self) -> bool:
+        """Which says whether the sort moved any entry. Not to read the order saves a third of the misses."""
+        return self.is_far and not self.is_sorted
 
 
 class Route(NamedTuple):
@@ -67,15 +74,23 @@ class Route(NamedTuple):
         return self.visits[0].table
 
     @property
+    def tasks(self) -> int:
+        return min(self.root.slots, MOST_TASKS)
+
+    def listing_length(self, nse: int) -> int:
+        """Of the first result of `places`."""
+        return self.root.slots + 1 + self.tasks + nse
+
+    @property
     def operands(self) -> int:
-        return sum(1 + visit.is_far + len(visit.given) for visit in self.visits)
+        return sum(1 + visit.has_flag + len(visit.given) for visit in self.visits)
 
     @classmethod
     def parse(cls, fields: Sequence[Any]) -> "Route":
         sizes, listed, threads = fields
         visits = (
-            Visit(tuple(term), tuple(given), Key.parse(table), probe and Key.parse(probe), is_far)
-            for term, given, table, probe, is_far in listed
+            Visit(tuple(term), tuple(given), Key.parse(table), probe and Key.parse(probe), *flags)
+            for term, given, table, probe, *flags in listed
         )
         return cls(sizes, tuple(visits), threads)
 
@@ -112,7 +127,12 @@ def _probe_key(labels: Term, sizes: Mapping[Label, int], entries: int) -> Key:
     return _key(labels, sizes, CACHED_WORDS, 2 * min(entries, volume(labels, sizes)))
 
 
-def offer(meeting: Meeting, root_labels: Term, sizes: Mapping[Label, int]) -> Offer:
+def _is_sorted(entries: EntryList, key: Key, indices: Sequence[Index]) -> bool:
+    own = [indices[at] for at in entries.indices if key.settles == (indices[at].label,)]
+    return [(x.term, x.sorted_along) for x in own if x.label not in entries.term] == [(entries.term,) * 2]
+
+
+def offer(indices: Sequence[Index], meeting: Meeting, root_labels: Term, sizes: Mapping[Label, int]) -> Offer:
     root = key_of(root_labels, meeting, sizes, volume(meeting.lists[0].term, sizes))
     visits, cost = [Visit(meeting.lists[0].term, meeting.lists[0].given, root)], meeting.cost
     for level, each in enumerate(meeting.lists[1:], 1):
@@ -124,6 +144,10 @@ def offer(meeting: Meeting, root_labels: Term, sizes: Mapping[Label, int]) -> Of
             key = key_of(shared, meeting, sizes, entries)
             visits.append(Visit(each.term, each.given, key, is_far=entries > CACHED_WORDS))
             cost += 0 if key.is_exact else HASHED_ROW * meeting.tuples[level - 1]
+    visits = [
+        x._replace(is_sorted=_is_sorted(own, x.table, indices)) for x, own in zip(visits, meeting.lists)
+    ]
+    cost += SORTING * sum(volume(visit.term, sizes) for visit in visits if not visit.is_sorted)
     threads = max(int(sum(meeting.tuples)) // THREAD_TUPLES, 1)
     return Offer(cost, meeting, Route(sizes, tuple(visits), threads))
 
@@ -133,4 +157,6 @@ def offers(indices: Sequence[Index], sizes: Mapping[Label, int]) -> Iterator[Off
     for meeting in meetings(indices, sizes):
         first, *others = meeting.lists
         batch = [label for label in first.term if any(label in each.term for each in others)]
-        yield from (offer(meeting, root, sizes) for root in {distinct(batch, [x]): 0 for x in first.labels})
+        yield from (
+            offer(indices, meeting, root, sizes) for root in {distinct(batch, [x]): 0 for x in first.labels}
+        )

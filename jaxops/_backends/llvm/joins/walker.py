@@ -21,7 +21,6 @@ from jaxops._core.arrays import ceil_div
 from jaxops._ir.labels import Label, distinct, row_major_strides, volume
 
 Positions = Mapping[Label, Int]
-MOST_TASKS = 4096
 FEWEST_SLOTS, SLOTS_PER_ENTRY = 1 << 13, 32  # of a hashed probe, in which a collision costs a misprediction
 BURST = 32  # rows that are fetched together
 
@@ -54,6 +53,11 @@ def number_of(code: Code, key: Key, at: Positions, dropped_bits: Int | None = No
     return Int(code, code.builder.lshr((total % 2**32).value, shift.value))
 
 
+def roots_of(task: Int, tasks: int, roots: int) -> tuple[Int, Int]:
+    """Their bounds. There are no more tasks than roots."""
+    return task * roots // tasks, (task + 1) * roots // tasks
+
+
 class Walker:
     """A stage of a kernel. `rest` holds the operands after the route's."""
 
@@ -65,7 +69,7 @@ class Walker:
         self._lists = []
         for visit in route.visits:
             table = self.rest.pop(0)
-            is_shuffled = code.load(self.rest.pop(0), BYTE).compared("!=", 0) if visit.is_far else None
+            is_shuffled = code.load(self.rest.pop(0), BYTE).compared("!=", 0) if visit.has_flag else None
             self._lists.append(_List(visit, table, is_shuffled, {x: self.rest.pop(0) for x in visit.given}))
         self.route, self._name, self._scratch_bytes = route, name, 0
         self._batch, self._spreading = self.reserve(BATCH_BYTES), self.reserve(BATCH_BYTES)
@@ -81,7 +85,7 @@ class Walker:
         }
 
     def reserve(self, nbytes: int, byte: int | None = None) -> Int:
-        """A thread's own memory, which starts filled with `byte`. Call it before `roots`."""
+        """A thread's own memory, which starts filled with `byte`. Call it before `tasks`."""
         start = self._scratch + (SCRATCH_HEADER_BYTES + self._scratch_bytes)
         self._scratch_bytes += ceil_div(nbytes, LINE_BYTES) * LINE_BYTES
         if byte is not None:
@@ -89,16 +93,13 @@ class Walker:
                 self.code.call("memset", start, byte, nbytes)
         return start
 
-    @contextlib.contextmanager
-    def roots(self, tasks: int) -> Iterator[tuple[Int, Int]]:
-        """Loop over the tasks that this call has, and their roots. There are no more tasks than roots."""
-        code, count = self.code, self.route.root.slots
-        code.store(self._scratch, 1)
-        with (
-            code.loop(self._first, self._last) as task,
-            code.loop(task * count // tasks, (task + 1) * count // tasks) as root,
-        ):
-            yield task, root
+    def tasks(self) -> contextlib.AbstractContextManager[Int]:
+        """Loop over those that this call has."""
+        self.code.store(self._scratch, 1)
+        return self.code.loop(self._first, self._last)
+
+    def roots(self, task: Int, tasks: int) -> contextlib.AbstractContextManager[Int]:
+        return self.code.loop(*roots_of(task, tasks, self.route.root.slots))
 
     def batched(self, treat: Callable[..., None]) -> contextlib.AbstractContextManager[Callable[..., None]]:
         return batched(self.code, self._batch, treat)
@@ -111,7 +112,8 @@ class Walker:
         return self.code.load(own.table + number * 4, I32), self.code.load(own.table + number * 4 + 4, I32)
 
     def _entry(self, own: _List, rank: Int) -> Int:
-        """The order of a sorted list is not read, which saves a third of the misses."""
+        if own.visit.is_sorted:
+            return rank
         code, listed = self.code, own.table + (own.visit.table.slots + 1) * 4
         if own.is_shuffled is None:
             return code.load(listed + rank * 4, I32)
