@@ -103,6 +103,13 @@ def test_nse_under_vmap(backend, rng):
     assert_close(found.to_scipy().toarray(), np.stack([member.evaluate() for member in members]))
 
 
+@pytest.mark.backends("llvm")
+def test_an_order_that_mapping_has_undone_is_not_trusted(backend):
+    matrix = coo(np.ones(3), ([0, 1, 2], [1, 2, 0]), (3, 3), indices_are_sorted=True)
+    found = backend.run(lambda x: matmul(x, x, nse=3).coordinates, jax.tree.map(jnp.flip, matrix))
+    assert_close(found, [np.array([0, 1, 2]), np.array([2, 0, 1])])
+
+
 def test_no_term_at_all():
     empty = coo(np.zeros(0), ([], []), (4, 4))
     found = jax.jit(lambda: [matmul(empty, empty, nse=2), matmul(np.ones((4, 0)), np.ones((0, 4)), nse=2)])()

@@ -66,9 +66,13 @@ def _checked_nse(nse: Any, equation: Equation) -> int | None:
 
 def _lists(operands: Sequence[Operand], shaped: SizedEquation) -> list[Selector]:
     """The equation's one-hots, and one for each label that they lack, if it is in the output or is empty."""
-    count = sum(len(operand.one_hots) for operand in operands)
-    parts = expand(operands, shaped, [True] * count, [None] * count).values
-    selectors, sizes = [part for part in parts if isinstance(part, Selector)], shaped.sizes
+    hots, sizes = [hot for operand in operands for hot in operand.one_hots], shaped.sizes
+    parts = expand(operands, shaped, [True] * len(hots), [None] * len(hots)).values
+    # An order that nobody vouches for is dropped, since a join's own sort checks it for less.
+    selectors = [
+        part if hot.is_vouched_for else part._replace(hot=part.hot._replace(is_sorted=False))
+        for part, hot in zip((part for part in parts if isinstance(part, Selector)), hots)
+    ]
     listed = distinct(*(selector.term for selector in selectors))
     for label in distinct(shaped.output, (label for label in sizes if sizes[label] == 0)):
         if label not in listed:

@@ -41,9 +41,9 @@ def program(text: str, processor: Processor) -> Program:
                         relation, code.load(keys + rank * 4, I32).value, code.integer(bound).value
                     )
                     passed[0] = code.select(holds, 1, 0).value
-            carried[0] = (rank + Int(code, passed[0])).value
-            leave_if(Int(code, passed[0]).compared("!=", code.select(has_vector, LANES, 1)))
-        return Int(code, carried[0])
+            leave_if(Int(code, passed[0]).compared("!=", step := code.select(has_vector, LANES, 1)))
+            carried[0] = (rank + step).value
+        return rank + Int(code, passed[0])
 
     reached = [past(code.integer(0), ">=", rows).value]
     with code.loop(0, rows + 1, reached) as row:
