@@ -32,7 +32,7 @@ class ChunkedJoin:
         rows = volume((label for label in nest.output if label in listed), sizes)
         longest = chunk_length(problem.platform, rows // ROWS_PER_TUPLE)
         self._problem = problem
-        self._pairs = Pairs(best_meeting(nest.indices, sizes), sizes, longest, problem.platform)
+        self._pairs = Pairs(best_meeting(nest.indices, sizes), sizes, longest)
         self._labels = [label for label in distinct(*nest.tensors) if label in listed]
         along = (fresh_label("tuple", sizes),)
         indices = [Index(label, along, sizes[label]) for label in self._labels]
@@ -114,7 +114,7 @@ def pattern(problem: Problem[Pattern], *indices: jax.Array) -> jax.Array:
     lengths = [volume(each.term, sizes) for each in meeting.lists]
     # A row of a matrix always fits. One of a tensor may not, but then neither does the result.
     widest = min(volume(spec.axes[1:], sizes), max(spec.nse if len(spec.axes) > 2 else 0, *lengths))
-    pairs = Pairs(meeting, sizes, chunk_length(problem.platform, widest), problem.platform)
+    pairs = Pairs(meeting, sizes, chunk_length(problem.platform, widest))
     start = _Progress(padding(spec.nse), jnp.int32(0), padding(widest), jnp.int32(0), jnp.array(False))
     end = pairs.fold(spec.indices, indices, functools.partial(_with_places, problem), start, spec.axes[:1])
     count = jnp.where(end.has_overflowed | (end.places == MOST_PLACES), -end.places, end.places)

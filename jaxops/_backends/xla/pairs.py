@@ -59,7 +59,7 @@ def _taken(arrays: Any, at: jax.Array) -> Any:
     return jax.tree.map(lambda array: array.at[at].get(mode="clip", wrap_negative_indices=False), arrays)
 
 
-def _runs(entries: _Sorted, wanted: Sequence[jax.Array], unroll: bool) -> tuple[jax.Array, jax.Array]:
+def _runs(entries: _Sorted, wanted: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
     """Where the entries with each of the wanted keys start and stop."""
     count = len(entries.keys[0])
 
@@ -72,7 +72,7 @@ def _runs(entries: _Sorted, wanted: Sequence[jax.Array], unroll: bool) -> tuple[
         return jnp.where(is_less & (step <= count - start), start + step, start), step // 2
 
     first = jnp.zeros(wanted[0].shape, jnp.int32), jnp.int32(1 << count.bit_length() - 1)
-    start, _ = lax.fori_loop(0, count.bit_length(), halve, first, unroll=unroll)
+    start, _ = lax.fori_loop(0, count.bit_length(), halve, first)
     keys, stop = _taken((entries.keys, entries.run_ends), start)
     return start, jnp.where(functools.reduce(jnp.logical_and, map(jnp.equal, keys, wanted)), stop, start)
 
@@ -91,7 +91,6 @@ class Pairs:
     meeting: Meeting
     sizes: Mapping[Label, int]
     longest: int
-    platform: str
 
     def length(self, level: int) -> int:
         """Of a chunk of tuples from the lists up to this one."""
@@ -123,7 +122,7 @@ class Pairs:
                 return absorb(state, chunk)
             own = lists[level]
             if shared := self.meeting.shared(level):
-                start, stop = _runs(own, [chunk.positions[x] for x in shared], self.platform != "cpu")
+                start, stop = _runs(own, [chunk.positions[x] for x in shared])
             else:
                 start = jnp.zeros(chunk.is_live.shape, jnp.int32)
                 stop = start + len(own.entries.is_live)
