@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from jaxops._ir.labels import Label, Term, distinct, volume
-from jaxops._ir.nest import Nest
+from jaxops._ir.nest import Nest, Old
 from jaxops._ir.patterns import grouping_of, written_out
+from jaxops._ir.reductions import ADD
 
 WIDEST = 15  # a wider row fills vectors by itself
 MOST_TERMS, MOST_LOOKUPS = 1024, 64  # of a cell
@@ -22,7 +23,9 @@ class Cell(NamedTuple):
 
 
 def cell_of(spec: Nest, sizes: Mapping[Label, int]) -> Cell | None:
-    if not (spec.indices and spec.factors and spec.is_product) or spec.slices:
+    # The row kernels would need the several indices of a scatter as one key.
+    is_sum = spec.old is Old.BLANK and spec.reduction is ADD and len(spec.indices) > 1
+    if not (spec.indices and spec.factors and (spec.is_product or is_sum)) or spec.slices:
         return None
     labels = [x for x in distinct(spec.entries, spec.window) if sizes[x] > 1]
     lasts = {x for term in spec.tensors for x in [x for x in term if sizes[x] > 1][-1:]}

@@ -20,6 +20,7 @@ CASES = {
     "elasticity": ("ein,eiajb,ejm,mb->na", "1-1-", {"i": 2, "j": 4, "a": 3, "b": 3, "n": 13, "m": 9}),
     "deposition": ("eax,eby,ea,eb,e->xy", "11---", {"a": 2, "b": 3, "x": 5, "y": 7}),
     "interpolation": ("eax,eby,ea,eb,xyd->ed", "11---", {"a": 3, "b": 2, "x": 5, "y": 7, "d": 3}),
+    "table": ("ex,ey,e->xy", "11-", {"x": 5, "y": 7}),
     "matrix_vector": ("er,ec,e,c->r", "11--", {"r": 9, "c": 5}),
     "bags": ("ekv,vd->de", "1-", {"k": 12, "v": 9, "d": 2}),
     "counts": ("ekv,e->e", "1-", {"k": 3, "v": 9}),
@@ -65,8 +66,9 @@ def test_cells_touch_nothing_outside(x64, rng, monkeypatch, vectors, name, dtype
         assert before.tobytes() == after.tobytes()
         return after
 
+    old = [np.zeros(*problem.result)] * bool(problem.spec.old)
     found = BACKEND.kernels["nest"].run(
-        problem, work, launch, *map(jnp.asarray, example.data + example.indices)
+        problem, work, launch, *map(jnp.asarray, old + example.data + example.indices)
     )
     assert_close(found, example.expected(example.indices, example.data))
 

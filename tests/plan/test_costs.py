@@ -94,8 +94,8 @@ def test_small_cells_take_one_step(equation, kinds, sizes):
     assert len(of_example(equation, kinds, {x: size for labels, size in sizes.items() for x in labels})) == 1
 
 
-@pytest.mark.parametrize(("width", "chosen"), [(3, "llvm"), (4096, "xla")])
-def test_short_dot_products_take_the_kernel(width, chosen):
+@pytest.mark.parametrize(("width", "chosen"), [(3, "xla"), (12, "llvm"), (4096, "xla")])
+def test_short_dot_products_take_the_kernel_unless_they_are_written_out(width, chosen):
     Backend.or_skip("llvm")
     x = abstract((2**21 // width, width))
     assert [step.backend for step in steps(functools.partial(jaxops.einsum, "ni,ni->n"), x, x)] == [chosen]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._backends.common.wrapping import wrapped_first
-from jaxops._backends.xla import dense, joins, pointers, rows, sparse
+from jaxops._backends.xla import dense, flat, joins, pointers, rows, sparse
 from jaxops._backends.xla.masks import with_masks
 from jaxops._core.backend import Fallback
 from jaxops._core.operation import NEST, Problem
@@ -24,6 +24,8 @@ def _nest(problem: Problem[Nest], *given: Any) -> jax.Array:
     if PART in nest.output:
         parts = [sparse.contract(dataclasses.replace(problem, spec=part), *operands) for part in nest.apart]
         return jnp.stack(parts, nest.output.index(PART))
+    if run := flat.mergeable(problem):
+        return flat.merged(_nest, problem, run, *operands)
     (factors, indices, _) = nest.unpack(operands)
     if nest.is_gather:
         return rows.gather(nest.addressing, factors[0], indices, nest.empty)

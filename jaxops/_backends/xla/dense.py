@@ -1,5 +1,6 @@
 """A contraction in jax.lax."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -11,10 +12,21 @@ from jax import lax
 from jaxops._core.arrays import align, cast
 from jaxops._core.operation import Problem
 from jaxops._ir.contraction import Contraction, Unary
-from jaxops._ir.labels import Term
+from jaxops._ir.labels import Term, volume
 from jaxops._ir.types import accumulator_dtype
 from jaxops._ops.dense.epilogue import apply_epilogue
 from jaxops._ops.dense.unary import in_lax
+
+TINY = 4  # for each side of a product whose sum is written out
+
+
+def is_written_out(problem: Problem[Contraction]) -> bool:
+    """A batch of tiny products is then elementwise work for a CPU, which XLA fuses with its neighbours."""
+    spec, sizes = problem.spec, problem.sizes
+    lhs, rhs, output = map(set, (spec.lhs, spec.rhs, spec.output))
+    sides = [volume(labels, sizes) for labels in (lhs - rhs, rhs - lhs, lhs - output)]
+    is_tiny = all(isinstance(side, int) and 0 < side <= TINY for side in sides)
+    return is_tiny and bool(lhs & rhs & output) and not problem.partitioned
 
 
 def _in_whole_bytes(dtype: np.dtype) -> np.dtype:
@@ -54,11 +66,21 @@ def contract(problem: Problem[Contraction], *operands: jax.Array) -> jax.Array:
     batch = [label for label in spec.output if label in spec.lhs and label in spec.rhs]
     summed = sorted(set(spec.lhs) - set(spec.output))
     are_floats = all(jnp.issubdtype(dtype, jnp.inexact) for dtype in problem.dtypes)
-    if problem.platform == "cpu" and not summed and are_floats and isinstance(spec.precision, tuple):
-        # As a dot, it would be formed in another order and then transposed.
-        wide = jnp.result_type(*map(accumulator_dtype, (lhs.dtype, rhs.dtype, spec.dtype)))
-        factors = (cast(align(x, term, spec.output), wide) for x, term in ((lhs, spec.lhs), (rhs, spec.rhs)))
-        return apply_epilogue(spec, lax.mul(*factors), *epilogue)
+    if (
+        problem.platform == "cpu"
+        and are_floats
+        and isinstance(spec.precision, tuple)
+        and (not summed or is_written_out(problem))
+    ):
+        # As a dot, it would be formed in another order and then transposed, or a few terms at a time.
+        wide, labels = (
+            jnp.result_type(*map(accumulator_dtype, (lhs.dtype, rhs.dtype, spec.dtype))),
+            (*summed, *spec.output),
+        )
+        left, right = (cast(align(x, term, labels), wide) for x, term in ((lhs, spec.lhs), (rhs, spec.rhs)))
+        positions = itertools.product(*(range(problem.sizes[label]) for label in summed))
+        total = functools.reduce(lax.add, (lax.mul(left[at], right[at]) for at in positions))
+        return apply_epilogue(spec, total, *epilogue)
     if foldable := _foldable_operand(problem):
         summed.sort(key=foldable.index)
     elif problem.platform == "cpu" and sorted(summed, key=spec.lhs.index) == sorted(

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._backends.common.wrapping import wrapped_first
 from jaxops._backends.llvm.cells.recipe import recipe
 from jaxops._backends.llvm.cells.work import CellWork, Lookup, Tensor
 from jaxops._backends.llvm.rows.describe import held_dtype, index_dtype
@@ -69,7 +70,7 @@ def work_of(problem: Problem[Nest]) -> CellWork | None:
 
 
 def _launch(problem: Problem[Nest], work: CellWork, launch: Callable[..., jax.Array], *operands: Any) -> Any:
-    factors, indices, _ = problem.spec.unpack(operands)
+    factors, indices, _ = problem.spec.unpack(wrapped_first(problem, operands)[1])
     arrays = (cast(x, np.dtype(lookup.dtype)) for x, lookup in zip(indices, work.indices))
     return launch(f"cells {work.text()}", jax.ShapeDtypeStruct(*problem.result), *factors, *arrays)
 

@@ -3,8 +3,10 @@
 from jaxops._backends.common.contraction_layout import LHS, OUT, RHS
 from jaxops._backends.llvm.cpus import LINE_BYTES, Processor
 from jaxops._backends.llvm.dense.work import DenseWork
+from jaxops._backends.xla.dense import is_written_out
 from jaxops._core.backend import Verdict
 from jaxops._core.operation import Problem
+from jaxops._ir.contraction import Contraction
 
 # About a million float32 multiplications. Below it, a kernel saves microseconds and takes 0.1 s to compile.
 LEAST_CYCLES = 50_000
@@ -50,6 +52,9 @@ def verdict(work: DenseWork, processor: Processor, problem: Problem) -> Verdict:
     extents, nbytes = work.extents, sum(work.nbytes)
     if work.rough_cycles < LEAST_CYCLES:
         return Verdict(False, "it is too small to repay a kernel's compilation")
+    is_dot = extents["K"] > extents["M"] == extents["N"] == 1
+    if is_dot and isinstance(problem.spec, Contraction) and is_written_out(problem):
+        return Verdict(False, "so short a sum is written out, which XLA fuses with its neighbours")
     large = {x for x in work.operands if 4 * work.nbytes[x] >= nbytes}
     if getattr(problem.spec, "is_stored", False) and not large & problem.computed:
         return Verdict(True, "a later step needs this product in memory, so XLA could not fuse it away")

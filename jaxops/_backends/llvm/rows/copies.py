@@ -29,7 +29,13 @@ SURVEYED = 8  # keys at a time
 PAGE = 256  # targets, which are cleared and joined together
 # Where under this share of a block's keys differ from a neighbour, runs are summed before they are stored.
 RUNS_BELOW = 1 / 3
-CACHED_BYTES = 1 << 21
+CACHED_BYTES, MOST_PREFETCHED = 1 << 21, 8  # the second in lines of a row
+
+
+def _line_offsets(row_bytes: int) -> list[int]:
+    """One in each line of a row, wherever it starts."""
+    straddles = LINE_BYTES % row_bytes and row_bytes % LINE_BYTES
+    return [*range(0, row_bytes, LINE_BYTES), *[row_bytes - 1] * bool(straddles)][:MOST_PREFETCHED]
 
 
 class _Copies:
@@ -142,9 +148,9 @@ class _Copies:
         with code.loop(start, stop) as number:
             if self._is_heavy or self.copy_bytes > CACHED_BYTES:
                 later = (number + rows_ahead(self.work)).at_most(self.rows - 1)
-                code.prefetch(
-                    self._row(copy, load_index(code, source.keys + later * 4, 4, self.work.key_wrap))
-                )
+                target = self._row(copy, load_index(code, source.keys + later * 4, 4, self.work.key_wrap))
+                for offset in _line_offsets(self.work.row_bytes):
+                    code.prefetch(target + offset)
                 source.prefetch(later, everything=False)
             key = key_of(number)
             with code.when(key.is_within(self.targets), likely=True):

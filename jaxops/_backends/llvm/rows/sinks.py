@@ -11,7 +11,8 @@ LONGEST_SUM = 1 << 20  # of one row, which is added up in one run
 ROWS_FOR_EACH_COPIED, ROWS_FOR_TWO_COPIES = 8, 3
 FEWEST_ROWS_A_COPY, MOST_COPIES = 1 << 13, 64
 MOST_COPIED_BYTES = 32  # for each row
-WIDEST_COPIED_BYTES = 128  # of a row; from there on, a sort costs less than the copies' traffic
+# For at least so many copies, the bytes of the widest row. A sort serves wider ones, and has more threads.
+WIDEST_COPIED_BYTES = {1: 64, 2: 128, 8: 256}
 MOST_ROWS_IN_FLOAT32 = 1 << 16  # of one copy; few of them are likely to meet at one target
 # On rows of this many bytes, counting the additions and summing in two levels costs less than float64 does.
 NARROWEST_IN_TWO_LEVELS, FIRST_LEVEL = 64, 1 << 10
@@ -48,8 +49,6 @@ def plans(work: RowWork) -> list[RowWork] | str:
         return f"a step has at most {MOST_ARRAYS - 1} operands"
     if work.targets is None or not (copied := _in_copies(work)):
         return [work]
-    widest = (
-        WIDEST_COPIED_BYTES if copied.schedule.copies > 1 else WIDEST_COPIED_BYTES // 2
-    )  # one has one thread
+    widest = max(width for fewest, width in WIDEST_COPIED_BYTES.items() if copied.schedule.copies >= fewest)
     is_starved = copied.schedule.copies == 1 and effort(work.body) >= 1
     return [copied, work] if copied.row_bytes <= widest and not is_starved else [work, copied]

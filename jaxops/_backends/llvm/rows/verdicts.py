@@ -40,7 +40,13 @@ def _is_fresh(problem: Problem) -> bool:
     return problem.result.size * problem.result.dtype.itemsize >= FRESH_BYTES
 
 
+def _looks_up_numbers(nest: Nest, work: RowWork) -> bool:
+    return nest.is_gather and work.width == 1 and len(nest.indices) > 1 and not nest.promises.in_bounds
+
+
 def _gather(problem: Problem[Nest], work: RowWork) -> Verdict:
+    if _looks_up_numbers(problem.spec, work) and 0 not in problem.computed:
+        return Verdict(True, "XLA takes longer to check several indices than the kernel to store the result")
     if not _is_fresh(problem):
         return Verdict(False, "XLA may fuse it with what follows, and never store it")
     if 0 in problem.computed and problem.operands[0].size > problem.result.size:
@@ -88,7 +94,9 @@ def _terms(problem: Problem[Nest], work: RowWork) -> Verdict:
         and not work.schedule.across_rows
     ):
         return TOO_NARROW
-    if work.terms_a_place > LONGEST_ROW:
+    # XLA would copy a long window that one entry reads, which takes as long as the kernel's sum.
+    is_window = bool(work.indices) and work.terms_a_place <= volume(nest.window, problem.sizes)
+    if work.terms_a_place > LONGEST_ROW and not is_window:
         return Verdict(False, "one core would take each of a few long sums, and XLA shares them out")
     if work.targets is not None and 4 * extent(work.rows) > max(
         MOST_KEY_BYTES, *(4 * x.size for x in problem.operands)
@@ -98,11 +106,11 @@ def _terms(problem: Problem[Nest], work: RowWork) -> Verdict:
 
 
 def _fewest_terms(nest: Nest, work: RowWork) -> int:
-    if nest.is_gather or (nest.old and not work.pair):
+    if (nest.is_gather and not _looks_up_numbers(nest, work)) or (nest.old and not work.pair):
         return FEWEST_MOVED // min(max(work.schedule.copies, 1), 4)
     if not (nest.indices or nest.old or nest.is_product):
         return FEWEST_SCORED
-    return FEWEST_COMPUTED if work.indices or work.pair or len(work.factors) > 1 else FEWEST_MOVED
+    return FEWEST_COMPUTED if work.factors or work.pair else FEWEST_MOVED
 
 
 def verdict(problem: Problem[Nest], cpu: Cpu) -> Verdict:
