@@ -273,12 +273,16 @@ def test_no_wrapped_copy_of_the_indices_is_stored(llvm, reduction):
     assert compiled.memory_analysis().temp_size_in_bytes < 4096
 
 
-@pytest.mark.parametrize(("length", "chosen"), [(1 << 10, "llvm"), (1 << 20, "xla")])
-def test_auto_leaves_long_sums_to_xla(length, chosen):
+@pytest.mark.parametrize(
+    ("sums", "entries", "length", "chosen"),
+    [(2, 256, 1 << 10, "xla"), (2048, 256, 1 << 10, "llvm"), (2, 1, 1 << 18, "llvm")],
+)
+def test_auto_leaves_a_few_long_sums_over_entries_to_xla(sums, entries, length, chosen):
     def dots(ids, x, y):
-        return jaxops.einsum("es,sf,f->e", jaxops.one_hot(ids, 2), x, y, optimize=[(0, 1, 2)])
+        return jaxops.einsum("eks,sf,f->e", jaxops.one_hot(ids, 2), x, y, optimize=[(0, 1, 2)])
 
-    assert backend_of(dots, abstract((2048,), "int32"), abstract((2, length)), abstract((length,))) == chosen
+    ids = abstract((sums, entries), "int32")
+    assert backend_of(dots, ids, abstract((2, length)), abstract((length,))) == chosen
 
 
 def test_a_donated_array_is_updated_in_place(llvm):

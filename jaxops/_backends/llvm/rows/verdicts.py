@@ -19,7 +19,7 @@ from jaxops._ops.index.keys import KeySpace
 FEWEST_MOVED, FEWEST_COMPUTED, FEWEST_SCORED = 1 << 19, 1 << 15, 1 << 12
 # Sorting a row costs about as much as XLA spends on this many of its elements.
 NARROWEST_SORTED = 32
-LONGEST_ROW = 1 << 14  # in terms
+LONGEST_ROW, FEWEST_LONG_ROWS = 1 << 14, 16  # the first in terms
 # A larger array is new to the process each time, and XLA faults its pages in one by one.
 FRESH_BYTES = 32 << 20
 # A row's exponential takes a whole vector, where XLA fills one with several rows.
@@ -96,7 +96,7 @@ def _terms(problem: Problem[Nest], work: RowWork) -> Verdict:
         return TOO_NARROW
     # XLA would copy a long window that one entry reads, which takes as long as the kernel's sum.
     is_window = bool(work.indices) and work.terms_a_place <= volume(nest.window, problem.sizes)
-    if work.terms_a_place > LONGEST_ROW and not is_window:
+    if work.terms_a_place > LONGEST_ROW and extent(work.rows) < FEWEST_LONG_ROWS and not is_window:
         return Verdict(False, "one core would take each of a few long sums, and XLA shares them out")
     if work.targets is not None and 4 * extent(work.rows) > max(
         MOST_KEY_BYTES, *(4 * x.size for x in problem.operands)
