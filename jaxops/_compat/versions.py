@@ -1,12 +1,12 @@
 """What depends on the versions installed."""
 
 import importlib.metadata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import jax
-from jax._src import source_info_util
+from jax._src import linear_util, source_info_util
 from jax._src.ad_checkpoint import remat_p
 
 # Importing `jax.extend` would load Pallas.
@@ -38,6 +38,15 @@ def bind_equation(equation: Any, operands: Sequence[Any]) -> Sequence[Any]:
     with equation.ctx.manager:
         results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
     return results if primitive.multiple_results else [results]
+
+
+def bind_with_rules(equation: Any, operands: Sequence[Any], wrap: Callable[..., Any]) -> Sequence[Any]:
+    """`bind_equation` for a custom derivative, with `wrap` around each of its rules."""
+    params = equation.primitive.get_bind_params(equation.params)
+    function, *rules = params["subfuns"]
+    wrapped = (linear_util.wrap_init(wrap(rule.call_wrapped), debug_info=rule.debug_info) for rule in rules)
+    with equation.ctx.manager:
+        return equation.primitive.bind(*operands, **params | {"subfuns": (function, *wrapped)})
 
 
 def with_jaxpr(old: Any, closed: Any) -> Any:

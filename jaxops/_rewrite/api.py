@@ -3,14 +3,15 @@
 import contextlib
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-import numpy as np
 
 from jaxops._core.devices import Target, current_target
-from jaxops._rewrite.walk import Finding, Program
+from jaxops._rewrite.tracing import traced
+from jaxops._rewrite.walk import Finding, run
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -33,23 +34,6 @@ def listening(target: Target) -> Iterator[list[Finding]]:
         yield listener.findings
 
 
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSUmM")
-
-
-def _apart(tree: Any) -> tuple[list[Any], Callable[..., Any]]:
-    """Its arrays, and a function that makes the tree again from others."""
-    leaves, structure = jax.tree.flatten(tree)
-    statics = {at: leaf for at, leaf in enumerate(leaves) if not _is_array(leaf)}
-    count = len(leaves)
-
-    def rebuilt(*arrays: Any) -> Any:
-        given = iter(arrays)
-        return structure.unflatten(statics[at] if at in statics else next(given) for at in range(count))
-
-    return list(filter(_is_array, leaves)), rebuilt
-
-
 def accelerate(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """`fn`, with those of its contractions, gathers and scatters that gain from jaxops run through it.
 
@@ -58,6 +42,7 @@ def accelerate(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
     Arguments and results are any pytrees, whose leaves are static unless they are arrays. `fn` is traced in
     every call, so put `jax.jit` around the result. `explain` shows what is rewritten, and what is not.
+    A function that cannot be traced, or that changes an argument in place, runs as it is, with a warning.
 
     >>> layer = jaxops.accelerate(lambda x, src, dst: jax.ops.segment_sum(jnp.square(x[src]), dst, 2))
     >>> print(jax.jit(layer)(jnp.array([1.0, 2.0]), jnp.array([0, 1, 1]), jnp.array([1, 1, 0])))
@@ -68,23 +53,15 @@ def accelerate(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
     @functools.wraps(fn, updated=())
     def accelerated(*args: Any, **kwargs: Any) -> Any:
-        arrays, arguments_of = _apart((args, kwargs))
-        result_makers = []
-
-        @functools.wraps(fn, updated=())
-        def on_arrays(*arrays: Any) -> list[Any]:
-            args, kwargs = arguments_of(*arrays)
-            results, rebuilt = _apart(fn(*args, **kwargs))
-            result_makers.append(rebuilt)
-            return results
-
-        listener = _listener.value
-        program = Program(
-            jax.make_jaxpr(on_arrays)(*arrays), listener.target if listener else current_target()
-        )
-        if listener:
-            listener.findings += program.findings
-        results = program(*arrays)
-        return result_makers[0](*(x if isinstance(x, jax.Array) else jax.numpy.asarray(x) for x in results))
+        try:
+            program = traced(fn, args, kwargs)
+        except Exception as error:  # if tracing is not to blame, the plain call raises it again
+            obstacle = str(error).strip().partition("\n")[0] or type(error).__name__
+        else:
+            listener = _listener.value or _Listener(current_target())
+            return run(program, listener.target, listener.findings)
+        result, name = fn(*args, **kwargs), getattr(fn, "__name__", type(fn).__name__)
+        warnings.warn(f"accelerate left {name} as it is, since it cannot be traced: {obstacle}", stacklevel=2)
+        return result
 
     return accelerated

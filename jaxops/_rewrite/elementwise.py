@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxops._compat.versions import bind_equation
 from jaxops._core.arrays import cast
@@ -38,7 +37,8 @@ def _rule_graph(node: Node) -> Graph:
 
 
 def _only_spreads(node: Node) -> bool:
-    return node.name == "broadcast_in_dim" and len(node.inputs[0].shape) in (0, len(node.result.shape))
+    whole = tuple(range(len(node.result.shape)))
+    return node.name == "broadcast_in_dim" and tuple(node.params["broadcast_dimensions"]) in ((), whole)
 
 
 def _is_of_scalars(graph: Graph, orders: int) -> bool:
@@ -58,6 +58,11 @@ def is_elementwise(node: Node, orders: int = CHECKED_ORDERS) -> bool:
         return node.name in (*_POWERS, *_CASTS) or bool(node.inputs and table_name(node.equation))
     if node.params["num_consts"] or not jnp.issubdtype(node.result.dtype, jnp.floating):
         return False
+    for shape in filter(None, (value.shape for value in node.inputs)):  # one that is not read may have any
+        if len(shape) != len(node.result.shape) or any(
+            x not in (1, y) for x, y in zip(shape, node.result.shape)
+        ):
+            return False
     if not _is_of_scalars(graph_of(node.params["call_jaxpr"]), orders):
         return False
     try:
@@ -66,15 +71,11 @@ def is_elementwise(node: Node, orders: int = CHECKED_ORDERS) -> bool:
         return False
 
 
-def scalar_of(value: Value) -> np.ndarray:
-    return np.asarray(value.constant, value.dtype)
-
-
 def _run(graph: Graph, *scalars: Any) -> list[Any]:
     known = dict(zip(graph.inputs, scalars))
 
     def read(values: Sequence[Value]) -> list[Any]:
-        return [known[value] if value in known else scalar_of(value) for value in values]
+        return [value.scalar if value.is_concrete else known[value] for value in values]
 
     for node in graph.nodes:
         operands = read(node.inputs)

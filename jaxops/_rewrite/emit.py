@@ -98,30 +98,35 @@ class Emitter:
         return Labelled(one_hot(inside, rows + 2 * width), (*term, lookup.label))
 
     def _piece(self, piece: Piece) -> jax.Array:
-        factors, function = multiplicands(piece.term), None
-        leaves = [factor for factor in factors if isinstance(factor, Leaf)]
-        if len(leaves) < len(factors):
-            leaves = piece.leaves
+        factors = multiplicands(piece.term)
+        stored = [factor for factor in factors if isinstance(factor, Leaf)]
+        is_product = len(stored) == len(factors)
+        leaves = stored if is_product else piece.leaves
 
-            def function(*scalars: Any) -> Any:
-                return evaluated(piece.term, dict(zip(leaves, scalars)))
+        def function(*scalars: Any) -> Any:
+            return evaluated(piece.term, dict(zip(leaves, scalars)))
 
         arrays = [self._array(leaf, piece.sizes) for leaf in leaves]
         arrays = [
             Labelled(align(x, term, _laid_out(term, piece)), _laid_out(term, piece)) for x, term in arrays
         ]
         hots = [self._one_hot(lookup, piece.sizes) for lookup in piece.lookups]
+        if not (arrays or hots):
+            shape = [piece.sizes[label] for label in piece.output]
+            return jnp.full(shape, evaluated(piece.term, {}), self.dtype)
         kept = _laid_out(tuple(label for label in piece.output if label in piece.labels), piece)
         # Threads share out a result's elements, so a single sum is finished afterwards.
         loops = [label for label in piece.loops if piece.sizes[label] >= LANES]
         spare = loops[:1] if not (kept or piece.dots) and len(loops) > 1 and self.reduction == "add" else []
+        # Products that were elementwise are exact, though a plan may make a matmul of them.
+        precisions = (dot.params["precision"] or lax.Precision.DEFAULT for dot in piece.dots)
         total = einsum(
             *(x for array, term in (*hots, *arrays) for x in (array, list(map(piece.labels.index, term)))),
             list(map(piece.labels.index, (*spare, *kept))),
-            combine=function or "mul",
+            combine="mul" if is_product else function,
             reduction=self.reduction,
             optimize=piece.path,
-            precision=next((dot.params["precision"] for dot in piece.dots), None) or lax.Precision.DEFAULT,
+            precision=next(precisions, lax.Precision.HIGHEST),
             preferred_element_type=self.dtype,
         )
         total = align(total.sum(0) if spare else total, kept, piece.output)

@@ -1,14 +1,17 @@
 """A jaxpr as a graph in which each value knows what makes it and what reads it. Calls of `jit` are opened."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import Recompute
 
+Policy = Callable[..., Any] | None  # that of the checkpoint around a program
 _TRIVIAL = ("broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "copy")
 
 
@@ -37,7 +40,13 @@ class Value:
 
     @property
     def is_concrete(self) -> bool:
-        return self.constant is not None and not isinstance(self.constant, jax.core.Tracer)
+        is_here = not isinstance(self.constant, jax.core.Tracer)
+        return self.constant is not None and is_here and getattr(self.constant, "is_fully_addressable", True)
+
+    @property
+    def scalar(self) -> np.ndarray:
+        """For one that `is_concrete`."""
+        return np.asarray(self.constant, self.dtype)
 
     def behind(self, *names: str) -> "Value":
         """What it is made from, through any chain of these primitives."""
@@ -48,7 +57,7 @@ class Value:
 
     def is_filled_with(self, number: Any) -> bool:
         source = self.behind(*_TRIVIAL)
-        return source.is_concrete and source.size == 1 and bool(np.all(np.asarray(source.constant) == number))
+        return source.is_concrete and source.size == 1 and bool(np.all(source.scalar == number))
 
 
 @dataclasses.dataclass(eq=False)
@@ -57,6 +66,7 @@ class Node:
     inputs: Sequence[Value]
     outputs: Sequence[Value] = ()
     callers: tuple[Any, ...] = ()  # the equations of the calls that were opened, outermost first
+    is_saved: bool = False  # by a checkpoint's policy
 
     @property
     def name(self) -> str:
@@ -70,10 +80,11 @@ class Node:
     def result(self) -> Value:
         return self.outputs[0]
 
-    @property
+    @functools.cached_property
     def is_ordinary(self) -> bool:
         """Whether it has no effect, and takes and gives whole arrays of numbers, of fixed sizes over 0."""
-        return not self.equation.effects and all(_is_ordinary(x.aval) for x in (*self.inputs, *self.outputs))
+        is_free = not (self.equation.effects or self.is_saved)
+        return is_free and all(_is_ordinary(x.aval) for x in (*self.inputs, *self.outputs))
 
 
 def _is_ordinary(aval: Any) -> bool:
@@ -81,6 +92,7 @@ def _is_ordinary(aval: Any) -> bool:
         isinstance(aval, jax.core.ShapedArray)
         and all(isinstance(size, int) and size for size in aval.shape)
         and (jnp.issubdtype(aval.dtype, jnp.number) or aval.dtype == jnp.bool_)
+        and jax.dtypes.canonicalize_dtype(aval.dtype) == aval.dtype  # a function may turn x64 on inside
         and not any(aval.sharding.spec.partitions)
         and not (aval.sharding.spec.unreduced or aval.sharding.spec.reduced)
     )
@@ -113,11 +125,18 @@ def _repeat_key(equation: Any, inputs: Sequence[Value]) -> Hashable | None:
         return None
     if equation.outvars[0].aval.dtype not in (jnp.bool_, jnp.int32, jnp.int64):
         return None
-    named = ((x.dtype, repr(x.constant)) if x.is_concrete and not x.shape else x for x in inputs)
+    named = ((x.dtype, x.scalar.tobytes()) if x.is_concrete and not x.shape else x for x in inputs)
     return equation.primitive, *named, *sorted(equation.params.items()), equation.outvars[0].aval
 
 
-def graph_of(closed: Any) -> Graph:
+def _is_saved(equation: Any, policy: Policy) -> bool:
+    if policy is None or equation.primitive.name != "dot_general":
+        return False
+    verdict = policy(equation.primitive, *(x.aval for x in equation.invars), **equation.params)
+    return bool(verdict) and verdict is not Recompute
+
+
+def graph_of(closed: Any, policy: Policy = None, opens_all: bool = True) -> Graph:
     """What no result and no effect needs is left out."""
     nodes: list[Node] = []
     repeats: dict[Hashable, Node] = {}
@@ -134,12 +153,13 @@ def graph_of(closed: Any) -> Graph:
 
         for equation in jaxpr.eqns:
             operands = list(map(value_of, equation.invars))
-            if _is_mere_call(equation):
+            # A function that is one `jit` stays one, so that an eager call of it is still compiled whole.
+            if _is_mere_call(equation) and (callers or len(jaxpr.eqns) > 1 or opens_all):
                 results = read(equation.params["jaxpr"], operands, (*callers, equation))
                 known.update(zip(equation.outvars, results))
                 continue
             if (key := _repeat_key(equation, operands)) is None or key not in repeats:
-                nodes.append(node := Node(equation, operands, callers=callers))
+                nodes.append(node := Node(equation, operands, (), callers, _is_saved(equation, policy)))
                 node.outputs, repeats[key] = [Value(var.aval, node) for var in equation.outvars], node
             known.update(zip(equation.outvars, repeats[key].outputs))
         return list(map(value_of, jaxpr.outvars))

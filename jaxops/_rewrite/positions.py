@@ -62,9 +62,11 @@ class Domain:
 
     def __init__(self, choices: Mapping[Label, Digits | Range]) -> None:
         self.choices, self.sizes = choices, dict[Label, int]()
+        self.unused = set(choices)
 
     def loop(self, label: Label, size: int) -> Position:
         """The position that runs through an axis of this size."""
+        self.unused.discard(label)
         match choice := self.choices.get(label):
             case Digits(low):
                 first, second = refined(label, choice)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._ir.labels import Label, volume
-from jaxops._rewrite.elementwise import on_scalars, scalar_of
+from jaxops._rewrite.elementwise import on_scalars
 from jaxops._rewrite.expressions import Apply, Border, Expression, Leaf, Lookup
 from jaxops._rewrite.graph import Node, Value
 from jaxops._rewrite.positions import Digits, Domain, Index, Position, Range, labels_of
@@ -64,11 +64,11 @@ class Puller:
         self.domain.sizes[label] = rows + 2 * width
         return Position(0, ((label, 1),))
 
-    def _is_minor(self, index: Index) -> bool:
-        """Whether an element serves so many terms that it is better computed once."""
+    def _uses(self, index: Index) -> float:
+        """The terms that each element serves."""
         given = {lookup.label for lookup in self.lookups.values()}
         loops = volume((label for label in self.domain.sizes if label not in given), self.domain.sizes)
-        return EXPANSION * volume(labels_of(index), self.domain.sizes) <= loops
+        return loops / volume(labels_of(index), self.domain.sizes)
 
     def _takes_dot(self, node: Node, value: Value, context: Context) -> bool:
         if not context.is_factor or any(x.dtype != value.dtype for x in node.inputs) or value in self.stored:
@@ -88,16 +88,17 @@ class Puller:
             return self._takes_dot(node, value, context)
         if not is_lazy:
             return False
+        uses = self._uses(index)
         if node.name == "gather":
             is_narrow = value.size < EXPANSION * node.inputs[1].size
-            return context.in_matmul or not (is_narrow and self._is_minor(index))
-        is_stored = value in self.stored or self.survey.is_read_whole(value)
-        return value.size == 1 or not (is_stored or context.in_matmul or self._is_minor(index))
+            return context.in_matmul or not (is_narrow and uses >= EXPANSION)
+        is_read = value in self.stored or uses >= EXPANSION or self.survey.is_better_read(value, uses)
+        return value.size == 1 or not (is_read or context.in_matmul)
 
     def pull(self, value: Value, index: Index, context: Context) -> Expression:
         index = tuple(position if size > 1 else Position() for position, size in zip(index, value.shape))
         if value.is_concrete and not value.shape and not context.is_factor:
-            return Apply(functools.partial(scalar_of, value), ())
+            return Apply(lambda: value.scalar, ())
         context = context._replace(
             is_factor=context.is_factor and len(value.users) == 1, depth=context.depth + 1
         )
@@ -190,7 +191,7 @@ def _short_sum(puller: Puller, node: Node, _: int, index: Index, context: Contex
 
 
 def _dot(puller: Puller, node: Node, _: int, index: Index, context: Context) -> Expression:
-    (summed, batch), number = node.params["dimension_numbers"], puller.dots.index(node)
+    (summed, batch), number = node.params["dimension_numbers"], puller.survey.numbers[node]
     loops = [
         puller.domain.loop(f"sum{number}.{at}", node.inputs[0].shape[x]) for at, x in enumerate(summed[0])
     ]

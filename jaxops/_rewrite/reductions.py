@@ -1,19 +1,22 @@
 """The rules for scatters and reductions, each of which takes in the work that makes its operand."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxops._ir.labels import distinct, volume
 from jaxops._ir.reductions import MAX, MIN
 from jaxops._rewrite.emit import Emitter, border_indices
 from jaxops._rewrite.expressions import Border, Expression
 from jaxops._rewrite.graph import Node, Value
+from jaxops._rewrite.positions import labels_of
 from jaxops._rewrite.pull import Context, Puller
-from jaxops._rewrite.regions import Left, Parts, Region, inputs_of, pieces_of, region_of
+from jaxops._rewrite.regions import Left, Parts, Piece, Region, inputs_of, pieces_of, region_of
 from jaxops._rewrite.rewrites import SIZEABLE, Read, Rewrite, Situation
-from jaxops._rewrite.survey import EXPANSION
+from jaxops._rewrite.survey import EXPANSION, Survey
 
 # XLA's scatter is as quick as a kernel on narrower rows that are stored already.
 NARROWEST_ALONE = 16
@@ -28,10 +31,22 @@ def _check(node: Node, terms: Value, situation: Situation) -> None:
         raise Left("it is too small to repay a kernel")
 
 
-def _check_device(region: Region, situation: Situation) -> None:
-    moves_a_matmul = any(piece.dots and piece.gathers for piece in pieces_of(region))
-    if situation.target.platform != "cpu" and not (moves_a_matmul or situation.takes_all):
+def _gathers_again(piece: Piece, survey: Survey) -> bool:
+    """Whether it gathers narrow rows, and also reads an array that XLA has to make from gathered ones."""
+    entries = volume(distinct(*(labels_of(x.indices.index) for x in piece.lookups)), piece.sizes)
+    reads_gathered = any(not x.border and survey.has_gather(x.value) for x in piece.leaves)
+    return reads_gathered and piece.gathers and piece.terms < NARROWEST_ALONE * entries
+
+
+def _check_gain(pieces: Sequence[Piece], situation: Situation) -> None:
+    moves_a_matmul = any(piece.dots and piece.gathers for piece in pieces)
+    if situation.target.platform != "cpu" and not moves_a_matmul:
         raise Left("on this device XLA already fuses it with the work that makes its operand")
+    tables = (leaf.value.size for piece in pieces for leaf in piece.leaves if leaf.border)
+    if sum(piece.terms for piece in pieces) < max(tables, default=0):
+        raise Left("it reads only a part of a table, all of which would be copied")
+    if all(_gathers_again(piece, situation.survey) for piece in pieces):
+        raise Left("its rows are narrow, and XLA gathers them in any case")
 
 
 def _cuts_a_reduction(region: Region) -> bool:
@@ -41,11 +56,12 @@ def _cuts_a_reduction(region: Region) -> bool:
     )
 
 
-def _region(node: Node, term_of: Any, output: Any, situation: Situation, dense_dots: int = 0) -> Region:
-    region = region_of(term_of, output, situation.survey, situation.stored, dense_dots)
+def _region(node: Node, term_of: Any, output: Any, situation: Situation) -> Region:
+    region = region_of(term_of, output, situation.survey, situation.stored)
     if node.name[-3:] in ("max", "min") and _cuts_a_reduction(region):
         raise Left("its terms are concatenated, and parts taken apart would share ties unevenly")
-    _check_device(region, situation)
+    if not situation.takes_all:
+        _check_gain(list(pieces_of(region)), situation)
     return region
 
 

@@ -102,7 +102,8 @@ def region_of(
                 raise Left(f"it would take more than {MOST_PIECES} einsums") from None
             parts = [(option, with_choices({**choices, wish.label: option})) for option in wish.options]
             return Parts(wish.label, parts, labels)
-        if term is None:
+        # Each part would hold the whole of a sum that was cut and then not reached.
+        if term is None or puller.domain.unused:
             raise Left("no einsum has its layout")
         piece = Piece(term, list(puller.lookups.values()), labels, puller.domain.sizes, list(puller.nodes))
         if any(size > 1 and x not in (*piece.labels, *labels) for x, size in piece.sizes.items()):

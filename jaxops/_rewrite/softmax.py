@@ -5,9 +5,19 @@ from typing import Any
 import jax
 from jax import lax
 
+from jaxops._api.indices import narrowed
 from jaxops._compat.versions import bind_equation
 from jaxops._rewrite.graph import Node, Value
 from jaxops._rewrite.rewrites import SIZEABLE, Read, Rewrite, Situation
+
+
+@jax.custom_batching.custom_vmap
+def _in_every_example(holds: jax.Array) -> jax.Array:
+    """One answer for a whole batch, since a `cond` on one for each example would run both branches."""
+    return holds
+
+
+_in_every_example.def_vmap(lambda _, __, holds: (_in_every_example(holds.all()), False))
 
 
 def _only_user(value: Value, name: str) -> Node | None:
@@ -18,7 +28,8 @@ def _undoes(gather: Node, scatter: Node) -> bool:
     """Whether a gather reads each update's place, given equal indices."""
     read, written = gather.params["dimension_numbers"], scatter.params["dimension_numbers"]
     is_alike = tuple(read) == tuple(written) and gather.result.shape == scatter.inputs[2].shape
-    return is_alike and len(read.start_index_map) == 1 and gather.inputs[1].shape == scatter.inputs[1].shape
+    steps = [gather.params["slice_sizes"][axis] for axis in read.start_index_map]
+    return is_alike and steps == [1] and gather.inputs[1].shape == scatter.inputs[1].shape
 
 
 def _rest_of_softmax(shift: Node, highest: Node) -> list[Node]:
@@ -51,6 +62,9 @@ def softmax_shift(node: Node, situation: Situation) -> Rewrite | None:
         highest and highest.name == "scatter-max" and highest.is_ordinary and len(highest.result.users) == 1
     ):
         return None
+    # An einsum that reads the maximum itself takes its derivative, which the others' must cancel.
+    if highest.result in situation.stored:
+        return None
     is_worthwhile = situation.target.platform == "cpu" and node.result.size >= SIZEABLE
     if not ((is_worthwhile or situation.takes_all) and (rest := _rest_of_softmax(node, highest))):
         return None
@@ -65,7 +79,8 @@ def softmax_shift(node: Node, situation: Situation) -> Rewrite | None:
 
         # An entry out of range is in no sum, so for it the maximum does not cancel.
         segments = highest.result.shape[node.params["dimension_numbers"].start_index_map[0]]
-        cancels = ((ids == read_at) & (ids >= 0) & (ids <= segments - 1)).all()
+        written, gathered = (narrowed(x, segments, "accelerate") for x in (ids, read_at))
+        cancels = _in_every_example(((written == gathered) & (written >= 0) & (written < segments)).all())
         return lax.cond(cancels, lambda *x: shift(*lax.stop_gradient(x)), jax.checkpoint(shift), old, scores)
 
     summary = "a softmax over segments, with no derivative of its maximum"

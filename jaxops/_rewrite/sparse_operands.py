@@ -13,6 +13,8 @@ from jaxops._api.einsum.api import einsum
 from jaxops._api.operands.one_hot import one_hot
 from jaxops._api.operands.sparse import coo
 from jaxops._compat.versions import bind_equation
+from jaxops._core.arrays import with_weak_type
+from jaxops._ops.unless_finite import unless_finite
 from jaxops._rewrite.graph import Node, Value
 from jaxops._rewrite.rewrites import Read, Rewrite, Situation
 
@@ -23,44 +25,39 @@ SAMPLED = 4096  # elements, which tell most dense constants at a glance
 
 
 class Sparse(NamedTuple):
-    """`operand` gives what einsum takes, and `dense` the array that the program had."""
+    """From `source`, `operand` makes what einsum takes, and `dense` the array that the program had."""
 
     name: str
-    inputs: list[Value]
+    source: Value
     nodes: list[Node]
-    operand: Callable[[Read], Any]
-    dense: Callable[[Read], Any]
+    operand: Callable[[Any], Any]
+    dense: Callable[[Any], Any]
+
+
+def _counts(value: Value, classes: int) -> bool:
+    """Whether it is 0, 1, 2 and so on along its last axis, with no other axis longer than 1."""
+    iota = value.behind("broadcast_in_dim")
+    is_row = all(x.size == classes and x.shape[-1:] == (classes,) for x in (value, iota))
+    node = iota.node if iota.maker == "iota" else None
+    return is_row and node is not None and node.params["dimension"] == len(iota.shape) - 1
 
 
 def _as_one_hot(value: Value, sparsest: int) -> Sparse | None:
     """Integers that are compared with a count along the last axis."""
-    mask = value.behind("convert_element_type")
-    if (
-        mask is value
-        or not value.node
-        or not (node := mask.node)
-        or node.name != "eq"
-        or not node.is_ordinary
-    ):
+    node, classes = value.behind("convert_element_type").node, value.shape[-1] if value.shape else 0
+    if not (value.node and node and node.name == "eq" and node.is_ordinary and classes >= sparsest):
         return None
-    for ids, counts in (node.inputs, node.inputs[::-1]):
-        source, classes = counts.behind("broadcast_in_dim"), value.shape[-1] if value.shape else 0
-        is_count = source.maker == "iota" and source.size == classes and counts.shape[-1:] == (classes,)
-        is_count = is_count and source.shape[-1] == classes and counts.size == classes
-        if (
-            is_count
-            and ids.shape == (*value.shape[:-1], 1)
-            and ids.dtype.name in ("int32", "int64")
-            and classes >= sparsest
-        ):
-            return Sparse(
-                "one-hot",
-                [ids],
-                [value.node, node],
-                lambda read: one_hot(read(ids)[..., 0], classes),  # noqa: B023
-                lambda read: jax.nn.one_hot(read(ids)[..., 0], classes, dtype=value.dtype),  # noqa: B023
-            )
-    return None
+    ids, counts = node.inputs[:: -1 if _counts(node.inputs[0], classes) else 1]
+    is_column = ids.shape == (*value.shape[:-1], 1) and ids.dtype.name in ("int32", "int64")
+    if not (is_column and _counts(counts, classes)):
+        return None
+    return Sparse(
+        "one-hot",
+        ids,
+        [value.node, node],
+        lambda ids: one_hot(ids[..., 0], classes),
+        lambda ids: jax.nn.one_hot(ids[..., 0], classes, dtype=value.dtype),
+    )
 
 
 def _as_coo(value: Value, sparsest: int) -> Sparse | None:
@@ -75,10 +72,10 @@ def _as_coo(value: Value, sparsest: int) -> Sparse | None:
     places = np.nonzero(array)
     return Sparse(
         "constant that is mostly zeros",
-        [value],
+        value,
         [],
-        lambda read: coo(array[places], places, array.shape, indices_are_sorted=True),
-        lambda read: read(value),
+        lambda _: coo(array[places], places, array.shape, indices_are_sorted=True),
+        lambda constant: constant,
     )
 
 
@@ -92,7 +89,7 @@ def with_sparse_operand(node: Node, situation: Situation) -> Rewrite | None:
             return Rewrite(
                 f"a product with a {sparse.name}",
                 [node, *sparse.nodes],
-                [node.inputs[1 - side], *sparse.inputs],
+                [node.inputs[1 - side], sparse.source],
                 emit,
             )
     return None
@@ -110,23 +107,22 @@ def _labels(dot: Node) -> tuple[list[int], list[int], list[int]]:
 def _emit(node: Node, side: int, sparse: Sparse, read: Read) -> jax.Array:
     """A dense 0 times an infinity or a NaN is NaN, so such data take the product as it was written."""
     (summed, batch), own = node.params["dimension_numbers"], node.inputs[side].shape
-
     *terms, output = _labels(node)
 
     def in_order(first: Any, second: Any) -> list[Any]:
         return [first, second][:: -1 if side else 1]
 
-    def sparsely(other: jax.Array) -> jax.Array:
-        pairs = zip(in_order(sparse.operand(read), other), terms)
-        product = einsum(*(x for pair in pairs for x in pair), output, precision=node.params["precision"])
-        # This is 0, and in the gradient it spreads a cotangent's NaN as the dense zeros would.
-        shape = [size if axis in batch[side] else 1 for axis, size in enumerate(own)]
-        sums = jnp.sum(other, tuple(summed[1 - side]), keepdims=True) if other.ndim else other
-        return product + lax.dot_general(*in_order(jnp.zeros(shape, other.dtype), sums), (summed, batch))
+    def densely(other: jax.Array, source: jax.Array) -> jax.Array:
+        return with_weak_type(bind_equation(node.equation, in_order(sparse.dense(source), other))[0], False)
 
-    @jax.checkpoint
-    def densely(other: jax.Array) -> jax.Array:
-        return bind_equation(node.equation, in_order(sparse.dense(read), other))[0]
-
-    other = jnp.asarray(read(node.inputs[1 - side]))
-    return lax.cond(jnp.isfinite(abs(other).sum()), sparsely, densely, other)
+    other, source = jnp.asarray(read(node.inputs[1 - side])), read(sparse.source)
+    pairs = zip(in_order(sparse.operand(source), other), terms)
+    precision = node.params["precision"] or lax.Precision.DEFAULT
+    product = with_weak_type(einsum(*(x for pair in pairs for x in pair), output, precision=precision), False)
+    # In a derivative this spreads a NaN as the dense zeros would. Only zeros are summed, so none overflows.
+    shape = [size if axis in batch[side] else 1 for axis, size in enumerate(own)]
+    sums = jnp.sum(0 * other, tuple(summed[1 - side]), keepdims=True)
+    lhs, rhs = in_order(jnp.ones(shape, other.dtype), sums)
+    spread = lax.dot_general(lhs, rhs, (summed, batch))
+    moving = product + 0 * jnp.broadcast_to(spread, product.shape)
+    return unless_finite(moving, product, densely, other, source)

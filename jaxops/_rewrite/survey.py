@@ -1,6 +1,8 @@
 """Which values are worth computing again inside an einsum, rather than being stored and read."""
 
+import collections
 import math
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from jaxops._rewrite.elementwise import is_elementwise
@@ -12,6 +14,30 @@ SHORT = 4
 EXPANSION = 8
 # With every extent this long, a product belongs to a matmul, which reads stored operands.
 MATMUL_EXTENT = 8
+# Storing an element and reading it back take about as long as so many additions.
+MOST_REPEATED = 24
+# What a function takes, in additions.
+_COSTS = dict.fromkeys(
+    [
+        "exp",
+        "exp2",
+        "expm1",
+        "log",
+        "log1p",
+        "tanh",
+        "logistic",
+        "erf",
+        "erfc",
+        "sin",
+        "cos",
+        "tan",
+        "pow",
+        "atan2",
+        "cbrt",
+    ],
+    8,
+)
+_COSTS["custom_jvp_call"] = 4  # between a relu and a softplus
 
 VIEWS = (
     "broadcast_in_dim",
@@ -65,16 +91,20 @@ class Source(NamedTuple):
 
     stored: int  # the elements of the largest array
     has_gather: bool = False
+    cost: int = 0  # of the longest chain of operations
 
 
 class Survey:
     def __init__(self, graph: Graph) -> None:
         self._sources: dict[Value, Source] = {}
         self._elementwise: set[Node] = set()
+        self._computed: collections.Counter[Node] = collections.Counter()
+        self.numbers = {node: number for number, node in enumerate(graph.nodes)}
         for node in filter(lambda node: node.is_ordinary, graph.nodes):
             for value in node.outputs:
                 if source := self._source(node, value):
                     self._sources[value] = source
+        self._read_whole = {x for x in self._sources if not all(map(self._can_fuse, x.users))}
 
     def _source(self, node: Node, result: Value) -> Source | None:
         if node.name == "gather":
@@ -83,7 +113,8 @@ class Survey:
         has_gather = any(
             x.has_gather and EXPANSION * y.size > result.size for x, y in zip(sources, node.inputs)
         )
-        source = Source(max((x.stored for x in sources), default=0), has_gather)
+        cost = max((x.cost for x in sources), default=0) + _COSTS.get(node.name, node.name not in VIEWS)
+        source = Source(max((x.stored for x in sources), default=0), has_gather, cost)
         if node.name in VIEWS:
             return source
         is_fixed = all(not x.shape and (x.is_concrete or x in self._sources) for x in node.inputs)
@@ -105,11 +136,26 @@ class Survey:
         source = self._sources.get(value)
         return source is not None and (source.has_gather or value.size >= EXPANSION * source.stored)
 
-    def is_read_whole(self, value: Value) -> bool:
-        """Whether something that cannot make it on the fly reads it, so that it is stored in any case."""
-        return any(
-            user is None
-            or is_matmul(user)
-            or not (user in self._elementwise or user.name in (*VIEWS, *SINKS, "dot_general"))
-            for user in value.users
-        )
+    def _can_fuse(self, user: Node | None) -> bool:
+        if user is None or is_matmul(user):
+            return False
+        return user in self._elementwise or user.name in (*VIEWS, *SINKS, "dot_general")
+
+    def note_computed(self, nodes: Iterable[Node]) -> None:
+        """One more einsum does the work of these."""
+        self._computed.update(nodes)
+
+    def note_stored(self, stored: Collection[Value]) -> bool:
+        """Whether an einsum was to compute one of these again, and so all should be chosen anew."""
+        twice = {x for x in stored if x.node in self._computed and x.node in self._elementwise and x.size > 1}
+        self._read_whole |= twice
+        self._computed.clear()
+        return bool(twice)
+
+    def has_gather(self, value: Value) -> bool:
+        return value in self._sources and self._sources[value].has_gather
+
+    def is_better_read(self, value: Value, uses: float) -> bool:
+        """Of a lazy value, each element of which one more einsum would compute `uses` times."""
+        repeats = uses - 1 + (self._computed[value.node] if value.node else 0)
+        return value in self._read_whole or repeats * self._sources[value].cost > MOST_REPEATED

@@ -11,6 +11,7 @@ import pytest
 from jax import P, lax
 
 import jaxops
+from jaxops._rewrite.pull import MOST_DEPTH
 from tests.support.backends import abstract, assert_close, normal
 
 NODES, EDGES, WIDTH = 512, 4096, 32
@@ -55,7 +56,7 @@ PATTERNS = {
         "gathers, elementwise work and a reduction",
         lambda x, s, _: (
             1 / (1 + ((x[:, None, :3] - x[:, :3][jnp.tile(s, 16).reshape(NODES, -1)]) ** 2).sum(-1))
-        ).sum(),
+        ).mean(),
     ),
     "concatenated": ("2 einsums", lambda x, s, d: jnp.concatenate([x[s], x[d]], 1) @ x[:64] / 8),
     "experts": (
@@ -117,6 +118,53 @@ def test_on_a_gpu_only_work_that_xla_does_not_save_is_rewritten():
     assert rewritten(PATTERNS["concatenated"][1], *GRAPH, device="H100")
 
 
+def _costly(rows):
+    return jnp.tanh(jnp.exp(jnp.sin(jnp.cos(rows))))
+
+
+def _forces(x, src, dst):
+    def energy(x):
+        return _costly(jnp.square(x[jnp.tile(src, 8)] - x[jnp.tile(dst, 8)]).sum(1)).sum()
+
+    return jax.grad(energy)(x[:, :3])
+
+
+SLOWER = {
+    "function_for_each_column": lambda x, s, d: jnp.tanh(x[s] * x[d]) @ x[:WIDTH, :7],
+    "part_of_a_table": lambda x, s, _: jnp.tile(x, (32, 1))[jnp.tile(s, 16)][:, :1].sum(),
+    "narrow_rows_gathered_twice": _forces,
+    "saved_by_a_policy": jax.checkpoint(
+        PATTERNS["concatenated"][1], policy=jax.checkpoint_policies.dots_saveable
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SLOWER)
+def test_what_would_be_slower_is_left(name):
+    assert not any("gathers" in reason for reason in rewritten(SLOWER[name], *GRAPH, device="cpu"))
+
+
+def test_a_costly_value_with_several_readers_is_computed_once():
+    def program(x, src, dst):
+        messages = _costly(x[src])
+        return [jax.ops.segment_sum(messages, ids, NODES) for ids in (src, dst)]
+
+    assert rewritten(program, *GRAPH, device="cpu") == ["a scatter, as one einsum"] * 2
+
+
+@pytest.mark.parametrize("name", ["softmax", "one_hot"])
+def test_under_vmap_only_one_branch_runs(name):
+    batch = (abstract((2, *x.shape), x.dtype) for x in GRAPH)
+    assert "stablehlo.case" in jax.jit(jax.vmap(jaxops.accelerate(PATTERNS[name][1]))).lower(*batch).as_text()
+
+
+def test_an_eager_call_of_a_jitted_function_compiles_once():
+    fast = jaxops.accelerate(jax.jit(layer))
+    (first,), (second,) = (jax.make_jaxpr(lambda *x: fast(*x))(*GRAPH).eqns for _ in range(2))
+    assert first.params["jaxpr"] is second.params["jaxpr"]
+    assert "jaxops" in str(first)
+
+
 def _with_custom_vjp(x, src, dst):
     function = jax.custom_vjp(layer)
     function.defvjp(lambda *x: (layer(*x), None), lambda _, g: (2 * g, None, None))
@@ -155,6 +203,19 @@ def test_it_looks_inside(graph, name):
 def test_a_custom_vjp_around_a_rewrite_holds(graph):
     gradient = jax.jit(jax.grad(lambda *x: jaxops.accelerate(_with_custom_vjp)(*x).sum()))(*graph)
     assert_close(gradient, np.full((NODES, WIDTH), 2.0))
+
+
+@pytest.mark.parametrize("kind", ["jvp", "vjp"])
+def test_the_rules_of_a_custom_derivative_are_rewritten(kind):
+    def backward(ends, cotangent):
+        return layer(cotangent, *ends), None, None
+
+    function = getattr(jax, f"custom_{kind}")(layer)
+    if kind == "jvp":
+        function.defjvp(lambda x, dx: (layer(*x), jax.ops.segment_sum(dx[0][x[1]], x[2], NODES)))
+    else:
+        function.defvjp(lambda x, *ends: (layer(x, *ends), ends), backward)
+    assert len(jaxops.explain(with_gradient(jaxops.accelerate(function)), *GRAPH).operations) == 2
 
 
 def test_sharded_arrays_are_left_and_keep_their_sharding(graph):
@@ -202,6 +263,23 @@ def test_arguments_and_results_are_any_pytrees(graph):
         jaxops.accelerate(graph)
 
 
+def test_what_cannot_be_traced_runs_as_it_is():
+    def count(state):
+        state["steps"] += 1
+
+    state, x = {"steps": jnp.zeros(())}, jnp.arange(3.0)
+    with pytest.warns(UserWarning, match="left count as it is.* in place"):
+        jaxops.accelerate(count)(state)
+    with pytest.warns(UserWarning, match="must be concrete"):
+        assert (len(jaxops.accelerate(lambda x: x[x > 0])(x)), state["steps"]) == (2, 1)
+    with pytest.raises(ZeroDivisionError):
+        jaxops.accelerate(lambda x: 1 / 0)(x)
+
+
+def test_a_numpy_result_stays_one():
+    assert jaxops.accelerate(lambda: np.array([2**40]))()[0] == 2**40
+
+
 def test_it_leaves_its_own_primitives_and_obeys_options(graph):
     twice = jaxops.accelerate(jaxops.accelerate(layer))
     with jaxops.options(backend="xla", deterministic=True):
@@ -236,3 +314,53 @@ def test_a_custom_jvp_that_is_not_elementwise_stays_outside(graph):
         return jax.ops.segment_sum(mixing(x[src]), dst, NODES)
 
     assert_close(with_gradient(jaxops.accelerate(program))(*graph), with_gradient(program)(*graph), 1e-4)
+
+
+IDS, TABLE = np.arange(24, dtype="int32") % 5, np.arange(1, 11, dtype="float32").reshape(5, 2) / 4
+
+
+def _close_thresholds(x):
+    low, high = (lax.lt(x, np.array(limit, "float32")) for limit in (0.4999, 0.5001))
+    return jax.ops.segment_sum((x * low + 2 * x * high)[IDS], IDS, 5)
+
+
+def _far_from_a_softmax(x):
+    """The last einsum reaches just as far as the gathered maximum, and that of the sums goes through it."""
+    scores, ids = x[IDS, 0] * np.arange(24), jnp.asarray(IDS)
+    weights = jnp.exp(scores - jax.ops.segment_max(scores, ids, 5)[ids])
+    shares = weights / jax.ops.segment_sum(weights, ids, 5)[ids]
+    return jax.ops.segment_sum(
+        functools.reduce(lambda y, _: -y, range(MOST_DEPTH - 5), shares * x[ids, 1]), ids[::-1], 5
+    )
+
+
+CORNERS = {
+    "count_down_the_rows": lambda x: (
+        (IDS[:, None] == lax.broadcasted_iota("int32", (1, 5), 0)).astype("f") @ x
+    ),
+    "close_thresholds": _close_thresholds,
+    "product_of_constants": lambda x: (
+        (lambda y: lax.dot_general(y, y, (((), ()), ((), ()))))(jnp.ones(9)) * x[0, 0]
+    ),
+    "large_float16_cotangents": lambda x: (
+        8192 * jnp.float32(jax.nn.one_hot(IDS, 5, dtype="float16") @ jnp.float16(x))
+    ),
+    "softmax_at_the_depth_limit": _far_from_a_softmax,
+}
+
+
+@pytest.mark.parametrize("name", CORNERS)
+def test_corners_keep_their_value_and_gradient(name):
+    def both(function):
+        return jax.jit(lambda x: (function(x), jax.grad(lambda x: function(x).sum())(x)))(TABLE)
+
+    with jaxops.options(backend="xla"), np.printoptions(precision=2):
+        found = both(jaxops.accelerate(CORNERS[name]))
+    assert_close(found, both(CORNERS[name]))
+
+
+def test_a_sparse_product_can_be_transposed():
+    band = np.eye(5, k=1, dtype="float32")
+    with jaxops.options(backend="xla"):
+        transposed = jax.linear_transpose(jaxops.accelerate(lambda x: band @ x), TABLE)
+        assert_close(jax.jit(transposed)(TABLE), band.T @ TABLE)
