@@ -4,6 +4,7 @@ import pathlib
 import re
 import tempfile
 from typing import Any
+from unittest import mock
 
 from benchmarks.backends import backend_fields
 from benchmarks.case import Case, Implementation
@@ -13,6 +14,7 @@ from benchmarks.roofline import floor_of
 from benchmarks.sectors import sector_use
 from jaxops._core.devices import GPUS
 from jaxops._core.precision import Arithmetic
+from jaxops._ops import check
 
 _INSTRUCTION = re.compile(r"(%[\w.-]+) = (.*?) [\w-]+\((.*?)\)")
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
@@ -43,7 +45,9 @@ def moved_bytes(program: CrossCompiled) -> int:
 
 
 def _figures(case: Case, way: Implementation, gpu: str) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
+    # An absent GPU cannot call back to the host, as the check of `nse` does.
+    unchecked = mock.patch.object(check, "_check_on_host", lambda values, bounds: values)
+    with tempfile.TemporaryDirectory() as folder, unchecked:
         options = {**way.compiler_options, "xla_dump_to": folder, "xla_dump_emitter_re": "ptx"}
         program = cross_compile(way.run, *case.prepared_types(way), gpu=gpu, compiler_options=options)
         modules = {path.stem: path.read_text() for path in pathlib.Path(folder).glob("*.ptx")}
