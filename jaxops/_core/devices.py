@@ -73,6 +73,10 @@ class Target:
         return self.device if isinstance(self.device, Gpu) else None
 
 
+# Whether what is being traced is for a hypothetical target. A user context is part of jit's cache key.
+tracing_hypothetically = jax.make_user_context(False)
+
+
 @functools.cache
 def host_cpu() -> Cpu:
     listing = pathlib.Path("/proc/cpuinfo")

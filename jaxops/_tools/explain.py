@@ -229,7 +229,7 @@ def explain(fn: Callable[..., Any], *args: Any, device: Any = None, **kwargs: An
     'triton'
     """
     target = target_of(device)
-    with listening(target) as findings:
+    with listening(target) as findings, devices.tracing_hypothetically(target.hypothetical):
         jaxpr, inputs = trace(lambda args, kwargs: fn(*args, **kwargs), (args, kwargs))
     operations = tuple(map(_describe, sites(jaxpr, inputs, target)))
     return Explanation(target.kind, operations, costs.peak_bytes(jaxpr), tuple(map(_explained, findings)))

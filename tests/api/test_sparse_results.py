@@ -241,6 +241,55 @@ def test_a_dense_result_that_cannot_fit_is_refused(monkeypatch):
     assert jax.eval_shape(lambda *xs: square(*xs), *arguments)[0].shape == (size, size)
 
 
+def test_what_is_traced_for_a_larger_machine_is_not_refused(monkeypatch):
+    def square(values, ids):
+        return (matrix := coo(values, (ids, ids), (20_001, 20_001))) @ matrix
+
+    def lookup(ids, table):
+        return einsum("blv,vd->bld", one_hot(ids, 1000), table)
+
+    monkeypatch.setattr(fitting.os, "sysconf", lambda name: 1 << 14, raising=False)
+    assert jax.eval_shape(lookup, abstract((4096, 8192), "int32"), abstract((1000, 4096))).size == 2**37
+    arguments = abstract((10,)), abstract((10,), "int32")
+    assert jaxops.explain(square, *arguments, device="H200").operations
+
+
+@pytest.mark.backends("llvm")
+def test_a_dense_axis_of_a_pattern_with_64_bit_types(backend, x64):
+    assert_close(dense(einsum("ij,k->ijk", A, np.ones(2), nse=6)), np.stack([dense(A)] * 2, -1))
+
+
+def test_padding_stays_zero_under_any_alpha():
+    like = coo(np.ones(2), ([1, 3],), (3,))
+    assert einsum("i->i", jnp.ones(3), alpha=np.inf, sparse_like=like).values.tolist() == [np.inf, 0]
+
+
+def test_out_sharding_holds_where_padding_is_cleared():
+    def largest(values, ids):
+        matrix = coo(values, (ids,), (3,))
+        return einsum("i->i", matrix, reduction="max", sparse_like=matrix, out_sharding=jax.P()).values
+
+    mesh = jax.sharding.AbstractMesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))
+    split = jax.NamedSharding(mesh, jax.P("x"))
+    with jax.sharding.use_abstract_mesh(mesh):
+        found = jax.eval_shape(largest, *(jax.ShapeDtypeStruct((4,), x, sharding=split) for x in "fi"))
+    assert found.sharding.spec == jax.P(None)
+
+
+def test_an_nse_that_cannot_be_too_small_calls_no_host():
+    def lowered(nse):
+        return jax.jit(lambda a: a.sum_duplicates(nse).values).lower(A).as_text()
+
+    assert "callback" in lowered(2)
+    assert "callback" not in lowered(None)
+
+
+def test_exactly_as_many_entries_as_any_member_of_a_batch_needs():
+    members = coo(np.ones(3), ([1, 1, 1],), (4,)), coo(np.ones(3), ([2, 0, 2],), (4,))
+    merged = jax.tree.map(lambda *xs: jnp.stack(xs), *members).sum_duplicates("exact")
+    assert (merged.values.tolist(), merged.coordinates[0].tolist()) == ([[3, 0], [1, 2]], [[1, 4], [0, 2]])
+
+
 A, X = coo(np.ones(3), ([0, 1, 2], [1, 2, 0]), (3, 3)), np.ones((3, 3))
 
 

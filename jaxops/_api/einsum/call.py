@@ -150,7 +150,8 @@ def _sparse_call(equation: Equation, given: Sequence[Any], like: Any, nse: Any, 
         settings["addend"] = _sampled_addend(equation, addend, shaped.output, pattern)
     result = dataclasses.replace(pattern, values=call(sampled, [*operands, *hots], **settings))
     is_filled = settings.get("algebra", PLAIN) != PLAIN or settings.get("fill_value") is not None
-    return result._with_values(result._live_values()) if is_filled else result
+    is_scaled = any(type(settings.get(name, 1)) is not int for name in ("alpha", "beta"))  # perhaps by a NaN
+    return result._with_values(result._live_values()) if is_filled or is_scaled else result
 
 
 def call_for(like: Any, nse: Any) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jaxops._api.einsum.expand import expand
-from jaxops._api.einsum.fitting import check_fits
+from jaxops._api.einsum.fitting import check_fits, could_be_sparse
 from jaxops._api.einsum.function import with_function
 from jaxops._api.einsum.parse import Equation, apply_shapes
 from jaxops._api.operands.operand import Operand, stored_values
@@ -150,7 +150,7 @@ def evaluate(
     dense = [value.array for value in values if isinstance(value, Labelled)]
     dtype, factors = contraction_dtype(request, operands)
     final, weak_type = jax.dtypes.result_type(*factors, *extras, return_weak_type_flag=True)
-    if one_hots:
+    if one_hots and could_be_sparse(output, [*one_hots.values()], sizes):
         check_fits(request.equation, tuple(sizes[label] for label in output), final, operands)
     if addend is not None:
         check_addend(request.equation, addend, tuple(sizes[label] for label in output))

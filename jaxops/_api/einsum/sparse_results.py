@@ -23,7 +23,7 @@ from jaxops._api.operands.operand import Operand
 from jaxops._api.operands.sparse import as_sparse
 from jaxops._core.options import Options
 from jaxops._ir.join import Pattern
-from jaxops._ir.labels import distinct, fresh_label
+from jaxops._ir.labels import distinct, fresh_label, volume
 from jaxops._ops.check import Bounds, check_p, is_partly_manual
 from jaxops._ops.index.keys import MOST_ENTRIES
 from jaxops._ops.pattern import find_places
@@ -77,7 +77,8 @@ def _lists(operands: Sequence[Operand], shaped: SizedEquation) -> list[Selector]
     for label in distinct(shaped.output, (label for label in sizes if sizes[label] == 0)):
         if label not in listed:
             sizes[entry := fresh_label("position", sizes)] = sizes[label]
-            selectors.append(Selector(Hot((entry,), label, sizes[label]), jnp.arange(sizes[label]), None))
+            positions = jnp.arange(sizes[label], dtype=jnp.int32)
+            selectors.append(Selector(Hot((entry,), label, sizes[label]), positions, None))
     return selectors
 
 
@@ -114,12 +115,13 @@ def pattern_of_terms(equation: Equation, operands: Sequence[Operand], given: Any
     room = _Room(0, nse + 1, ValueError, message, is_quiet=True)
     if not isinstance(count, jax.core.Tracer):
         room.check(count)
-    elif is_partly_manual():
-        raise equation.error(
-            "nse is checked on the host, which a partly manual shard_map cannot call; "
-            "use sparse_like, or make every mesh axis manual"
-        )
-    else:  # whatever uses the coordinates then keeps the check alive
+    elif nse < min(volume(spec.axes, sizes), volume(distinct(*spec.inputs), sizes)):
+        if is_partly_manual():
+            raise equation.error(
+                "nse is checked on the host, which a partly manual shard_map cannot call; "
+                "use sparse_like, or make every mesh axis manual"
+            )
+        # Whatever uses the coordinates then keeps the check alive.
         coordinates, _ = lax.optimization_barrier((coordinates, check_p.bind(count, bounds=room)))
     along = dict(zip(spec.axes, coordinates))
     hots = (one_hot(along[x], sizes[x], indices_are_sorted=x == output[0]) for x in output)

@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from jaxops._api.operands.one_hot import OneHot
 from jaxops._api.operands.operand import Expansion, Multiplies, summed
 from jaxops._core.arrays import Labelled
+from jaxops._core.sharding import is_sharded
 from jaxops._ir.labels import Label, Term
 from jaxops._ir.types import accumulator_dtype
 
@@ -92,7 +93,10 @@ class COO(Multiplies):
 
     def _live_values(self) -> jax.Array:
         """With 0 for the padding."""
-        is_live = lax.expand_dims(self._live(), range(self._batch_rank + 1, self.values.ndim))
+        if is_sharded([is_live := self._live()]):  # the values keep their sharding
+            spec = jax.P(*tuple(jax.typeof(self.values).sharding.spec)[: is_live.ndim])
+            is_live = jax.reshard(is_live, jax.typeof(is_live).sharding.update(spec=spec))
+        is_live = lax.expand_dims(is_live, range(is_live.ndim, self.values.ndim))
         return jnp.where(is_live, self.values, jnp.zeros_like(self.values, shape=()))
 
     def _with_values(self, values: Any) -> "COO":
@@ -156,13 +160,17 @@ class COO(Multiplies):
     def sum_duplicates(self, nse: int | str | None = None) -> "COO":
         """An equal array whose entries are sorted and distinct, and then padding.
 
-        `nse` is as in `einsum`, for each member of a batch. By default it is the number of entries now.
+        `nse` is as in `einsum`, for each member of a batch; "exact" is then the most that any needs.
+        By default it is the number of entries now.
         """
         nse, stored = (
             self._entries_shape[-1] if nse is None else nse,
             dataclasses.replace(self, reversed_rank=0),
         )
         if self._batch_rank:
+            if isinstance(nse, str) and nse == "exact":
+                most = self.sum_duplicates()._live().sum(-1).max(initial=0)
+                nse = nse if isinstance(most, jax.core.Tracer) else int(most)
             hots = (OneHot(x, hot.num_classes) for x, hot in zip(self._own_coordinates(), self.one_hots))
             merged = jax.vmap(lambda x: x.sum_duplicates(nse))(dataclasses.replace(stored, one_hots=(*hots,)))
         elif self.dense_rank:
