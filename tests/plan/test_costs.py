@@ -65,7 +65,7 @@ def test_a_limit_holds_for_the_whole_batch(rng):
         jax.eval_shape(jax.vmap(functools.partial(layer, limit=16)), ids)
 
 
-@pytest.mark.parametrize("extra", ["", ",a,b"])
+@pytest.mark.parametrize("extra", ["", ",cd"])
 def test_a_dense_plan_does_not_store_every_term(extra):
     terms = f"ab,ac,ad,bc,bd,cd{extra}"
     arrays = [abstract((200,) * len(term)) for term in terms.split(",")]
