@@ -92,7 +92,10 @@ class Application(NamedTuple):
             f"{self.name}_{number}",
             tuple(self._input(at, sizes) for at in range(len(self.kinds))),
             Implementation(functools.partial(self.ours, sizes)),
-            {f"jax_{at + 1}" if at else "jax": Implementation(run) for at, run in enumerate(plain)},
+            {
+                f"spelling_{at}" if plain[1:] else "jax": Implementation(run)
+                for at, run in enumerate(plain, 1)
+            },
             description=f"{self.equation} with {', '.join(f'{x}={size}' for x, size in sizes.items())}",
         )
 
