@@ -32,7 +32,7 @@ from jaxops._tools.autotune.api import autotune
 from jaxops._tools.checkpoint import dots_saveable
 from jaxops._tools.explain import ExplainedOperation, ExplainedRewrite, Explanation, explain
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 __all__ = [

@@ -75,7 +75,8 @@ def test_built_in_cases_have_their_own_names_and_agree_in_type_with_jax():
     assert len(set(map(str, cases))) == len(cases)
     assert {case.suite for case in cases} <= {suite for kind in kinds.KINDS for suite in kind.suites}
     for case in cases:
-        assert jax.eval_shape(case.jaxops.run, *case.prepared_types(case.jaxops)) == case.result, case
+        with case.enabling_dtypes():
+            assert jax.eval_shape(case.jaxops.run, *case.prepared_types(case.jaxops)) == case.result, case
 
 
 def test_the_seed_draws_the_random_cases_and_a_smaller_count_gives_the_first():
