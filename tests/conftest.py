@@ -49,6 +49,8 @@ def pytest_terminal_summary(terminalreporter, config):
 def pytest_collection_modifyitems(config, items):
     choice = config.option.cases or sampling.default_choice()
     dropped = set(sampling.left_out(items, choice, config.option.cases_seed))
+    if choice != "all" and "slow" not in config.option.markexpr:
+        dropped.update(item for item in items if item.get_closest_marker("slow"))
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
     for item in items:

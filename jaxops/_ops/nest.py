@@ -149,8 +149,9 @@ def _cotangents(
     """The factors in `group` and the results change places."""
     aval, count, term = operands[group[0]].aval, len(nest.factors), nest.factors[group[0]]
     dtype, placed = cotangent_dtype(aval, cotangent), cotangent_sharding(aval)
-    if nest.is_product:
-        factors = _replaced(nest.factors, group[0], nest.output)
+    factors = _replaced(nest.factors, group[0], nest.output)
+    # A label that only this factor has would lose its loop.
+    if nest.is_product and set(term) <= set(distinct(*factors, nest.entries, nest.given)):
         back = dataclasses.replace(nest, factors=factors, output=term, dtype=dtype)
         return [bind(sparse_p, _replaced(operands, group[0], cotangent), back, options, placed, masks=masks)]
     is_stacked = PART in nest.output

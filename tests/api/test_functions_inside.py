@@ -92,7 +92,7 @@ def test_any_plan_gives_the_same(backend, monkeypatch, seed):
         np.random.default_rng(seed),
         ["few edges", "a result for each edge", "weighted edges", "then a matrix"],
     )
-    monkeypatch.setattr(steps, "sparse_path", random_path)
+    monkeypatch.setattr(steps, "cheapest_path", random_path)
     reduction = ["add", "max", "mean", "logsumexp", "add"][seed % 5]
     # No other test has these sizes, so jit holds no plan for them.
     sizes = FEW | {"f": 2, "s": 7 + seed + 40 * GENERAL.index(backend.name)}
@@ -586,3 +586,11 @@ def test_the_gradient_of_a_maximum_finds_its_term_on_another_backend(rng, monkey
     found = jax.jit(with_gradients(functools.partial(layer.ours, deterministic=True)))(*data)
     assert used == {"xla", "llvm"}
     assert_close(found, in_float64(with_gradients(layer.plain), *data))
+
+
+@pytest.mark.parametrize("function", [lambda x, y: x * y + jnp.sin(y), lambda x, y: y * x + jnp.sin(y)])
+def test_a_derivative_that_is_a_product_keeps_a_label_that_one_factor_has(function):
+    def slope(y):
+        return jax.grad(lambda x: jaxops.einsum("k,jk->", x, y, combine=function))(jnp.ones(2)).sum()
+
+    assert_close(jax.grad(slope)(jnp.ones((3, 2))), np.ones((3, 2)))

@@ -144,6 +144,7 @@ def test_threads_keep_their_own_options(triton):
             assert_close(found, np.eye(6)[IDS].T @ (number * widened(X)) @ X.T)
 
 
+@pytest.mark.slow
 def test_the_persistent_compilation_cache_is_hit(tmp_path):
     program = """
 import jax

@@ -138,6 +138,7 @@ def derivatives_along(fn, x, direction):
 
 
 @pytest.mark.parametrize(("combine", "reduction"), [("mul", "add"), ("add", "max"), ("add", "logsumexp")])
+@pytest.mark.slow
 def test_a_sliced_plan(rng, combine, reduction):
     def ring(a, **limit):
         path = [(0, 1), (0, 2), (0, 1)]
@@ -186,6 +187,7 @@ def test_floats_that_are_moved_as_bits(dtype):
     np.testing.assert_array_equal(widened(first), [2, 2, 3, 1])
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_product():
     gradient = jax.grad(lambda x: jaxops.segment_prod(x, [0, 0, 0], 1)[0])
     found = jet.jet(gradient, (jnp.float32([0, 2, 3]),), ([jnp.ones(3), jnp.zeros(3)],))

@@ -183,6 +183,7 @@ IMPORTS = {
 
 @pytest.mark.sample(2)
 @pytest.mark.parametrize("order", IMPORTS)
+@pytest.mark.slow
 def test_autoray_in_a_new_process(order):
     pytest.importorskip("autoray")
     script = f"import sys; {IMPORTS[order]}; assert 'jax.numpyops' not in sys.modules"

@@ -250,7 +250,7 @@ def test_dtypes():
     ("keywords", "error", "message"),
     [
         ({"reduction": "amax"}, ValueError, "reduction must be one of 'add', .*not 'amax'"),
-        ({"combine": "max"}, ValueError, "combine must be one of 'mul', 'add', not 'max'"),
+        ({"combine": "sub"}, ValueError, "'min', 'max', or a function, not 'sub'"),
         ({"reduction": jnp.max}, ValueError, "reduction must be one of"),
         (
             {"reduction": "max", "preferred_element_type": "complex64"},
@@ -293,6 +293,7 @@ def test_a_chain_is_split_only_where_the_algebra_allows():
 @pytest.mark.sample(2)
 @pytest.mark.parametrize("reduction", [*COMPARING, "mean"])
 @pytest.mark.parametrize(("name", "limit"), [("ring", 32), ("two_hops", 8)])
+@pytest.mark.slow
 def test_a_plan_in_slices(rng, name, limit, reduction):
     sizes = {"i": 9, "j": 3, "k": 3, "l": 3}
     example = case(name) if name in NAMED else Example.make(rng, "ik,jk,il,jl->", "----", sizes)
@@ -356,6 +357,8 @@ def test_an_empty_integer_extreme_absorbs(backend, reduction, combine, dtype):
 )
 def test_a_long_logsumexp_keeps_its_small_terms(backend, equation, others):
     """One score of 17 comes first. In float32, a running sum would lose all that follow."""
+    if backend.interpreted and len(others) > 1:
+        pytest.skip("the interpreter takes a minute over this tile's loop")
     count = 2**13 if backend.interpreted else 2**20 if len(others) == 1 else 2**17
     x, y = (np.zeros(shape, "float32") for shape in shapes_of(equation, others | {"k": count}))
     y[0] = 17

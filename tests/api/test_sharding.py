@@ -360,6 +360,7 @@ def test_an_automatic_mesh_goes_to_xla_and_says_so(triton):
     ("mode", "name"),
     [("automatic", "xla"), *((mode, name) for mode in ("explicit", "manual") for name in ("xla", "triton"))],
 )
+@pytest.mark.slow
 def test_a_training_step_has_the_gradients_of_one_device(plan, mode, name):
     gradient, arguments, mesh = training_step.sharded_gradient(plan, mode, jax.devices())
     expected = jax.jit(jax.grad(training_step.plain_loss))(*training_step.arguments())
@@ -370,6 +371,7 @@ def test_a_training_step_has_the_gradients_of_one_device(plan, mode, name):
 
 @pytest.mark.compiled
 @pytest.mark.parametrize("name", ["triton", "pallas"])
+@pytest.mark.slow
 def test_on_eight_gpus_kernels_stay_and_nothing_is_gathered(name):
     Backend.or_skip(name)
 
@@ -406,6 +408,7 @@ print("checked on", jax.device_count())
 """
 
 
+@pytest.mark.slow
 def test_two_processes():
     # Gloo listens on the address of the host's name.
     if not socket.gethostbyname(socket.gethostname()).startswith("127."):

@@ -56,6 +56,7 @@ def test_a_hot_target_gets_one_atomic_a_chunk(triton, rng, monkeypatch):
     assert counts.tolist() == [1024] * 4 and 0 < sum(atomics) <= 4096 // 64
 
 
+@pytest.mark.slow
 def test_runs_cross_three_launches_and_several_column_blocks(triton, rng):
     for rows, width in ((40_000, 1), (150, 300)):
         data, ids = normal(rng, (rows, width)), np.sort(rng.zipf(1.5, rows) % 50)
@@ -99,6 +100,7 @@ def gather_gradient(table, ids, rows):
 @pytest.mark.parametrize(
     "call", [(segment("sum", 2**17, deterministic=True), ROWS, IDS), (gather_gradient, TABLE, IDS, ROWS)]
 )
+@pytest.mark.slow
 def test_deterministic_sums_need_little_memory(gpu, call):
     compiled = cross_compile(*call, gpu=gpu)
     assert compiled.temporary_bytes <= 128 << 20
@@ -135,6 +137,7 @@ def test_row_kernels_use_16_byte_accesses_and_do_not_spill(name, dtype, width):
 @pytest.mark.sample(1)
 @pytest.mark.compiled
 @pytest.mark.parametrize("dtype", ["int8", "uint32", "int64", "float64", "bool"])
+@pytest.mark.slow
 def test_narrow_rows_of_other_dtypes_compile(x64, dtype):
     args = abstract((99, 3), dtype), abstract((100,), "int32"), abstract((100, 3), dtype)
     with jaxops.options(backend="triton"):
@@ -146,6 +149,7 @@ def test_narrow_rows_of_other_dtypes_compile(x64, dtype):
 @pytest.mark.sample(1)
 @pytest.mark.compiled
 @pytest.mark.parametrize("name", ["gather", "atomic add", "sorted"])
+@pytest.mark.slow
 def test_over_2_to_the_31_elements(name):
     from benchmarks.sectors import sector_use
 

@@ -260,6 +260,7 @@ def test_compiling_leaves_the_garbage_collector_alone(monkeypatch):
         assert launch.TARGET in jax.jit(jaxops.matmul).lower(abstract((7, 19)), abstract((19, 5))).as_text()
 
 
+@pytest.mark.slow
 def test_a_kernel_keeps_little_memory():
     program = """
 import gc, pathlib, jax, jaxops
@@ -276,6 +277,7 @@ print(-resident_after(range(10, 70)) + resident_after(range(70, 130)))
 
 
 @pytest.mark.parametrize("order", ["shuffled", "ascending"])
+@pytest.mark.slow
 def test_indices_that_another_thread_refills_reach_nothing_outside(order):
     """JAX shares a NumPy array that is aligned to 64 bytes. Each of these kernels reads its keys twice."""
     program = f"""
@@ -307,6 +309,7 @@ print("done")
     assert output_of(program, MALLOC_PERTURB_="129") == "done\n"
 
 
+@pytest.mark.slow
 def test_a_result_past_2_to_the_31_elements():
     if os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 6 * 2**30:
         pytest.skip("needs 6 GiB of free memory")
@@ -343,6 +346,7 @@ def test_an_automatic_mesh_and_an_export_use_xla(rng):
     assert_close(exported.call(x, y), np.einsum(EQUATION, widened(x), widened(y), optimize=True))
 
 
+@pytest.mark.slow
 def test_programs_outlive_their_process_and_bits_their_threads(tmp_path):
     saved = f"pathlib.Path({str(tmp_path / 'executable')!r})"
     cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}

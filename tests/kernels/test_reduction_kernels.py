@@ -57,6 +57,7 @@ def with_gradients(name, gpu="H100", **options):
 @pytest.mark.sample(2)
 @pytest.mark.parametrize("gpu", ["A100", "H100"])
 @pytest.mark.parametrize("name", PROBLEMS)
+@pytest.mark.slow
 def test_kernels_fit(name, gpu):
     compiled, given = with_gradients(name, gpu, backend="triton")
     assert sum("products" in kernel.name or "straight" in kernel.name for kernel in compiled.kernels) >= 3

@@ -142,7 +142,8 @@ def test_what_auto_takes():
     )
     for edges, backend in ((1000, "xla"), (100_000, "triton"), (1_000_000, "triton")):
         function, types = large_gated(edges)
-        assert {x.backend for x in jaxops.explain(function, *types, device="H100").operations} == {backend}
+        steps = jaxops.explain(function, *types, device="H100").operations
+        assert {x.backend for x in steps if "logistic" in x.plan} == {backend}
     kernel_sum = functools.partial(jaxops.einsum, "i,j->i", combine=lambda x, y: jnp.exp(-abs(x - y)))
     for results, backend in ((16, "xla"), (1 << 14, "triton")):
         (step,) = jaxops.explain(

@@ -27,6 +27,7 @@ def nothing_tried_yet():
     jax.clear_caches()
 
 
+@pytest.mark.sample(6)
 @pytest.mark.values
 @pytest.mark.parametrize(("name", "family"), CASES)
 def test_each_trial_reaches_its_family_and_passes(name, family):

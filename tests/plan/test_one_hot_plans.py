@@ -49,6 +49,7 @@ def test_temporaries_on_the_default_device(name):
 @pytest.mark.compiled
 @pytest.mark.parametrize(("gpu", "deterministic"), [("H100", False), ("H100", True), ("T4", False)])
 @pytest.mark.parametrize("name", FULL_SIZE)
+@pytest.mark.slow
 def test_compiled_at_full_size(name, gpu, deterministic):
     for (fn, *arguments), limit in zip(full_size(name), (256 << 20, 512 << 20)):
         with jaxops.options(deterministic=deterministic):
@@ -67,6 +68,7 @@ def test_compiled_at_full_size(name, gpu, deterministic):
     ("gpu", "dtype", "precision"),
     [("L4", "float32", "default"), ("A100", "float32", "highest"), ("L4", "float16", "default")],
 )
+@pytest.mark.slow
 def test_matrix_work_fits_smaller_gpus(gpu, dtype, precision):
     example = abstract_example(*EXAMPLES["experts"], FULL_SIZE["experts"][0] | {"i": 520}, dtype)
     with jax.default_matmul_precision(precision), jaxops.options(backend="triton"):
@@ -100,6 +102,7 @@ def test_auto_leaves_slow_matrix_work_to_xla(depth, dtype, precision, reason):
 @pytest.mark.sample(1)
 @pytest.mark.compiled
 @pytest.mark.parametrize("name", ["sparse_times_dense", "edge_scores", "experts"])
+@pytest.mark.slow
 def test_prepared_one_hots_are_not_sorted_again(name):
     _, (_, indices, data, cotangent) = full_size(name)
     example = abstract_example(*EXAMPLES[name], *FULL_SIZE[name])

@@ -12,6 +12,7 @@ CHOICES = {
     "sample": "as many as a test's sample mark says; the default elsewhere",
     "one": "one case of each test on each backend",
 }
+CASES_A_BACKEND = 2  # of a test that runs on several backends, and has no sample mark
 
 
 def default_seed(root=ROOT):
@@ -33,8 +34,10 @@ def _allowance(item, choice):
     mark = item.get_closest_marker("sample")
     if choice == "one":
         return 1
-    if choice == "all" or mark is None:
+    if choice == "all":
         return None
+    if mark is None:
+        return CASES_A_BACKEND if _backend_of(item) else None
     return mark.kwargs.get(_backend_of(item), mark.args[0] if mark.args else None)
 
 

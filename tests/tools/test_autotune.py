@@ -155,6 +155,7 @@ def test_a_kernel_that_fails_within_the_function_is_not_left_in_force(clock, mon
     assert bool(tuning_cache.tuning_cache().entries) == (error is MemoryError)
 
 
+@pytest.mark.slow
 def test_gradients_in_a_loop_are_tuned_on_the_real_indices(clock, monkeypatch):
     seen, race = [], api.race
     monkeypatch.setattr(api, "race", lambda sighting, bar: seen.append(sighting) or race(sighting, bar))

@@ -169,7 +169,7 @@ def test_a_bad_line_is_named(tmp_path, line, message):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--suite", "nothing"], 'no suite "nothing"; there are: einsum'),
+        (["--suite", "nothing"], 'no suite "nothing"; there are: accelerated, applications, einsum'),
         (["--filter", "nothing"], 'has "nothing" in its name'),
         (["--cases", "nothing.jsonl"], "nothing.jsonl"),
         (["--filter", "matmul", "--exclude", "mat"], "leaves no case"),
@@ -205,6 +205,7 @@ def test_a_slow_contender_gets_few_calls_and_a_slow_first_call_does_not_count():
     assert batches == [("quick", 1), ("quick", 2), ("slow", 1), ("slow", 1), ("quick", 2), ("quick", 2)]
 
 
+@pytest.mark.slow
 def test_a_worker_outlives_an_error_and_is_replaced_when_it_dies():
     with worker.Worker(dict, {"key": 1}) as table:
         with pytest.raises(worker.WorkerFailed, match="KeyError"):
@@ -247,6 +248,7 @@ def test_a_baseline_that_cannot_fit_in_memory_is_not_run():
     assert "jaxops" in row["ms"]
 
 
+@pytest.mark.slow
 def test_a_comparison_takes_only_public_names_from_the_other_checkout(tmp_path, capsys):
     (tmp_path / "jaxops").mkdir()
     (tmp_path / "jaxops" / "__init__.py").write_text(
@@ -283,6 +285,7 @@ def test_a_comparison_of_compiled_figures_lists_what_changed(tmp_path, capsys):
     assert (cells(text, "registers"), cells(text, "suite/more")) == ([["1", "0"]], [["64 -> 96", "", ""]])
 
 
+@pytest.mark.slow
 def test_the_command_writes_results_that_the_report_reads(tmp_path, capsys):
     path = case_file(tmp_path, LINE | {"gradient": True})
     assert command.main(["--cases", str(path), "--out", str(tmp_path), "--rounds", "1"]) == 0

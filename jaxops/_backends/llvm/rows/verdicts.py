@@ -87,12 +87,7 @@ def _terms(problem: Problem[Nest], work: RowWork) -> Verdict:
         if len(work.factors) < 2:
             return Verdict(False, "XLA fuses a reduction of one operand with whatever makes it")
         return Verdict(True, "it scores and reduces the terms in registers, on every core")
-    if (
-        not nest.reduces
-        and effort(work.body) >= 1
-        and work.width < NARROWEST_EXPONENTIAL
-        and not work.schedule.across_rows
-    ):
+    if not nest.reduces and effort(work.body) >= 1 and work.width < NARROWEST_EXPONENTIAL:
         return TOO_NARROW
     # XLA would copy a long window that one entry reads, which takes as long as the kernel's sum.
     is_window = bool(work.indices) and work.terms_a_place <= volume(nest.window, problem.sizes)
