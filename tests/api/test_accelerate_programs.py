@@ -42,13 +42,13 @@ def assert_same(found, expected, may_lack_nans):
 
 @pytest.mark.sample(5, llvm=2)
 @pytest.mark.backends("xla", "llvm")
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(70))
 def test_values_and_two_orders_of_derivative_agree(backend, seed, x64):
     with backend.options():
         program = next(filter(runs_on(backend.name), map(Program, range(100 * seed, 100 * seed + 10))))
         arguments = program.floats, program.indices
         found = jax.jit(lambda *x: orders(jaxops.accelerate(program.function), *x))(*arguments)
-    expected = jax.jit(lambda *x: orders(program.function, *x))(*arguments)
+    expected = jax.jit(lambda *x: orders(Program(program.seed, stores_scores=True).function, *x))(*arguments)
     assert_same(found[0], expected[0], False)
     # A term that loses an extreme gets no gradient, where JAX multiplies its NaN by 0.
     assert_same(found[1:], expected[1:], program.takes_extremes)

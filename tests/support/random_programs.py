@@ -9,6 +9,8 @@ import numpy as np
 
 NODES, EDGES, WIDTH = 5, 24, 12
 MODES = ("clip", "fill", "promise_in_bounds")
+# Before 0.12, JAX's own derivative of a minimum ignores the mode, and is NaN for a clipped index.
+EXTREME_MODE = "clip" if jax.__version_info__ >= (0, 12) else None
 UNARY = (
     jnp.tanh,
     jnp.square,
@@ -33,6 +35,8 @@ class Program:
     """Each part takes the floats and the indices, and draws its choices while it is built."""
 
     seed: int
+    # XLA may compute a score twice with different rounding, and JAX's gradient then finds no best term.
+    stores_scores: bool = False
 
     def __post_init__(self):
         self.draw, rng = random.Random(self.seed), np.random.default_rng(self.seed)
@@ -82,10 +86,16 @@ class Program:
 
     def _sink(self, rows):
         mode, which = self.draw.choice(MODES), self.draw.randrange(2)
+
+        def scores(f, i):
+            return jax.lax.optimization_barrier(rows(f, i)) if self.stores_scores else rows(f, i)
+
         extreme = [
-            lambda f, i: jnp.maximum(jax.ops.segment_max(rows(f, i), i[which], NODES), -9),
-            lambda f, i: jnp.minimum(jax.ops.segment_min(rows(f, i), i[which], NODES, mode="clip"), 9),
-            lambda f, i: rows(f, i).reshape(4, -1, WIDTH).max(1),
+            lambda f, i: jnp.maximum(jax.ops.segment_max(scores(f, i), i[which], NODES), -9),
+            lambda f, i: jnp.minimum(
+                jax.ops.segment_min(scores(f, i), i[which], NODES, mode=EXTREME_MODE), 9
+            ),
+            lambda f, i: scores(f, i).reshape(4, -1, WIDTH).max(1),
         ]
         sums = [
             lambda f, i: jax.ops.segment_sum(rows(f, i), i[which], NODES),
