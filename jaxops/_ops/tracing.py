@@ -19,7 +19,7 @@ from jaxops._ops.formulas import OPERATIONS, results_of
 _CONVERSIONS = (CAST, "broadcast_in_dim", "reshape", "reduce_sum", "squeeze", "transpose", "copy", "reshard")
 _CONVERSIONS += ("stage", "pvary", "device_put", "name", "sharding_constraint")  # type: ignore[assignment]
 _INLINED = ("jit", "closed_call", "checkpoint", "remat2")
-_CUSTOM = ("custom_jvp_call", "custom_vjp_call")
+CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 # Functions with custom derivatives are equal if their values are, and so many orders of derivative.
 COMPARED_ORDERS = 2
 
@@ -191,9 +191,9 @@ class _Reader:
         key: Hashable = (name, *dtypes, *((x.shape, x.tobytes()) for x in tables.values()))
         if name in _SPELLED_OUT:
             inners = [traced(functools.partial(_SPELLED_OUT[name], **equation.params), dtypes)]
-        if name == "custom_lin" or (name in _CUSTOM and tables):
+        if name == "custom_lin" or (name in CUSTOM and tables):
             key = object()
-        elif name in _CUSTOM:
+        elif name in CUSTOM:
             key, inners = self._custom(equation, function, dtypes) or (object(), inners)
         else:
             key = (key, _by_value(equation.params))

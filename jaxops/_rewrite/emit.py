@@ -17,12 +17,11 @@ from jaxops._api.indices import narrowed
 from jaxops._api.operands.one_hot import one_hot
 from jaxops._core.arrays import Labelled, align, cast
 from jaxops._ir.labels import Label, Term, distinct
+from jaxops._plan.costs import LANES
 from jaxops._rewrite.expressions import Border, Leaf, Lookup, evaluated, multiplicands
 from jaxops._rewrite.graph import Value
 from jaxops._rewrite.positions import Digits, Position, labels_of
 from jaxops._rewrite.regions import Parts, Piece, Region, pieces_of
-
-LANES = 8  # a shorter last axis does not fill a kernel's vectors
 
 
 def border_indices(rows: int) -> np.ndarray:
@@ -91,6 +90,10 @@ class Emitter:
             array = _unfolded(array, axis, position, sizes)
         return Labelled(array, labels_of(leaf.index))
 
+    def _factor(self, leaf: Leaf, piece: Piece) -> Labelled:
+        array, term = self._array(leaf, piece.sizes)
+        return Labelled(align(array, term, order := _laid_out(term, piece)), order)
+
     def _one_hot(self, lookup: Lookup, sizes: Mapping[Label, int]) -> Labelled:
         indices, term = self._array(lookup.indices, sizes)
         rows, width = lookup.rows, lookup.width
@@ -106,10 +109,7 @@ class Emitter:
         def function(*scalars: Any) -> Any:
             return evaluated(piece.term, dict(zip(leaves, scalars)))
 
-        arrays = [self._array(leaf, piece.sizes) for leaf in leaves]
-        arrays = [
-            Labelled(align(x, term, _laid_out(term, piece)), _laid_out(term, piece)) for x, term in arrays
-        ]
+        arrays = [self._factor(leaf, piece) for leaf in leaves]
         hots = [self._one_hot(lookup, piece.sizes) for lookup in piece.lookups]
         if not (arrays or hots):
             shape = [piece.sizes[label] for label in piece.output]

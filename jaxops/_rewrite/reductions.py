@@ -16,7 +16,7 @@ from jaxops._rewrite.positions import labels_of
 from jaxops._rewrite.pull import Context, Puller
 from jaxops._rewrite.regions import Left, Parts, Piece, Region, inputs_of, pieces_of, region_of
 from jaxops._rewrite.rewrites import SIZEABLE, Read, Rewrite, Situation
-from jaxops._rewrite.survey import EXPANSION, Survey
+from jaxops._rewrite.survey import EXPANSION, MODES, Survey
 
 # XLA's scatter is as quick as a kernel on narrower rows that are stored already.
 NARROWEST_ALONE = 16
@@ -103,7 +103,7 @@ def scatter(node: Node, situation: Situation) -> Rewrite:
     output, reduction, mode = _scatter_labels(node), node.name[-3:], node.params["mode"]
     border = Border(axis := output.index(TARGET), mode)
     rows, is_sum = old.shape[axis], reduction == "add"
-    if mode.name not in ("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS"):
+    if mode.name not in MODES:
         raise Left(f"its mode is {mode.name}")
     if updates.size < old.size and not situation.takes_all:
         raise Left("it has fewer updates than its result has places")

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._api.einsum.api import einsum
+from jaxops._api.einsum.by_axes import pair_equation
+from jaxops._api.einsum.call import call
 from jaxops._api.operands.one_hot import one_hot
 from jaxops._api.operands.sparse import coo
 from jaxops._compat.versions import bind_equation
@@ -95,19 +96,10 @@ def with_sparse_operand(node: Node, situation: Situation) -> Rewrite | None:
     return None
 
 
-def _labels(dot: Node) -> tuple[list[int], list[int], list[int]]:
-    """Of both operands and of the result."""
-    (summed, batch), (lhs, rhs) = dot.params["dimension_numbers"], dot.inputs
-    shared = dict(zip((*summed[1], *batch[1]), (*summed[0], *batch[0])))
-    left = list(range(len(lhs.shape)))
-    right = [shared.get(axis, len(left) + axis) for axis in range(len(rhs.shape))]
-    return left, right, [*batch[0], *(x for x in (*left, *right) if x not in shared.values())]
-
-
 def _emit(node: Node, side: int, sparse: Sparse, read: Read) -> jax.Array:
     """A dense 0 times an infinity or a NaN is NaN, so such data take the product as it was written."""
     (summed, batch), own = node.params["dimension_numbers"], node.inputs[side].shape
-    *terms, output = _labels(node)
+    equation = pair_equation("accelerate", [len(x.shape) for x in node.inputs], summed, batch)
 
     def in_order(first: Any, second: Any) -> list[Any]:
         return [first, second][:: -1 if side else 1]
@@ -116,9 +108,8 @@ def _emit(node: Node, side: int, sparse: Sparse, read: Read) -> jax.Array:
         return with_weak_type(bind_equation(node.equation, in_order(sparse.dense(source), other))[0], False)
 
     other, source = jnp.asarray(read(node.inputs[1 - side])), read(sparse.source)
-    pairs = zip(in_order(sparse.operand(source), other), terms)
     precision = node.params["precision"] or lax.Precision.DEFAULT
-    product = with_weak_type(einsum(*(x for pair in pairs for x in pair), output, precision=precision), False)
+    product = with_weak_type(call(equation, in_order(sparse.operand(source), other), precision, None), False)
     # In a derivative this spreads a NaN as the dense zeros would. Only zeros are summed, so none overflows.
     shape = [size if axis in batch[side] else 1 for axis, size in enumerate(own)]
     sums = jnp.sum(0 * other, tuple(summed[1 - side]), keepdims=True)

@@ -50,6 +50,7 @@ VIEWS = (
     "concatenate",
     "stack",
 )
+MODES = ("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS")
 SINKS = ("scatter-add", "scatter-max", "scatter-min", "reduce_sum", "reduce_max", "reduce_min")
 
 
@@ -79,7 +80,7 @@ def gather_refusal(node: Node) -> str | None:
     numbers, (table, _) = node.params["dimension_numbers"], node.inputs
     if len(numbers.start_index_map) != 1 or node.params["slice_sizes"][numbers.start_index_map[0]] != 1:
         return "it has several indices, or takes windows that may overlap"
-    if node.params["mode"].name not in ("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS"):
+    if node.params["mode"].name not in MODES:
         return f"its mode is {node.params['mode'].name}"
     if 2 * node.result.size < 3 * table.size:
         return "its result is little larger than the array that it reads, or is smaller"

@@ -19,7 +19,7 @@ def _is_argument(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSUmM")
 
 
-def _apart(tree: Any, is_array: Callable[[Any], bool]) -> tuple[list[Any], Callable[..., Any]]:
+def arrays_apart(tree: Any, is_array: Callable[[Any], bool]) -> tuple[list[Any], Callable[..., Any]]:
     """Its arrays, and a function that makes the tree again from others."""
     leaves, structure = jax.tree.flatten(tree)
     statics = {at: leaf for at, leaf in enumerate(leaves) if not is_array(leaf)}
@@ -35,14 +35,14 @@ def _apart(tree: Any, is_array: Callable[[Any], bool]) -> tuple[list[Any], Calla
 
 
 def traced(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
-    arrays, arguments_of = _apart((args, kwargs), _is_argument)
+    arrays, arguments_of = arrays_apart((args, kwargs), _is_argument)
     result_makers = []
 
     @functools.wraps(fn, updated=())
     def on_arrays(*arrays: Any) -> list[Any]:
         args, kwargs = copies = arguments_of(*arrays)
         before = jax.tree.leaves(copies)
-        results, rebuilt = _apart(fn(*args, **kwargs), lambda leaf: isinstance(leaf, jax.Array))
+        results, rebuilt = arrays_apart(fn(*args, **kwargs), lambda leaf: isinstance(leaf, jax.Array))
         # It was given copies, so its caller would never see the change.
         if len(after := jax.tree.leaves(copies)) != len(before) or any(map(operator.is_not, before, after)):
             raise TypeError("it changes an argument in place")

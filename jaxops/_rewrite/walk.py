@@ -13,6 +13,7 @@ from jaxops._core.arrays import with_weak_type
 from jaxops._core.devices import Target
 from jaxops._core.options import current_options
 from jaxops._core.sharding import varying_like
+from jaxops._ops.tracing import CUSTOM
 from jaxops._rewrite import reductions
 from jaxops._rewrite.contractions import contraction
 from jaxops._rewrite.graph import Node, Policy, Value, graph_of
@@ -29,7 +30,6 @@ RULES: dict[str, Callable[[Node, Situation], Rewrite | None]] = {
     **dict.fromkeys(("dot_general", "transpose"), contraction),
     "gather": softmax_shift,
 }
-CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 # The primitives that are looked into, with their parameters that hold programs.
 BODIES = {
     **dict.fromkeys(("jit", "scan", "remat2", "checkpoint", "shard_map"), ("jaxpr",)),

@@ -15,6 +15,7 @@ from jaxops._core import devices
 from jaxops._core.operation import Operation
 from jaxops._core.primitive import OPERATIONS, Decision, decide
 from jaxops._rewrite.api import listening
+from jaxops._rewrite.tracing import arrays_apart
 from jaxops._rewrite.walk import Finding
 from jaxops._tools import costs
 
@@ -139,18 +140,8 @@ def with_static_arguments(
     fn: Callable[..., Any], args: Sequence[Any]
 ) -> tuple[Callable[..., Any], list[Any]]:
     """`fn` as a function of the arrays in `args` alone, and those arrays."""
-    leaves, tree = jax.tree.flatten(tuple(args))
-    is_array = list(map(_is_array, leaves))
-
-    def with_arrays(*arrays: Any) -> Any:
-        given = iter(arrays)
-        return fn(
-            *jax.tree.unflatten(
-                tree, [next(given) if traced else leaf for leaf, traced in zip(leaves, is_array)]
-            )
-        )
-
-    return with_arrays, [leaf for leaf, traced in zip(leaves, is_array) if traced]
+    arrays, rebuilt = arrays_apart(tuple(args), _is_array)
+    return lambda *others: fn(*rebuilt(*others)), arrays
 
 
 def trace(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, list[Any]]:

@@ -1,4 +1,4 @@
-"""`einsum(combine=f)`: values, transformations, dtypes and refusals."""
+"""`einsum(combine=f)`: values, transformations and dtypes."""
 
 import contextlib
 import dataclasses
@@ -11,59 +11,30 @@ import pytest
 import scipy.sparse
 from jax import P, lax
 from jax.experimental import jet, sparse
-from jax.scipy import special
 from jax.sharding import AxisType
 
 import jaxops
-from jaxops._api.einsum import call
-from jaxops._backends.llvm.rows.operations import lacking
 from jaxops._core import primitive
-from jaxops._ops.tracing import closure_of
 from jaxops._plan import steps
-from tests.support.backends import GENERAL, Backend, abstract, assert_close, has_gpu, normal
-from tests.support.function_oracle import Layer, in_float64, padded_ids, with_gradients
-
-_rng = np.random.default_rng(0)
-# Over 12 edges a node, so that the value's pass also sums the derivatives for what lies as the result does.
-SIZES = {"e": 96, "s": 6, "d": 6, "f": 4, "g": 3, "i": 5, "j": 14}
-ENDS = padded_ids(_rng, 96, 6), padded_ids(_rng, 96, 6)
-WIDE = SIZES | {"f": 16, "g": 32}  # a matrix then gets a step of its own
-FEW = SIZES | {"e": 12}
-FEW_ENDS = padded_ids(_rng, 12, 6), padded_ids(_rng, 12, 6)
-
-GATED = Layer("es,ed,sf,df,sf->df", SIZES, lambda a, b, h: jax.nn.sigmoid(a + b) * h, ENDS)
-SMOOTH = Layer("es,ed,sf,df->df", SIZES, lambda a, b: jnp.tanh(a * b + a), ENDS)
-SPARSER = SMOOTH.but(sizes=FEW, indices=FEW_ENDS)
-# The plan first counts the edges between each two nodes. Those from node 1 to node 2 are missing.
-_SRC, _DST = padded_ids(_rng, 1500, 6), padded_ids(_rng, 1500, 6)
-DENSE = SMOOTH.but(sizes=WIDE | {"e": 1500}, indices=(_SRC, np.where((_SRC == 1) & (_DST == 2), -1, _DST)))
-PAIRS = Layer("if,jf->ij", SIZES, lambda x, y: abs(x - y))
-LAYERS = {
-    "gated": GATED,
-    "few edges": GATED.but(sizes=FEW, indices=FEW_ENDS),
-    "edge features": Layer("es,ed,sf,ef->df", SIZES, lambda h, e: jax.nn.relu(h + e) + e / 4, ENDS),
-    "a result for each edge": Layer("es,ed,sf,df,f->e", FEW, lambda a, b, w: jnp.tanh(a + b) * w, FEW_ENDS),
-    "then a matrix": Layer("es,ed,sf,df,fg->dg", WIDE, lambda a, b, w: jnp.tanh(a - b) * w, ENDS),
-    "weighted edges": Layer("es,ed,e,sf->df", SIZES, lambda w, h: w * jnp.exp(h), ENDS),
-    "an unread operand": Layer("es,ed,sf,dg->df", FEW, lambda a, _: jnp.sin(a), FEW_ENDS),
-    "pairs": PAIRS,
-    "pairs, then a matrix": Layer("if,jf,jg->ig", WIDE, lambda x, y, w: (x - y) ** 3 * w),
-    "a kernel sum": Layer("i,j,j->i", SIZES, lambda x, y, w: jnp.exp(-((x - y) ** 2)) * w),
-    "a diagonal and a scalar": Layer("jj,,ij->i", SIZES, lambda x, t, y: jnp.sin(x * t + y)),
-    "one operand": Layer("ij->i", SIZES, jax.nn.softplus),
-}
-each_reduction = pytest.mark.parametrize("reduction", ["add", "mean", "max", "min", "logsumexp"])
-
-
-def check(backend, layer, data, transform=with_gradients, **keywords):
-    found = backend.run(transform(functools.partial(layer.ours, **keywords)), *data)
-    expected = in_float64(transform(layer.plain), *data)
-    assert all(np.isfinite(x).all() for x in jax.tree.leaves(expected))
-    assert_close(found, expected)
-
-
-def steps_of(function, *data):
-    return jaxops.explain(function, *data).operations
+from tests.support.backends import GENERAL, Backend, assert_close, has_gpu, normal
+from tests.support.function_layers import (
+    DENSE,
+    ENDS,
+    FEW,
+    FEW_ENDS,
+    GATED,
+    LAYERS,
+    SIZES,
+    SMOOTH,
+    SPARSER,
+    check,
+    clipping,
+    each_reduction,
+    gradient_of,
+    steeper,
+    steps_of,
+)
+from tests.support.function_oracle import Layer, in_float64, with_gradients
 
 
 @pytest.mark.sample(1)
@@ -138,14 +109,6 @@ def test_a_sparse_operand_gives_its_stored_values(backend, rng, kind, reduction)
     assert_close(backend.run(with_gradients(ours), *data), (value, gradients[: len(data)]))
 
 
-def _loss(function):
-    return lambda *data: sum(jnp.sum(jnp.sin(x)) for x in jax.tree.leaves(function(*data)))
-
-
-def _gradient(function):
-    return lambda *data: jax.grad(_loss(function), range(len(data)))(*data)
-
-
 def _forward(function):
     return lambda *data: jax.jvp(function, data, tuple(map(jnp.cos, lax.stop_gradient(data))))
 
@@ -171,12 +134,12 @@ def _small(function):
 
 TRANSFORMS = {
     "forward": _forward,
-    "two orders": lambda f: _gradient(_gradient(_small(f))),
-    "forward over reverse": lambda f: _forward(_gradient(_small(f))),
-    "reverse over forward": lambda f: _gradient(_forward(_small(f))),
-    "three orders": lambda f: _forward(_gradient(_gradient(_small(f)))),
+    "two orders": lambda f: gradient_of(gradient_of(_small(f))),
+    "forward over reverse": lambda f: _forward(gradient_of(_small(f))),
+    "reverse over forward": lambda f: gradient_of(_forward(_small(f))),
+    "three orders": lambda f: _forward(gradient_of(gradient_of(_small(f)))),
     "vmap": lambda f: with_gradients(_mapped((1, None))(f)),
-    "vmap of a gradient": lambda f: _mapped((0, 2))(_gradient(_small(f))),
+    "vmap of a gradient": lambda f: _mapped((0, 2))(gradient_of(_small(f))),
     "scan": lambda f: with_gradients(_scanned(f)),
     "checkpoint": lambda f: with_gradients(jax.checkpoint(f)),
 }
@@ -232,24 +195,6 @@ def test_a_closure_is_read_at_each_call():
 
     for scale[0] in (2.0, 3.0, jnp.array(4.0), np.float32(5)):
         assert jaxops.einsum("i->", x, combine=function) == 5 * scale[0]
-
-
-def steeper(factor):
-    @jax.custom_jvp
-    def sine(x):
-        return jnp.sin(x)
-
-    sine.defjvp(lambda x, moves: (sine(*x), factor * jnp.cos(*x) * moves[0]))
-    return sine
-
-
-def clipping(limit):
-    @jax.custom_vjp
-    def clipped(x):
-        return x
-
-    clipped.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.clip(cotangent, -limit, limit),))
-    return clipped
 
 
 RULES = {
@@ -397,162 +342,6 @@ def test_min_and_max_by_name(backend, rng, layer, name, reduction):
     join = jnp.minimum if name == "min" else jnp.maximum
     layer = layer.but(function=lambda *x: functools.reduce(join, x), reduction=reduction)
     check(backend, layer, layer.data(rng), combine=name)
-
-
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [
-        (lambda x, y: jnp.stack([x, y]).sum(), r"uses (broadcast_in_dim|stack) on float32\["),
-        (lambda x, y: x * jnp.ones(3), r"uses mul on float32\[3\]"),
-        (lambda x, y: (x, y), r"returns \('float32\[\]', 'float32\[\]'\)"),
-        (lambda x, y: None, "returns None"),
-        (lambda x, y: jnp.ones(2), r"returns float32\[2\]"),
-        (lambda x, y: jax.debug.print("{}", x) or y, "uses debug_.*side effect"),
-        (lambda x: x, "combine gets 2 scalars"),
-    ],
-)
-def test_what_is_not_scalar_is_refused_by_name(function, message):
-    with pytest.raises(TypeError, match=message):
-        jaxops.einsum("i,j->i", np.ones(2), np.ones(3), combine=function)
-
-
-def test_a_choice_among_many_works_without_jit():
-    with jax.disable_jit():
-        found = jax.eval_shape(PAIRS.but(function=LACKED["select"]).ours, abstract((5, 4)), abstract((3, 4)))
-    assert found.shape == (5, 3)
-
-
-def test_other_refusals():
-    x = np.ones(2)
-    with pytest.raises(ValueError, match="a path cannot order"):
-        jaxops.einsum("i,j->", x, x, combine=jnp.add, optimize=[(0, 1)])
-    for keywords in ({"combine": jnp.add, "reduction": "max"}, {"combine": "min"}):
-        with pytest.raises(TypeError, match="complex numbers have no order"):
-            jaxops.einsum("i,j->", x, x * 1j, **keywords)
-
-
-LACKED = {
-    "lgamma": lambda a, b: special.gammaln(abs(a) + 1) * jnp.sin(b),
-    "cond": lambda a, b: lax.cond(a > b, jnp.sin, jnp.cos, a * b),
-    "scan": lambda a, b: lax.scan(lambda x, _: (jnp.sin(x + b), None), a, length=3)[0],
-    "interp": lambda a, b: jnp.interp(a * b, np.float32([-1, 0, 2]), np.float32([3, -1, 1])),
-    "select": lambda a, b: jnp.select([a > 1, b > 0], [a * b, a - b], b),
-}
-
-
-@pytest.mark.sample(1)
-@pytest.mark.parametrize("reduction", ["add", "max"])
-@pytest.mark.parametrize("name", LACKED)
-def test_an_operation_that_kernels_lack_runs_on_xla(rng, name, reduction):
-    Backend.or_skip("llvm")
-    layer = SMOOTH.but(function=LACKED[name], reduction=reduction)
-    check(Backend("xla"), layer, layer.data(rng))
-    large = PAIRS.but(function=LACKED[name]).ours, abstract((512, 64)), abstract((512, 64))
-    (step,) = steps_of(*large)
-    assert step.backend == "xla" and f"the kernels have no {name}" in step.reason.replace(" _", " ")
-
-
-def test_xla_takes_the_terms_in_chunks():
-    function, x = _gradient(PAIRS.but(function=LACKED["lgamma"]).ours), abstract((512, 64))
-    with jaxops.options(backend="xla"):
-        memory = jax.jit(function).lower(x, x).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < 512 * 512 * 64 * 4 / 4
-
-
-def _named(module, names):
-    return {f"{module.__name__}.{name}": getattr(module, name) for name in names.split()}
-
-
-IN_KERNELS = {
-    **_named(jnp, "abs arctan2 cbrt ceil copy cos deg2rad exp exp2 expm1 fabs floor floor_divide fmax fmin"),
-    **_named(jnp, "fmod heaviside hypot isfinite isinf isnan log log10 log1p logaddexp logaddexp2 mod"),
-    **_named(jnp, "logical_xor maximum nan_to_num power reciprocal rint round sign sin sinc sqrt square tan"),
-    **_named(jnp, "tanh trunc isclose float_power"),
-    **_named(jax.nn, "celu elu gelu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid mish relu relu6"),
-    **_named(jax.nn, "selu sigmoid silu soft_sign softplus sparse_plus sparse_sigmoid squareplus"),
-    **_named(special, "entr erf erfc expit logit xlog1py xlogy"),
-}
-ON_XLA = {
-    **_named(
-        jnp, "arccos arccosh arcsin arcsinh arctan arctanh cosh sinh copysign i0 nextafter signbit angle"
-    ),
-    **_named(special, "betaln digamma erfinv exp1 expi gamma gammainc gammaln i0e i1 ndtri spence zeta"),
-    **_named(special, "kl_div log_ndtr ndtr rel_entr"),
-    **_named(jnp, "log2"),
-}
-BINARY = "arctan2 floor_divide fmax fmin fmod heaviside hypot logaddexp logaddexp2 mod logical_xor maximum "
-BINARY += "power isclose float_power kl_div rel_entr xlog1py xlogy copysign nextafter betaln gammainc zeta"
-
-
-def _of_two(name):
-    function = (IN_KERNELS | ON_XLA)[name]
-    return function if name.rpartition(".")[2] in BINARY.split() else lambda a, b: function(a * b)
-
-
-@pytest.mark.sample(12)
-@pytest.mark.parametrize("name", IN_KERNELS | ON_XLA)
-def test_the_elementwise_functions_of_jax_trace(name):
-    scalar = jax.typeof(np.float32(0))
-    closure = closure_of(_of_two(name), [scalar, scalar])
-    assert name in ON_XLA or lacking(closure.body.plain) is None
-    # A custom rule with arrays inside cannot be compared.
-    assert name.endswith(("zeta", "exp1")) or closure.body == closure_of(_of_two(name), [scalar, scalar]).body
-
-
-@pytest.mark.sample(1)
-@pytest.mark.parametrize("name", [name for name in IN_KERNELS | ON_XLA if not name.endswith("nextafter")])
-def test_the_elementwise_functions_of_jax_keep_their_derivatives(rng, name):
-    layer = Layer("i,j->i", SIZES, lambda a, b: 1.0 * _of_two(name)(a, b))
-    start = 1.1 if name.endswith(("arccosh", "zeta")) else 0.1
-    data = [rng.uniform(start, start + 0.8, size).astype(np.float32) for size in (5, 14)]
-    if name.endswith(("zeta", "gammainc")):  # JAX lacks a derivative, or takes long to compile it
-        return check(Backend("xla"), layer, data, lambda f: f)
-    found = (Backend("xla") if name in ON_XLA else Backend.or_skip("llvm")).run(
-        with_gradients(layer.ours), *data
-    )
-    assert_close(found, jax.jit(with_gradients(layer.plain))(*data))
-
-
-def _second_order(factor):
-    @jax.custom_jvp
-    def sine(x):
-        return jnp.sin(x)
-
-    sine.defjvp(lambda x, moves: (jnp.sin(*x), steeper(factor)(x[0] + np.pi / 2) * moves[0]))
-    return sine
-
-
-MAKERS = {
-    "a constant": lambda n: lambda a, b: a * b + n,
-    "the sign of 0": lambda n: lambda a, b: a * b + (0.0, -0.0)[n - 2],
-    "relu": lambda n: lambda a, b: jax.nn.relu(a - n * b),
-    "an exponent": lambda n: lambda a, b: (a - b) ** n,
-    "an order": lambda n: lambda a, b: a - b if n == 2 else b - a,
-    "a custom_jvp": lambda n: lambda a, b: steeper(n)(a + b),
-    "a custom_vjp": lambda n: lambda a, b: clipping(n)(a + b),
-    "a second derivative": lambda n: lambda a, b: _second_order(n)(a + b),
-    "a table": lambda n: lambda a, b: jnp.polyval(np.array([1, n], np.float32), a + b),
-    "a branch": lambda n: lambda a, b: lax.cond(a > b, lambda: a * n, lambda: b),
-    "a choice": lambda n: lambda a, b: jnp.select([a > n, b > 0], [a, b]),
-}
-
-
-@pytest.mark.parametrize("name", MAKERS)
-def test_equal_lambdas_compile_once_and_unequal_ones_apart(monkeypatch, name):
-    """What jit does not trace again, it does not compile again."""
-    traces, evaluate, x, counts = [], call.evaluate, abstract((41,)), []
-    monkeypatch.setattr(call, "evaluate", lambda *given: traces.append(None) or evaluate(*given))
-    for number in (2, 2, 3):
-        jax.eval_shape(functools.partial(jaxops.einsum, "i,j->i", combine=MAKERS[name](number)), x, x)
-        counts.append(len(traces))
-    assert counts == [1, 1, 2]
-
-
-def test_a_long_chain_of_squares_traces_at_once():
-    def function(a, b):
-        return functools.reduce(lambda x, _: x * x, range(40), a - b) * b
-
-    assert len(steps_of(PAIRS.but(function=function).ours, abstract((5, 4)), abstract((14, 4)))) == 1
 
 
 @pytest.mark.sample(1)

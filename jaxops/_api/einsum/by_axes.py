@@ -27,7 +27,7 @@ def _equation(caller: str, terms: Sequence[Sequence[int]], output: Sequence[int]
     return Equation(f"{','.join(inputs)}->{result}", tuple(map(tuple, inputs)), tuple(result), caller)
 
 
-def _pair_equation(
+def pair_equation(
     caller: str, ranks: Sequence[int], summed: Sequence[Sequence[int]], batch: Sequence[Axes] = ((), ())
 ) -> Equation:
     """The result has the batch axes, then the other axes of each operand."""
@@ -91,7 +91,7 @@ def tensordot(
         return jitted(a, b)
     a, b = as_einsum_operand(a, "tensordot: a"), as_einsum_operand(b, "tensordot: b")
     summed = _summed_axes(axes, (a.shape, b.shape))
-    equation = _pair_equation("tensordot", (len(a.shape), len(b.shape)), summed)
+    equation = pair_equation("tensordot", (len(a.shape), len(b.shape)), summed)
     return call(equation, (a, b), precision, preferred_element_type, out_sharding=out_sharding)
 
 
@@ -148,7 +148,7 @@ def dot_general(
     is_weak = [jax.typeof(x).weak_type for x in operands]
     # lax takes a weak type at its full width.
     operands = [with_weak_type(jnp.asarray(x), False) if weak else x for x, weak in zip(operands, is_weak)]
-    equation = _pair_equation("dot_general", [len(each.shape) for each in types], summed, batch)
+    equation = pair_equation("dot_general", [len(each.shape) for each in types], summed, batch)
     return with_weak_type(call(equation, operands, precision, dtype, out_sharding=out_sharding), all(is_weak))
 
 

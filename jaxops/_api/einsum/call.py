@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxops._api.einsum import sparse_results
 from jaxops._api.einsum.evaluate import Request, check_addend, contraction_dtype, evaluate
-from jaxops._api.einsum.expand import known_indices
+from jaxops._api.einsum.expand import known_indices, sized
 from jaxops._api.einsum.function import folding, traced_combine
 from jaxops._api.einsum.parse import Equation, SizedEquation
 from jaxops._api.indexing.fill import fill_array
@@ -139,7 +139,7 @@ def _sparse_call(equation: Equation, given: Sequence[Any], like: Any, nse: Any, 
         pattern = sparse_results.pattern_of_terms(equation, operands, nse, options)
         if sparse_results.only_sums_duplicates(operands, pattern) and not settings.get("function"):
             optimize = optimize if isinstance(optimize, tuple) and optimize else ((0,),)
-    shaped = sparse_results.sized(equation, operands)
+    shaped = sized(equation, operands)
     sampled, hots = sparse_results.sampled(equation, shaped, pattern)
     settings["optimize"] = sparse_results.sampled_path(optimize, len(operands), len(hots))
     settings["conj"] = (

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jaxops._api.einsum.expand import expand
+from jaxops._api.einsum.expand import expand, sized
 from jaxops._api.einsum.fitting import check_fits, could_be_sparse
 from jaxops._api.einsum.function import with_function
-from jaxops._api.einsum.parse import Equation, apply_shapes
+from jaxops._api.einsum.parse import Equation
 from jaxops._api.operands.operand import Operand, stored_values
 from jaxops._core.arrays import Labelled, broadcasts_to, cast, drop_broadcast_axes, with_weak_type
 from jaxops._core.options import Options
@@ -132,8 +132,7 @@ def evaluate(
     captured: Sequence[Any],
 ) -> jax.Array:
     """An `alpha` or `beta` of None stands for 1, and a `fill` of None for the reduction's identity."""
-    bare = [at for at, operand in enumerate(operands) if operand in operand.one_hots]
-    equation = apply_shapes(request.equation, [operand.shape for operand in operands], bare)
+    equation = sized(request.equation, operands)
     parts = expand(operands, equation, request.trusts_order, request.known)
     values = list(map(_conjugated, parts.values, parts.each(request.conj)))
     if request.function and isinstance(request.optimize, tuple) and request.optimize:

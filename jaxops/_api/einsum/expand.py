@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxops._api.einsum.parse import SizedEquation
+from jaxops._api.einsum.parse import Equation, SizedEquation, apply_shapes
 from jaxops._api.operands.one_hot import OneHot
 from jaxops._api.operands.operand import Operand
 from jaxops._compat.versions import producer_of
@@ -40,10 +40,16 @@ class Expanded(NamedTuple):
         return tuple(path)
 
 
+def sized(equation: Equation, operands: Sequence[Operand]) -> SizedEquation:
+    bare = [at for at, operand in enumerate(operands) if isinstance(operand, OneHot)]
+    return apply_shapes(equation, [operand.shape for operand in operands], bare)
+
+
 def known_indices(operands: Sequence[Operand]) -> tuple[tuple[int, ...] | None, ...]:
     """Each one-hot's indices, if they are few and are constants of a program that is being traced."""
-    is_traced = any(map(producer_of, jax.tree.leaves(operands)))
-    return tuple(hot.constant() if is_traced else None for operand in operands for hot in operand.one_hots)
+    hots = [hot for operand in operands for hot in operand.one_hots]
+    is_traced = hots and any(map(producer_of, jax.tree.leaves(operands)))
+    return tuple(hot.constant() if is_traced else None for hot in hots)
 
 
 def _selector(operand: OneHot, term: Term, sizes: dict[Label, Any], known: Any) -> Selector:

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._api.einsum.expand import expand
-from jaxops._api.einsum.parse import Equation, SizedEquation, apply_shapes
+from jaxops._api.einsum.expand import expand, sized
+from jaxops._api.einsum.parse import Equation, SizedEquation
 from jaxops._api.operands.coo import COO
-from jaxops._api.operands.one_hot import OneHot, one_hot
+from jaxops._api.operands.one_hot import one_hot
 from jaxops._api.operands.operand import Operand
 from jaxops._api.operands.sparse import as_sparse
 from jaxops._core.options import Options
@@ -43,11 +43,6 @@ class _Room(Bounds):
         counts = np.concatenate([np.ravel(array) for array in arrays])
         if abs(count := int(max(counts, key=abs, default=0))) >= self.stop:
             raise self.error(self.message.replace("{places}", f"{'at least ' * (count < 0)}{abs(count)}"))
-
-
-def sized(equation: Equation, operands: Sequence[Operand]) -> SizedEquation:
-    bare = [at for at, operand in enumerate(operands) if isinstance(operand, OneHot)]
-    return apply_shapes(equation, [operand.shape for operand in operands], bare)
 
 
 def _checked_nse(nse: Any, equation: Equation) -> int | None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxops._backends.llvm.joins.route import Offer, Route, offers
 from jaxops._core.operation import Problem
-from jaxops._ir.body import Body, Op
+from jaxops._ir.body import Body
 from jaxops._ir.join import Meeting
 from jaxops._ir.labels import Term, volume
 from jaxops._ir.nest import Nest
@@ -43,8 +43,7 @@ class JoinWork(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "JoinWork":
         fields = json.loads(text)
-        ops = (Op(name, dtype, tuple(arguments), value) for name, dtype, arguments, value in fields["body"])
-        return cls(**fields | {"route": Route.parse(fields["route"]), "body": Body(tuple(ops))})
+        return cls(**fields | {"route": Route.parse(fields["route"]), "body": Body.from_json(fields["body"])})
 
     def __str__(self) -> str:
         copies = f", into {self.copies} copies of the result" * ((self.copies or 1) > 1)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._ir.axes import Axis, extent
-from jaxops._ir.body import Body, Op
+from jaxops._ir.body import Body
 
 FEWEST_LANES = 4  # a shorter vector does not repay a change of loops
 
@@ -158,11 +158,7 @@ class RowWork(NamedTuple):
         for name in ("rows", "depth", "columns", "targets", "block"):
             fields[name] = fields[name] and [Axis(*axis) for axis in fields[name]]
         fields |= {name: [Array(**array) for array in fields[name]] for name in ("factors", "indices")}
-        body = Body(
-            tuple(
-                Op(name, dtype, tuple(arguments), value) for name, dtype, arguments, value in fields["body"]
-            )
-        )
+        body = Body.from_json(fields["body"])
         return cls(
             **fields
             | {"result": Array(**fields["result"]), "schedule": Schedule(**fields["schedule"]), "body": body}
