@@ -28,6 +28,9 @@ OPERATIONS: dict[str, Callable[..., jax.Array]] = {name: getattr(lax, name) for 
 OPERATIONS |= {name: getattr(lax, f"bitwise_{name}") for name in ("and", "or", "xor", "not")}
 OPERATIONS |= {
     "round_to_even": functools.partial(lax.round, rounding_method=lax.RoundingMethod.TO_NEAREST_EVEN),
+    "closest_exp": functools.partial(lax.exp, accuracy=lax.AccuracyMode.HIGHEST),
+    "float_as_bits": lambda x: lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}"),
+    "bits_as_float": lambda x: lax.bitcast_convert_type(x, f"float{8 * x.dtype.itemsize}"),
     "round_away": lax.round,
     "round_to_bfloat16": lambda x: lax.reduce_precision(x, 8, 7),
     "round_to_float16": _round_to_float16,

@@ -20,6 +20,8 @@ _CONVERSIONS = (CAST, "broadcast_in_dim", "reshape", "reduce_sum", "squeeze", "t
 _CONVERSIONS += ("stage", "pvary", "device_put", "name", "sharding_constraint")  # type: ignore[assignment]
 _INLINED = ("jit", "closed_call", "checkpoint", "remat2")
 CUSTOM = ("custom_jvp_call", "custom_vjp_call")
+_BITCASTS = {(f"float{n}", f"int{n}"): "float_as_bits" for n in (32, 64)}
+_BITCASTS |= {(f"int{n}", f"float{n}"): "bits_as_float" for n in (32, 64)}
 # Functions with custom derivatives are equal if their values are, and so many orders of derivative.
 COMPARED_ORDERS = 2
 
@@ -53,6 +55,10 @@ def table_name(equation: Any) -> str | None:
         return name if len(dtypes) == 3 and dtypes[0] == jnp.bool_ else None
     if name == "add_any":
         return "add"
+    if name == "exp" and params.get("accuracy") == lax.AccuracyMode.HIGHEST:
+        return "closest_exp"
+    if name == "bitcast_convert_type":
+        return _BITCASTS.get((dtypes[0].name, equation.outvars[0].aval.dtype.name))
     is_plain = all(value is None for value in params.values()) and len(set(dtypes)) == 1
     return name if name == "jaxops_with_tangent_of" or (name in OPERATIONS and is_plain) else None
 

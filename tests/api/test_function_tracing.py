@@ -181,3 +181,11 @@ def test_a_long_chain_of_squares_traces_at_once():
         return functools.reduce(lambda x, _: x * x, range(40), a - b) * b
 
     assert len(steps_of(PAIRS.but(function=function).ours, abstract((5, 4)), abstract((14, 4)))) == 1
+
+
+def test_the_derivative_of_erfc_runs_in_the_kernels(backend):
+    """JAX splits its argument by bits, and asks for the closest exponential."""
+    x = np.linspace(-4, 4, 9, dtype="float32")
+    total = functools.partial(jaxops.einsum, "i,j->", combine=lambda a, b: special.erfc(a + b))
+    slopes = backend.run(jax.grad(total), x, np.zeros(2, "float32"))
+    assert_close(slopes, -4 / np.pi**0.5 * np.exp(-(np.float64(x) ** 2)))

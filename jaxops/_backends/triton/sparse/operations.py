@@ -220,6 +220,21 @@ def atan2(y: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def closest_exp(x: tl.tensor) -> tl.tensor:
+    return exp(x)
+
+
+@triton.jit
+def float_as_bits(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int64 if x.dtype == tl.float64 else tl.int32, bitcast=True)
+
+
+@triton.jit
+def bits_as_float(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.float64 if x.dtype == tl.int64 else tl.float32, bitcast=True)
+
+
+@triton.jit
 def is_finite(x: tl.tensor) -> tl.tensor:
     return tl.abs(x) < float("inf")
 

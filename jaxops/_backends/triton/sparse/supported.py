@@ -9,6 +9,7 @@ NAMES = frozenset(
         *("floor", "ceil", "round_to_even", "round_away", "round_to_bfloat16", "round_to_float16"),
         *("sqrt", "rsqrt", "cbrt", "exp", "exp2", "expm1", "log", "log1p", "pow"),
         *("logistic", "tanh", "erf", "erfc", "sin", "cos", "tan", "atan2"),
+        *("closest_exp", "float_as_bits", "bits_as_float"),
         *("is_finite", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not", "select_n"),
     )
 )
