@@ -133,11 +133,6 @@ class Body:
         return cls(tuple(ops or [constant(1, dtype)]))
 
     @classmethod
-    def from_json(cls, ops: Sequence[Sequence[Any]]) -> "Body":
-        """From the lists that JSON makes of a plain body's `ops`."""
-        return cls(tuple(Op(name, dtype, tuple(arguments), value) for name, dtype, arguments, value in ops))
-
-    @classmethod
     def stack(cls, bodies: "Sequence[Body]") -> "Body":
         """One that has the results of all, which have one dtype."""
         ops = Ops()

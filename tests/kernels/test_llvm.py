@@ -19,7 +19,6 @@ import jaxops
 from jaxops._backends.llvm import launch
 from jaxops._backends.llvm.code import Code
 from jaxops._backends.llvm.compiler import start_compiling
-from jaxops._backends.llvm.dense import backend as dense
 from jaxops._backends.llvm.toolchain import is_tested_platform, toolchain_fault
 from tests.support import ROOT
 from tests.support.backends import abstract, assert_close, has_gpu, normal, operands_of, shapes_of, widened
@@ -111,7 +110,7 @@ def test_a_plain_product_that_is_left_to_xla_does_not_copy_the_matrix():
 
 
 def test_on_an_untested_platform_it_runs_only_when_named(rng, monkeypatch):
-    monkeypatch.setattr(dense, "is_tested_platform", lambda: False)
+    monkeypatch.setattr("jaxops._backends.llvm.is_tested_platform", lambda: False)
     operands = operands_of(rng, EQUATION, SIZES)
     assert "untested" in only_step(contract, *operands).reason
     with jaxops.options(backend="llvm"):

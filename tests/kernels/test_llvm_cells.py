@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._backends.llvm import BACKEND
+from jaxops._backends.llvm import BACKEND, totals
 from jaxops._backends.llvm.cells import backend, kernel
 from jaxops._backends.llvm.cells.work import CellWork
 from jaxops._tools.explain import sites, target_of, trace
 from tests.support.backends import Backend, assert_close, normal
-from tests.support.cpu_kernels import each_width, hostile, processor_for
-from tests.support.guarded import run_guarded
+from tests.support.cpu_kernels import each_width, guarded_launcher, hostile
 from tests.support.one_hot_oracle import Example
 
 CASES = {
@@ -51,7 +50,7 @@ def in_one_step(rng, name, dtype="float32", index_dtype="int32"):
 )
 def test_cells_touch_nothing_outside(x64, rng, monkeypatch, vectors, name, dtype, index_dtype, copy_dtype):
     monkeypatch.setattr(kernel, "TASK_TERMS", 50)
-    monkeypatch.setattr(kernel, "PAGE", 32)
+    monkeypatch.setattr(totals, "PAGE", 32)
     example, path = in_one_step(rng, name, dtype, index_dtype)
     *_, site = sites(
         *trace(lambda *xs: example.ours(*xs, **path), (example.indices, example.data)), target_of("cpu")
@@ -60,15 +59,9 @@ def test_cells_touch_nothing_outside(x64, rng, monkeypatch, vectors, name, dtype
     work = work._replace(indices=[index._replace(dtype=index_dtype) for index in work.indices])
     work = work._replace(copies=3, copy_dtype=copy_dtype) if work.copies else work
 
-    def launch(description, result, *operands):
-        program = kernel.program(description.split(" ", 1)[1], processor := processor_for(vectors))
-        before, after = run_guarded(program, processor, result, operands, rng)
-        assert before.tobytes() == after.tobytes()
-        return after
-
     old = [np.zeros(*problem.result)] * bool(problem.spec.old)
     found = BACKEND.kernels["nest"].run(
-        problem, work, launch, *map(jnp.asarray, old + example.data + example.indices)
+        problem, work, guarded_launcher(vectors, rng), *map(jnp.asarray, old + example.data + example.indices)
     )
     assert_close(found, example.expected(example.indices, example.data))
 

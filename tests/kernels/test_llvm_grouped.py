@@ -11,9 +11,9 @@ import jaxops
 from jaxops._backends.llvm.compiler import host
 from jaxops._backends.llvm.cpus import AVX2, FAMILIES
 from jaxops._backends.llvm.grouped import kernel
-from jaxops._backends.llvm.grouped.backend import KERNEL
 from jaxops._backends.llvm.grouped.blocks import Cut, blocks_of
 from jaxops._backends.llvm.grouped.work import MATRIX, RIGHT, SCORE, GroupedWork
+from jaxops._backends.llvm.nests import KERNEL
 from jaxops._backends.llvm.toolchain import launch_kernel
 from jaxops._core.devices import Cpu
 from jaxops._ir.types import accumulator_dtype
@@ -124,11 +124,10 @@ def test_the_score_of_padding_is_zero_whatever_was_in_memory(llvm, x64, rng):
     example = Example.make(rng, "es,er,si,eo,rio->e", "11---", SIZES)
     indices = [hostile(rng, SIZES["e"], size, "int64") for size in filter(None, example.classes)]
 
-    def launch(description, result, *operands):
-        name, text = description.split(" ", 1)
-        if name != "grouped":
-            return launch_kernel(description, result, *operands)
-        return jnp.array(run_guarded(kernel.program(text, host()), host(), result, operands, rng)[0])
+    def launch(work, result, *operands):
+        if not isinstance(work, GroupedWork):
+            return launch_kernel(work, result, *operands)
+        return jnp.array(run_guarded(kernel.generate(work, host()), host(), result, operands, rng)[0])
 
     with llvm.options():
         step = functools.partial(example.ours, **in_one_step(example))
@@ -214,7 +213,7 @@ def guarded_twice(random, work, blocks, processor, arrays, shape):
     laid_out = arrays | {MATRIX: arrays[MATRIX].mT if work.is_transposed else arrays[MATRIX]}
     result = abstract(shape, work.total if work.form == SCORE else work.dtype(work.form))
     operands = [laid_out[name] for name in work.operands]
-    return run_guarded(kernel.generate(work, blocks), processor, result, operands, random)
+    return run_guarded(kernel.generate(work, processor, blocks), processor, result, operands, random)
 
 
 @pytest.mark.parametrize("vectors", FAMILIES, ids=lambda vectors: vectors.name)
@@ -257,7 +256,7 @@ def test_temporaries_are_a_few_words_a_row(form, rows, groups, side, pooled):
     work = GroupedWork(
         form, rows, places, groups, places, side, side, dtypes, False, False, pooled * (form == RIGHT)
     )
-    program = kernel.generate(work, blocks_of(work, AVX2))
+    program = kernel.generate(work, host(), blocks_of(work, AVX2))
     assert program.shared_bytes <= 16 * rows and program.stages[0].scratch_bytes <= 6 << 20
     assert program.stages[0].tasks >= 32
 

@@ -13,7 +13,7 @@ import pytest
 from jaxops._backends.common.contraction_layout import OUT
 from jaxops._backends.llvm.cpus import AVX2, AVX512, BITS128
 from jaxops._backends.llvm.dense.cost import complete
-from jaxops._backends.llvm.dense.kernel import generate
+from jaxops._backends.llvm.dense.kernel import with_tiles
 from jaxops._backends.llvm.dense.tiling import _panels, _smallest_blocks, tilings
 from jaxops._backends.llvm.dense.work import DenseWork, strided_axes
 from jaxops._core.arrays import ceil_div
@@ -94,7 +94,7 @@ def check_kernel(random, vectors, terms, sizes, choose_tiles):
     with np.errstate(over="ignore"):
         expected = np.asarray(expected if dtypes[OUT] in COMPLEX else expected.real).astype(work.dtype(OUT))
     result = jax.ShapeDtypeStruct(expected.shape, expected.dtype)
-    program = generate(tiles)
+    program = with_tiles(tiles)
     assert "alloca" not in str(program.module)  # XLA's threads have small stacks
     for found in run_guarded(program, processor, result, operands, random):
         assert (found == expected).all(), f"{terms} {sizes} {dtypes}: {tiles}"

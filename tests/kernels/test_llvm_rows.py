@@ -10,8 +10,8 @@ import pytest
 
 import jaxops
 from jaxops._backends.llvm.cpus import FAMILIES
-from jaxops._backends.llvm.rows.backend import KERNEL, sorted_table
-from jaxops._core.devices import Cpu
+from jaxops._backends.llvm.rows import backend as row_backend
+from jaxops._backends.llvm.tables import sorted_table
 from jaxops._tools.explain import sites, target_of, trace
 from tests.support.backends import Backend, abstract, assert_close, normal
 from tests.support.cpu_kernels import each_width, guarded_launcher, hostile
@@ -31,8 +31,8 @@ def guarded_primitive(fn, arguments, operands, vectors, random, copies=0, longes
     """The last primitive of `fn`, straight on `operands`: nothing has checked or clipped the indices."""
     with jaxops.options(backend="llvm"):
         *_, site = sites(*trace(fn, arguments), target_of("cpu"))
-    problem, row_kernel = site.decision.problem, KERNEL
-    (work,) = (work for work in row_kernel.tilings(problem, Cpu("any")) if not work.schedule.copies)
+    problem = site.decision.problem
+    (work,) = (work for work in row_backend.tilings(problem) if not work.schedule.copies)
     work = work.scheduled(copies_old=work.keeps_old and not in_place)
     if longest_sum:
         work = work.scheduled(copies=copies, longest_sum=longest_sum)
@@ -40,7 +40,7 @@ def guarded_primitive(fn, arguments, operands, vectors, random, copies=0, longes
         work = work.scheduled(
             copies=copies, sums_in_float64=work.total == "float32" and work.reduction != "max"
         )
-    return row_kernel.run(problem, work, guarded_launcher(vectors, random), *map(jnp.asarray, operands))
+    return row_backend.run(problem, work, guarded_launcher(vectors, random), *map(jnp.asarray, operands))
 
 
 FALSE_PROMISES = {
@@ -180,7 +180,7 @@ def test_no_bad_index_leaves_a_block(rng, vectors, output):
     indices = [hostile(rng, x.size, size) for x, size in zip(example.indices, classes)]
     step = functools.partial(example.ours, optimize=[tuple(range(len(example.classes)))])
     *_, site = sites(*trace(step, (indices, example.data)), target_of("cpu"))
-    assert "70 rows" in str(KERNEL.tilings(site.decision.problem, Cpu("any"))[0])
+    assert "70 rows" in str(row_backend.tilings(site.decision.problem)[0])
     found = guarded_primitive(step, (indices, example.data), (*example.data, *indices), vectors, rng)
     assert_close(found, example.expected(indices, example.data))
 

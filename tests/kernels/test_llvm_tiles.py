@@ -8,9 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxops._backends.llvm.rows import describe, tiling
-from jaxops._backends.llvm.rows.backend import KERNEL
-from jaxops._core.devices import Cpu
+from jaxops._backends.llvm.rows import backend, describe, tiling
 from jaxops._core.operation import Problem
 from jaxops._ir.body import Body
 from jaxops._ir.nest import Nest
@@ -58,9 +56,9 @@ def test_random_steps(monkeypatch, vectors, seed):
         return np.einsum(f"{''.join(sorted(term))}->{term}", kept)
 
     def run(spec, *operands):
-        problem, kernel = Problem(spec, types_of(operands), platform="cpu"), KERNEL
-        work = kernel.tilings(problem, Cpu("any"))[0]
-        return kernel.run(problem, work, guarded_launcher(vectors, random), *map(jnp.asarray, operands))
+        problem = Problem(spec, types_of(operands), platform="cpu")
+        work = backend.tilings(problem)[0]
+        return backend.run(problem, work, guarded_launcher(vectors, random), *map(jnp.asarray, operands))
 
     # Whole numbers, so that scores tie and do not round. Some lie so far apart that they have no weight.
     dtype, scale = ["float32", "bfloat16"][seed % 5 == 0], random.choice([1, 32])

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 from jaxops._backends.common.unrolling import unrolled
+from jaxops._backends.llvm.rows import backend as row_backend
 from jaxops._backends.llvm.rows import describe
-from jaxops._backends.llvm.rows.backend import KERNEL
-from jaxops._core.devices import Cpu
 from jaxops._ir import patterns
 from jaxops._tools.explain import sites, target_of, trace
 from tests.support.backends import Backend, assert_close
@@ -96,10 +95,10 @@ def test_narrow_rows_touch_nothing_outside(monkeypatch, rng, vectors, name, edge
     data = layer.data(rng)
     problems = problems_of(lambda ends, *data: layer.ours(*data, indices=ends), ends, *data)
     (problem,) = (x for x in problems if len(x.spec.factors) == 3)
-    (work,) = (work for work in KERNEL.tilings(problem, Cpu("any")) if not work.schedule.copies)
+    (work,) = (work for work in row_backend.tilings(problem) if not work.schedule.copies)
     assert work.schedule.across_rows and (work.targets is None) == name.startswith("stored")
     work = work if work.targets is None else work.scheduled(copies=copies)
-    found = KERNEL.run(problem, work, guarded_launcher(vectors, rng), *map(jnp.asarray, (*data, *ends)))
+    found = row_backend.run(problem, work, guarded_launcher(vectors, rng), *map(jnp.asarray, (*data, *ends)))
     assert_close(np.where(found == -np.inf, 0, found), in_float64(layer.plain, *data))
 
 

@@ -1,15 +1,15 @@
 """Processors, dtypes, indices and a launcher for the tests of the generated CPU kernels."""
 
-import json
-
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxops._backends.llvm.compiler import host
 from jaxops._backends.llvm.cpus import AVX2, AVX512, FAMILIES, Processor
-from jaxops._backends.llvm.rows import kernel, sort
+from jaxops._backends.llvm.descriptions import described, restored
+from jaxops._backends.llvm.launch import GENERATORS
 from jaxops._backends.llvm.rows.work import RowWork
+from jaxops._backends.llvm.tables import Sort
 from tests.support.guarded import run_guarded
 
 each_width = pytest.mark.parametrize("vectors", FAMILIES, ids=lambda vectors: vectors.name)
@@ -39,12 +39,10 @@ def random_dtypes(random, processor):
 def guarded_launcher(vectors, random):
     processor = processor_for(vectors)
 
-    def launch(description, result, *operands, in_place=False):
-        name, text = description.split(" ", 1)
-        if name == "sort":
-            program = sort.generate(sort.Sort(*json.loads(text), block=37, narrowest=4))
-        else:
-            program = kernel.generate(RowWork.parse(text), processor, length=11)
+    def launch(given, result, *operands, in_place=False):
+        work = restored(described(given), GENERATORS)
+        small = {Sort: {"block": 37, "narrowest": 4}, RowWork: {"length": 11}}.get(type(work), {})
+        program = GENERATORS[type(work)](work, processor, **small)
         start = operands[-1] if in_place else None
         before, after = run_guarded(program, processor, result, operands, random, start)
         assert before.tobytes() == after.tobytes()

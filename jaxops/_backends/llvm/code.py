@@ -112,6 +112,11 @@ class Code:
             self, self.builder.select(condition, self.integer(chosen).value, self.integer(otherwise).value)
         )
 
+    def every_lane(self, number: Int | int, kind: ir.VectorType) -> Value:
+        narrow = self.builder.trunc(self.integer(number).value, kind.element)
+        single = self.builder.bitcast(narrow, ir.VectorType(kind.element, 1))
+        return self.builder.shuffle_vector(single, single, ir.VectorType(I32, kind.count)(None))
+
     def pointer(self, address: Int, kind: ir.Type) -> Value:
         return self.builder.inttoptr(address.value, kind.as_pointer())
 
@@ -126,6 +131,11 @@ class Code:
         value = self.integer(number).value
         value = value if kind == WORD else self.builder.trunc(value, kind)
         self.builder.store(value, self.pointer(address, kind))
+
+    def take_next(self, counter: Int) -> Int:
+        """What an int32 held before it was raised by one."""
+        self.store(counter, (taken := self.load(counter, I32)) + 1, I32)
+        return taken
 
     def atomic_load(self, address: Int) -> Int:
         return Int(self, self.builder.load_atomic(self.pointer(address, WORD), "acquire", 8))
@@ -167,10 +177,25 @@ class Code:
 
     @contextlib.contextmanager
     def variables(self, values: Iterable[Value]) -> Iterator[list[Value]]:
-        """A list whose items keep what is assigned to them inside `when`, `loop` and `counting`."""
-        self._variables.append(list(values))
+        """A list whose items keep what is assigned to them inside `when`, `loop` and `counting`.
+
+        Each is an `Int` or one of LLVM's values.
+        """
+        self._variables.append([self.integer(x) if isinstance(x, int) else x for x in values])
         yield self._variables[-1]
         self._variables.pop()
+
+    def _arrives(self, phi: Value, item: Value, block: Any) -> None:
+        if isinstance(phi, Int):
+            with self.builder.goto_block(block):
+                phi, item = phi.variable, self.integer(item).value
+        phi.add_incoming(item, block)
+
+    def _phi(self, item: Value, block: Any) -> Value:
+        """An item that is this one on arrival from that block."""
+        phi = Int(self, self.builder.phi(WORD)) if isinstance(item, Int) else self.builder.phi(item.type)
+        self._arrives(phi, item, block)
+        return phi
 
     @contextlib.contextmanager
     def when(self, condition: Value, likely: bool | None = None) -> Iterator[None]:
@@ -181,9 +206,8 @@ class Code:
         for values, olds in zip(self._variables, earlier):
             for at, (new, old) in enumerate(zip(values, olds)):
                 if new is not old:
-                    values[at] = self.builder.phi(old.type)
-                    values[at].add_incoming(old, before)
-                    values[at].add_incoming(new, after)
+                    values[at] = self._phi(old, before)
+                    self._arrives(values[at], new, after)
 
     def updated_when(
         self, condition: Value, values: Sequence[Value], update: Callable[[], Sequence[Value]]
@@ -200,13 +224,12 @@ class Code:
         self.builder.position_at_end(body)
         slots = [(values, at) for values in (carried, *self._variables) for at in range(len(values))]
         firsts = [values[at] for values, at in slots]
-        phis = [self.builder.phi(first.type) for first in firsts]
-        for phi, first, (values, at) in zip(phis, firsts, slots):
-            phi.add_incoming(first, before)
+        phis = [self._phi(first, before) for first in firsts]
+        for phi, (values, at) in zip(phis, slots):
             values[at] = phi
         yield body, after
         for phi, first, (values, at) in zip(phis, firsts, slots):
-            phi.add_incoming(values[at], self.builder.block)
+            self._arrives(phi, values[at], self.builder.block)
             if values[at] is phi:
                 values[at] = first
         self.builder.position_at_end(after)

@@ -49,6 +49,11 @@ class Processor:
         return "f16c" in self.features or "sse2" not in self.features
 
 
+def in_lines(nbytes: int) -> int:
+    """Rounded up to whole cache lines, which threads then do not share."""
+    return nbytes + -nbytes % LINE_BYTES
+
+
 def transposable(pieces: int, piece_bytes: int, neighbours: int) -> int:
     """How many vectors, out of `neighbours` whose pieces lie side by side, to move in one transposition."""
     return next(

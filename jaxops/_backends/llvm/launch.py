@@ -19,32 +19,38 @@ import numpy as np
 
 from jaxops._backends.llvm import structs
 from jaxops._backends.llvm.cells import kernel as cells
+from jaxops._backends.llvm.cells.work import CellWork
 from jaxops._backends.llvm.compiler import compile_module, host, immortal, start_compiling
 from jaxops._backends.llvm.cpus import Processor
 from jaxops._backends.llvm.dense import kernel as dense
+from jaxops._backends.llvm.dense.work import TiledWork
+from jaxops._backends.llvm.descriptions import described, restored
 from jaxops._backends.llvm.grouped import kernel as grouped
+from jaxops._backends.llvm.grouped.work import GroupedWork
 from jaxops._backends.llvm.handler import handler_module
 from jaxops._backends.llvm.joins import kernel as join
 from jaxops._backends.llvm.joins import places, starts
+from jaxops._backends.llvm.joins.work import JoinWork, PlacesWork
 from jaxops._backends.llvm.pointers import kernel as pointers
 from jaxops._backends.llvm.program import Program
 from jaxops._backends.llvm.rows import kernel as rows
 from jaxops._backends.llvm.rows import sort
+from jaxops._backends.llvm.rows.work import RowWork
+from jaxops._backends.llvm.tables import RowsOfEntries, Sort, Starts
 from jaxops._compat.versions import installed_version
 
 # The number changes when an old description would be misread.
 TARGET = "jaxops_llvm_2"
-# A description is one of these names, a space, and what that module's `program(text, processor)` reads.
-GENERATORS = {
-    "cells": cells,
-    "dense": dense,
-    "grouped": grouped,
-    "join": join,
-    "places": places,
-    "row_ids": pointers,
-    "rows": rows,
-    "sort": sort,
-    "starts": starts,
+GENERATORS: dict[type, Callable[[Any, Processor], Program]] = {
+    CellWork: cells.generate,
+    TiledWork: dense.generate,
+    GroupedWork: grouped.generate,
+    JoinWork: join.generate,
+    PlacesWork: places.generate,
+    RowsOfEntries: pointers.generate,
+    RowWork: rows.generate,
+    Sort: sort.generate,
+    Starts: starts.generate,
 }
 
 _lock = threading.Lock()
@@ -73,8 +79,8 @@ def compiling(program: Program, processor: Processor) -> Callable[[], Any]:
 def _start(description: str) -> None:
     with _lock:
         if (key := _key(description)) not in _published and key not in _started:
-            name, text = description.split(" ", 1)
-            _started[key] = compiling(GENERATORS[name].program(text, host()), host())
+            work = restored(description, GENERATORS)
+            _started[key] = compiling(GENERATORS[type(work)](work, host()), host())
 
 
 def _publish(description: str) -> None:
@@ -124,9 +130,9 @@ def register() -> Callable[[int], int]:
     return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(publish)
 
 
-def launch(description: str, result: jax.ShapeDtypeStruct, *operands: jax.Array, in_place: bool) -> jax.Array:
+def launch(work: Any, result: jax.ShapeDtypeStruct, *operands: jax.Array, in_place: bool) -> jax.Array:
     """With `in_place` the result starts as the last operand."""
-    _start(description)
+    _start(description := described(work))
     aliases = {len(operands) - 1: 0} if in_place else {}
     return jax.ffi.ffi_call(TARGET, result, input_output_aliases=aliases)(
         *operands, description=description, key=np.int64(_key(description))

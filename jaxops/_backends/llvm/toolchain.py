@@ -12,7 +12,7 @@ import jax
 from jaxops._backends.llvm.cpus import Processor
 from jaxops._core.backend import Verdict
 
-UNTESTED = Verdict(False, 'off x86-64 Linux it is untested, and runs only with backend="llvm"')
+TOO_SMALL = Verdict(False, "it is too small to repay a kernel")
 
 
 def is_tested_platform() -> bool:
@@ -44,8 +44,8 @@ def processor() -> Processor:
 
 
 def launch_kernel(
-    description: str, result: jax.ShapeDtypeStruct, *operands: Any, in_place: bool = False
+    work: Any, result: jax.ShapeDtypeStruct, *operands: Any, in_place: bool = False
 ) -> jax.Array:
     from jaxops._backends.llvm.launch import launch
 
-    return launch(description, result, *operands, in_place=in_place)
+    return launch(work, result, *operands, in_place=in_place)

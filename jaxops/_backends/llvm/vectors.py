@@ -107,9 +107,8 @@ class Arithmetic:
     def lanes_from(self, first: Int, width: int) -> Value:
         """A mask of the positions that are at least `first`."""
         kind = ir.VectorType(I32, width * self.parts)
-        single = self.builder.bitcast(self.builder.trunc(first.value, I32), ir.VectorType(I32, 1))
         positions = kind([lane // self.parts for lane in range(kind.count)])
-        return self.builder.icmp_signed(">=", positions, self._lanes(single, None, [0] * kind.count))
+        return self.builder.icmp_signed(">=", positions, self.code.every_lane(first, kind))
 
     def _widened(self, stored: Value, dtype: np.dtype) -> Value:
         lanes = stored.type.count

@@ -1,6 +1,5 @@
 """Which sums of products the cell kernel serves, and its launch."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,10 +11,10 @@ from jaxops._backends.llvm.cells.recipe import recipe
 from jaxops._backends.llvm.cells.work import CellWork, Lookup, Tensor
 from jaxops._backends.llvm.rows.describe import held_dtype, index_dtype
 from jaxops._backends.llvm.rows.sinks import MOST_ARRAYS, MOST_COPIES, MOST_ROWS_IN_FLOAT32
-from jaxops._backends.llvm.toolchain import UNTESTED, is_tested_platform
+from jaxops._backends.llvm.tables import Launcher
+from jaxops._backends.llvm.toolchain import TOO_SMALL
 from jaxops._core.arrays import cast
-from jaxops._core.backend import Kernel, Verdict
-from jaxops._core.devices import Cpu
+from jaxops._core.backend import Verdict
 from jaxops._core.operation import Problem
 from jaxops._ir.axes import axes_along, extent, strides_of
 from jaxops._ir.cells import cell_of
@@ -69,29 +68,13 @@ def work_of(problem: Problem[Nest]) -> CellWork | None:
     )
 
 
-def _launch(problem: Problem[Nest], work: CellWork, launch: Callable[..., jax.Array], *operands: Any) -> Any:
+def verdict(problem: Problem[Nest], work: CellWork) -> Verdict:
+    if extent(work.outer) * extent(work.inner) < FEWEST_TERMS:
+        return TOO_SMALL
+    return Verdict(True, "it writes out each entry's few terms, and reads each number once")
+
+
+def run(problem: Problem[Nest], work: CellWork, launch: Launcher, *operands: Any) -> jax.Array:
     factors, indices, _ = problem.spec.unpack(wrapped_first(problem, operands)[1])
     arrays = (cast(x, np.dtype(lookup.dtype)) for x, lookup in zip(indices, work.indices))
-    return launch(f"cells {work.text()}", jax.ShapeDtypeStruct(*problem.result), *factors, *arrays)
-
-
-def with_cells(others: Kernel[Nest, Any, Cpu]) -> Kernel[Nest, Any, Cpu]:
-    """Where cells serve they come first, and the tuner may still try the others."""
-
-    def tilings(problem: Problem[Nest], cpu: Cpu) -> Any:
-        found, work = others.tilings(problem, cpu), work_of(problem)
-        return found if work is None else [work, *([] if isinstance(found, str) else found)]
-
-    def verdict(problem: Problem[Nest], cpu: Cpu) -> Verdict:
-        if (work := work_of(problem)) is None:
-            return others.verdict(problem, cpu)
-        if not is_tested_platform():
-            return UNTESTED
-        if extent(work.outer) * extent(work.inner) < FEWEST_TERMS:
-            return Verdict(False, "it is too small to repay a kernel")
-        return Verdict(True, "it writes out each entry's few terms, and reads each number once")
-
-    def run(problem: Problem[Nest], work: Any, *arguments: Any) -> jax.Array:
-        return (_launch if isinstance(work, CellWork) else others.run)(problem, work, *arguments)
-
-    return Kernel(tilings, verdict, run)
+    return launch(work, jax.ShapeDtypeStruct(*problem.result), *factors, *arrays)

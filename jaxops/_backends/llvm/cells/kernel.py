@@ -13,24 +13,19 @@ from llvmlite import ir
 
 from jaxops._backends.llvm.cells.terms import Terms
 from jaxops._backends.llvm.cells.work import CellWork
-from jaxops._backends.llvm.code import Code, Int
-from jaxops._backends.llvm.cpus import LINE_BYTES, Processor
-from jaxops._backends.llvm.program import Program, Stage
+from jaxops._backends.llvm.code import Int
+from jaxops._backends.llvm.cpus import Processor
+from jaxops._backends.llvm.program import Program, StageCode
 from jaxops._backends.llvm.rows.walk import Walk
-from jaxops._backends.llvm.vectors import Arithmetic
+from jaxops._backends.llvm.totals import Totals
 from jaxops._core.arrays import ceil_div
 from jaxops._ir.axes import extent
 
 TASK_TERMS, THREAD_TERMS = 1 << 15, 1 << 16
-PAGE = 4096  # elements of the result, which one task joins
-
-
-def _copy_bytes(work: CellWork) -> int:
-    return ceil_div(work.size * np.dtype(work.copy_dtype).itemsize, LINE_BYTES) * LINE_BYTES
 
 
 class _Cells:
-    def __init__(self, code: Code, work: CellWork, processor: Processor) -> None:
+    def __init__(self, code: StageCode, work: CellWork, processor: Processor) -> None:
         self.code, self.work, self.inner = code, work, frozenset(range(len(work.inner)))
         self.vector = processor.vectors.nbytes // np.dtype(work.total).itemsize
         dtypes = [x.dtype for x in work.tensors] + [x.dtype for x in work.indices]
@@ -74,13 +69,12 @@ class _Cells:
             with padded:
                 self._with_padding(addresses)
 
-    def emit(self, tasks: int) -> None:
-        code, work, (buffers, _, first, last) = self.code, self.work, self.code.arguments
-        count = len(work.tensors) + len(work.indices)
-        shared, result, *operands = (code.load(buffers + 8 * at) for at in range(count + 1))
-        with code.loop(first, last) as task:
+    def emit(self, tasks: int, copy_bytes: int) -> None:
+        code, work, result = self.code, self.work, self.code.result
+        operands = [code.operand(at) for at in range(work.result + len(work.indices))]
+        with code.tasks() as task:
             if work.copies:
-                code.call("memset", result := shared + task * _copy_bytes(work), 0, _copy_bytes(work))
+                code.call("memset", result := code.shared + task * copy_bytes, 0, copy_bytes)
             bases = [*operands[: work.result], result, *operands[work.result :]]
             start, stop = ((task + at) * extent(work.outer) // tasks for at in (0, 1))
             if work.ways > 1:
@@ -90,44 +84,15 @@ class _Cells:
                 start += length * work.ways
             with code.counting(start, stop) as number:
                 self._cell(self.walk.moved(bases, work.outer, number))
-        code.finish()
 
 
-def _join(code: Code, work: CellWork, width: int) -> None:
-    (buffers, _, first, last), dtype = code.arguments, jnp.dtype(work.tensors[-1].dtype)
-    shared, result, held = code.load(buffers), code.load(buffers + 8), np.dtype(work.copy_dtype)
-    arithmetic, (whole, rest) = Arithmetic(code, held), divmod(work.size, width)
-
-    def add_up(start: Int, width: int) -> None:
-        total = [arithmetic.filled(width, 0)]
-        with code.loop(0, work.copies, total) as copy:
-            address = shared + copy * _copy_bytes(work) + start * held.itemsize
-            total[0] = code.builder.fadd(total[0], arithmetic.load([address], held, width))
-        arithmetic.store(total[0], [result + start * dtype.itemsize], dtype)
-
-    with code.counting(first * (PAGE // width), (last * (PAGE // width)).at_most(whole)) as step:
-        add_up(step * width, width)
-    if rest:
-        with code.when((last * PAGE).compared(">=", work.size)):
-            add_up(code.integer(whole * width), rest)
-    code.finish()
-
-
-def program(text: str, processor: Processor) -> Program:
+def generate(work: CellWork, processor: Processor) -> Program:
     """The operands are the factors and the indices."""
-    work, module = CellWork.parse(text), ir.Module()
-    terms = extent(work.outer) * extent(work.inner)
-    tasks, threads = work.copies or ceil_div(terms, TASK_TERMS), max(terms // THREAD_TERMS, 1)
-    cells = _Cells(Code(module, "cells", 4), work, processor)
-    cells.emit(tasks)
-    stages, nbytes = (
-        [Stage("cells", tasks, threads, 0)],
-        work.size * jnp.dtype(work.tensors[-1].dtype).itemsize,
-    )
-    if not work.copies:
-        return Program(module, stages, nbytes, 0)
-    _join(Code(module, "join", 4), work, 2 * cells.vector)
-    joining = Stage(
-        "join", ceil_div(work.size, PAGE), max(work.copies * work.size // THREAD_TERMS // 2, 1), 0
-    )
-    return Program(module, [*stages, joining], nbytes, work.copies * _copy_bytes(work))
+    module, terms, result = ir.Module(), extent(work.outer) * extent(work.inner), work.tensors[-1].dtype
+    tasks = work.copies or ceil_div(terms, TASK_TERMS)
+    totals = Totals(work.copies, work.size, np.dtype(work.copy_dtype or work.total))
+    code = StageCode(module, "cells", hides_counters=False)
+    _Cells(code, work, processor).emit(tasks, totals.copy_bytes)
+    stages = [code.stage(tasks, terms // THREAD_TERMS)]
+    stages += [totals.joining(module, "add", result)] if work.copies else []
+    return Program(module, stages, work.size * jnp.dtype(result).itemsize, work.copies * totals.copy_bytes)

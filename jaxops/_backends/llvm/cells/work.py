@@ -1,6 +1,5 @@
 """All that a cell kernel is generated from. It is plain data, so that a compiled program can carry it."""
 
-import json
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -65,12 +64,3 @@ class CellWork(NamedTuple):
     def __str__(self) -> str:
         cells = f"{extent(self.outer):,} cells of {extent(self.inner):,} terms"
         return f"{cells}, added into {self.copies} x {self.size:,}" if self.copies else f"{cells}, stored"
-
-    def text(self) -> str:
-        return json.dumps(self._asdict(), separators=(",", ":"))
-
-    @classmethod
-    def parse(cls, text: str) -> "CellWork":
-        fields = json.loads(text)
-        kinds = {"tensors": Tensor, "indices": Lookup, "outer": Axis, "inner": Axis}
-        return cls(**fields | {name: [kind(*x) for x in fields[name]] for name, kind in kinds.items()})

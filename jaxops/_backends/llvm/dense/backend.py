@@ -1,16 +1,17 @@
 """Which contractions the CPU kernel serves, and how one is described to the launcher."""
 
-import json
-from collections.abc import Callable
+from typing import Any
 
 import jax
 from jax import lax
 
+from jaxops._backends.common.contraction_layout import dtypes_of
 from jaxops._backends.llvm.dense.tiles import Tiles
 from jaxops._backends.llvm.dense.tiling import tilings
 from jaxops._backends.llvm.dense.verdict import verdict
-from jaxops._backends.llvm.dense.work import DenseWork, strided_axes
-from jaxops._backends.llvm.toolchain import UNTESTED, is_tested_platform, processor
+from jaxops._backends.llvm.dense.work import DenseWork, TiledWork, strided_axes
+from jaxops._backends.llvm.tables import Launcher
+from jaxops._backends.llvm.toolchain import processor
 from jaxops._core.backend import Kernel, Verdict, tilings_unless
 from jaxops._core.devices import Cpu
 from jaxops._core.operation import Problem
@@ -19,15 +20,13 @@ from jaxops._ir.contraction import Contraction, Unary
 DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 
 
-def work_of(problem: Problem[Contraction | Unary]) -> DenseWork:
+def work_of(problem: Problem[Any]) -> DenseWork:
     spec = problem.spec
     if isinstance(spec, Unary):
         axes = strided_axes((spec.term, (), spec.output, ()), problem.sizes)
         return DenseWork(axes, (problem.operands[0].dtype.name, None, spec.dtype.name, None))
-    lhs, rhs, _, _, addend = spec.unpack(problem.operands)
     axes = strided_axes((spec.lhs, spec.rhs, spec.output, spec.addend or ()), problem.sizes)
-    dtypes = (array and array.dtype.name for array in (lhs, rhs, problem.result, addend))
-    return DenseWork(axes, tuple(dtypes), spec.scaled)
+    return DenseWork(axes, dtypes_of(problem), spec.scaled)
 
 
 def declines(problem: Problem[Contraction | Unary], cpu: Cpu) -> str | None:
@@ -49,22 +48,13 @@ def _tilings(problem: Problem[Contraction | Unary], cpu: Cpu) -> list[Tiles]:
 
 
 def _verdict(problem: Problem[Contraction | Unary], cpu: Cpu) -> Verdict:
-    if not is_tested_platform():
-        return UNTESTED
     return verdict(work_of(problem), processor(), problem)
 
 
-def run(
-    problem: Problem[Contraction | Unary],
-    tiles: Tiles,
-    launch: Callable[..., jax.Array],
-    *operands: jax.Array,
-) -> jax.Array:
-    """Tiles are named only where they were tuned. Another CPU plans for itself."""
+def run(problem: Problem[Contraction | Unary], tiles: Tiles, launch: Launcher, *operands: Any) -> jax.Array:
     work = work_of(problem)
     tuned = None if tiles == tilings(work, processor().vectors)[0] else str(tiles)
-    description = json.dumps([work.axes, work.dtypes, work.scaled, tuned], separators=(",", ":"))
-    return launch(f"dense {description}", jax.ShapeDtypeStruct(*problem.result), *operands)
+    return launch(TiledWork(work, tuned), jax.ShapeDtypeStruct(*problem.result), *operands)
 
 
 KERNEL = Kernel(tilings_unless(declines, _tilings), _verdict, run)

@@ -1,23 +1,21 @@
 """The loops around the micro-kernel: over tasks, the blocks of a task's sum, and a block's tiles."""
 
 import contextlib
-import json
 import math
 from collections.abc import Iterator, Sequence
 
 from llvmlite import ir
 
 from jaxops._backends.common.contraction_layout import ADDEND, GROUPS, OUT
-from jaxops._backends.llvm.code import Code, Int, Value
+from jaxops._backends.llvm.code import Int, Value
 from jaxops._backends.llvm.cpus import Processor
 from jaxops._backends.llvm.dense.micro_kernel import MicroKernel, Prefetch
 from jaxops._backends.llvm.dense.packing import pack
 from jaxops._backends.llvm.dense.tiles import Tiles
 from jaxops._backends.llvm.dense.tiling import tilings
 from jaxops._backends.llvm.dense.views import View, line_offsets, packed_view, view_in_place
-from jaxops._backends.llvm.dense.work import DenseAxis, DenseWork
-from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
-from jaxops._backends.llvm.program import Program, Stage
+from jaxops._backends.llvm.dense.work import TiledWork
+from jaxops._backends.llvm.program import Program, StageCode
 from jaxops._backends.llvm.vectors import Arithmetic, Pieces
 
 # Less work than this, in cycles, is done before another thread has woken up.
@@ -29,13 +27,12 @@ class _Function:
 
     def __init__(self, module: ir.Module, name: str, tiles: Tiles) -> None:
         self.tiles, self.blocks, self.work = tiles, tiles.blocks, tiles.blocks.work
-        code = self.code = Code(module, name, 4, hides_counters=True)
+        code = self.code = StageCode(module, name)
         self.numbers = Arithmetic(code, self.work.arithmetic)
-        buffers, self.scratch, self.first, self.last = code.arguments
         operands = self.work.operands[:: -1 if self.blocks.swapped else 1]
-        names = ["shared", OUT, *operands, *["alpha"] * self.work.scaled]
+        names = [*operands, *["alpha"] * self.work.scaled]
         names += ["beta", ADDEND] * (self.work.dtypes[ADDEND] is not None)
-        self.buffers = {name: code.load(buffers + 8 * at) for at, name in enumerate(names)}
+        self.buffers = {OUT: code.result} | {name: code.operand(at) for at, name in enumerate(names)}
         self.written = {t: view_in_place(tiles, t) for t in (OUT, ADDEND) if t in self.buffers}
         self.width = 1 if self.blocks.lane_group == "K" else self.blocks.width
         self.vector_bytes = self.width * self.work.arithmetic.itemsize
@@ -46,11 +43,8 @@ class _Function:
         """Each tensor's offset to block `number` along `axes`, and how far each ragged axis moved back."""
         offsets, skips = [self.code.integer(0)] * 4, {}
         for at in axes:
-            (size, strides), extent, count = (
-                self.work.axes[at],
-                self.blocks.extents[at],
-                self.blocks.counts[at],
-            )
+            (size, strides, _), extent = self.work.axes[at], self.blocks.extents[at]
+            count = self.blocks.counts[at]
             start, number = number % count * extent, number // count
             if self.blocks.is_ragged(at):
                 wanted, start = start, start.at_most(size - extent)
@@ -108,13 +102,12 @@ class _Main(_Function):
         ]
         self.micro_kernel = MicroKernel(self.numbers, tiles, self.views)
         self.summed = [at for at in self.work.list_order["K"] if self.blocks.counts[at] > 1]
-        self.slots, self.scratch_bytes = [], 0
-        for operand, view in enumerate(self.views):
-            self.slots.append(self.scratch + (SCRATCH_HEADER_BYTES + self.scratch_bytes))
-            self.scratch_bytes += view.nbytes * (tiles.steps_per_task if tiles.keeps(operand) else 1)
-        self.partials = self.scratch + (SCRATCH_HEADER_BYTES + self.scratch_bytes)
-        if tiles.steps_per_task > 1 and tiles.splits == 1:
-            self.scratch_bytes += self.tile_count * self.tile_bytes
+        self.slots = [
+            self.code.reserve(view.nbytes * (tiles.steps_per_task if tiles.keeps(operand) else 1))
+            for operand, view in enumerate(self.views)
+        ]
+        has_partials = tiles.steps_per_task > 1 and tiles.splits == 1
+        self.partials = self.code.reserve(self.tile_count * self.tile_bytes * has_partials)
 
     def _steps(self, task: Int) -> tuple[Int, Int]:
         if self.tiles.splits == 1:
@@ -124,8 +117,8 @@ class _Main(_Function):
 
     def _is_new(self, operand: int, key: Int) -> Value:
         """Whether this thread's previous task needed another part of `operand`. Keys are not 0."""
-        is_new = self.code.load(self.scratch + 8 * operand).compared("!=", key)
-        self.code.store(self.scratch + 8 * operand, key)
+        is_new = self.code.load(self.code.remembered(operand)).compared("!=", key)
+        self.code.store(self.code.remembered(operand), key)
         return is_new
 
     def _prefetches(self, task: Int, step: Int, stop: Int) -> list[Prefetch]:
@@ -161,13 +154,13 @@ class _Main(_Function):
 
     def emit(self) -> None:
         code, tiles, blocks = self.code, self.tiles, self.blocks
-        with code.loop(self.first, self.last) as task:
+        with code.tasks() as task:
             offsets, (first, stop) = self.corner(blocks.task_axes, task)[0], self._steps(task)
             keys = {x: offsets[x] * blocks.steps + first + 1 for x in self.work.operands if tiles.keeps(x)}
             is_new = {operand: self._is_new(operand, key) for operand, key in keys.items()}
             partials = self.partials
             if tiles.splits > 1:
-                partials = self.buffers["shared"] + task * (self.tile_count * self.tile_bytes)
+                partials = code.shared + task * (self.tile_count * self.tile_bytes)
             with code.loop(first, stop) as step:
                 along_sum, skips = self.corner(self.summed, step)
                 starts = [self.buffers[x] + offsets[x] + along_sum[x] for x in self.work.operands]
@@ -183,7 +176,6 @@ class _Main(_Function):
                     self._deliver(
                         sums, partials + tile * self.tile_bytes, (first, step, stop), offsets, indices
                     )
-        code.finish()
 
     def _deliver(
         self,
@@ -216,36 +208,32 @@ def _emit_closing(function: _Function) -> None:
     """A task adds up one tile's splits, in order, and finishes it."""
     code, tiles = function.code, function.tiles
     split_bytes = tiles.blocks.result_blocks * function.tile_count * function.tile_bytes
-    with code.loop(function.first, function.last) as task:
+    with code.tasks() as task:
         sums = [function.numbers.filled(function.width, 0)] * math.prod(tiles.tile)
-        start = function.buffers["shared"] + task * function.tile_bytes
+        start = code.shared + task * function.tile_bytes
         with code.loop(0, tiles.splits, sums) as split:
             sums[:] = function.plus_partial(sums, start + split * split_bytes)
         indices = {}
         for group in reversed(tiles.order):
             indices[group], task = task % tiles.tile_counts[group], task // tiles.tile_counts[group]
         function.finish(sums, function.corner(tiles.blocks.task_axes, task)[0], indices)
-    code.finish()
 
 
-def generate(tiles: Tiles) -> Program:
+def with_tiles(tiles: Tiles) -> Program:
     """The operands are lhs, rhs, alpha, beta and the addend, less those that the work lacks."""
     module = ir.Module()
     main = _Main(module, tiles)
     main.emit()
     threads = min(tiles.tasks, math.ceil(tiles.cycles / CYCLES_PER_THREAD))
-    stages, shared_bytes = [Stage("main", tiles.tasks, threads, main.scratch_bytes)], 0
+    stages, shared_bytes = [main.code.stage(tiles.tasks, threads)], 0
     if tiles.splits > 1:
-        _emit_closing(_Function(module, "closing", tiles))
+        _emit_closing(closing := _Function(module, "closing", tiles))
         tasks = tiles.blocks.result_blocks * main.tile_count
         shared_bytes = tiles.splits * tasks * main.tile_bytes
-        stages.append(Stage("closing", tasks, min(tasks, math.ceil(shared_bytes / 4 / CYCLES_PER_THREAD)), 0))
+        stages.append(closing.code.stage(tasks, min(tasks, math.ceil(shared_bytes / 4 / CYCLES_PER_THREAD))))
     return Program(module, stages, tiles.blocks.work.nbytes[OUT], shared_bytes)
 
 
-def program(description: str, processor: Processor) -> Program:
-    """The kernel for what `backend.run` described."""
-    axes, dtypes, scaled, tuned = json.loads(description)
-    work = DenseWork(tuple(DenseAxis(size, tuple(strides)) for size, strides in axes), tuple(dtypes), scaled)
-    plans = tilings(work, processor.vectors)
-    return generate(next((tiles for tiles in plans if str(tiles) == tuned), plans[0]))
+def generate(tiled: TiledWork, processor: Processor) -> Program:
+    plans = tilings(tiled.work, processor.vectors)
+    return with_tiles(next((tiles for tiles in plans if str(tiles) == tiled.tuned), plans[0]))

@@ -116,7 +116,7 @@ class MicroKernel:
             if prefetch not in paced:
                 self._prefetch(prefetch, tile, tile_count)
         if paced:
-            totals.append((tile * rounds).value)
+            totals.append(tile * rounds)
         with contextlib.ExitStack() as stack:
             for digits in self.loops:
                 unrolled = self.unrolled if digits is self.loops[-1] else 1
@@ -143,8 +143,8 @@ class MicroKernel:
                 places = terms[0]
             if paced:
                 for prefetch in paced:
-                    self._prefetch(prefetch, Int(code, totals[-1]), tile_count * rounds)
-                totals[-1] = (Int(code, totals[-1]) + 1).value
+                    self._prefetch(prefetch, totals[-1], tile_count * rounds)
+                totals[-1] += 1
             for term in terms:
                 self._multiply(term, totals, self._mask(index, seen) if self.blocks.masks_lanes else None)
         sums = (

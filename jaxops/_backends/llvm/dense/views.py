@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxops._backends.common.contraction_layout import LHS, OUT, RHS
-from jaxops._backends.llvm.cpus import LINE_BYTES
+from jaxops._backends.llvm.cpus import LINE_BYTES, in_lines
 from jaxops._backends.llvm.dense.tiles import Blocks, Tiles
 from jaxops._core.arrays import ceil_div
 
@@ -130,4 +130,4 @@ def packed_view(tiles: Tiles, operand: int) -> View:
             stride *= count
             if stride % (8 * LINE_BYTES) == 0 and (group != "K" or at == digits_of(blocks, "K")[0]):
                 stride += LINE_BYTES  # or the streams would compete for a few of the cache's sets
-    return View(tiles, dtype, offsets, panels, ceil_div(stride, LINE_BYTES) * LINE_BYTES)
+    return View(tiles, dtype, offsets, panels, in_lines(stride))

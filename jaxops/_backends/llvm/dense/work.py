@@ -2,34 +2,26 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._backends.common.contraction_layout import GROUPS, LHS, OUT, RHS
+from jaxops._backends.common.contraction_layout import (
+    GROUPS,
+    LHS,
+    OUT,
+    RHS,
+    ContractionAxis,
+    StridedContraction,
+)
 from jaxops._ir.axes import axes_along, strides_of
 from jaxops._ir.labels import Label, Term, distinct
 
 
-class DenseAxis(NamedTuple):
-    size: int
-    strides: tuple[int, ...]  # in lhs, rhs, the result and the addend; 0 where it is absent
-
-    @property
-    def group(self) -> str:
-        lhs, rhs, out, _ = self.strides
-        return "K" if not out else "B" if lhs and rhs else "N" if rhs else "M"
-
-
 @dataclasses.dataclass(frozen=True)
-class DenseWork:
-    """result = alpha * sum(lhs * rhs) + beta * addend. A dtype of None stands for no rhs, or no addend."""
-
-    axes: tuple[DenseAxis, ...]
-    dtypes: tuple[str | None, ...]
+class DenseWork(StridedContraction):
     scaled: bool = False
 
     def dtype(self, tensor: int) -> np.dtype:
@@ -64,23 +56,6 @@ class DenseWork:
         return [sorted((pair for pair in pairs if pair[1]), key=lambda pair: pair[1]) for pairs in strides]
 
     @functools.cached_property
-    def itemsizes(self) -> list[int]:
-        return [jnp.dtype(name).itemsize if name else 0 for name in self.dtypes]
-
-    @functools.cached_property
-    def nbytes(self) -> list[int]:
-        counts = (math.prod(self.axes[at].size for at, _ in axes) for axes in self.axes_of)
-        return [count * itemsize for count, itemsize in zip(counts, self.itemsizes)]
-
-    @functools.cached_property
-    def extents(self) -> dict[str, int]:
-        return {name: math.prod(self.axes[at].size for at in group) for name, group in self.groups.items()}
-
-    @property
-    def products(self) -> int:
-        return math.prod(self.extents.values())
-
-    @functools.cached_property
     def rough_cycles(self) -> float:
         """On one core that does 16 float32 multiply-adds, and moves 8 bytes, in a cycle."""
         weight = self.arithmetic.itemsize / 4 * (1 + (self.arithmetic.kind == "c"))
@@ -102,18 +77,20 @@ class DenseWork:
         kept = [at for at, _ in self.axes_of[OUT]]
         return sorted(kept, key=lambda at: self.axes[at].strides[largest])
 
-    def swapped(self) -> "DenseWork":
-        """The same work with lhs and rhs exchanged."""
-        axes = (DenseAxis(size, (rhs, lhs, *others)) for size, (lhs, rhs, *others) in self.axes)
-        return DenseWork(tuple(axes), (self.dtypes[RHS], self.dtypes[LHS], *self.dtypes[OUT:]), self.scaled)
+
+class TiledWork(NamedTuple):
+    """Tiles are named only where they were tuned. Otherwise each CPU plans for itself."""
+
+    work: DenseWork
+    tuned: str | None
 
 
-def strided_axes(terms: Sequence[Term], sizes: Mapping[Label, int]) -> tuple[DenseAxis, ...]:
+def strided_axes(terms: Sequence[Term], sizes: Mapping[Label, int]) -> tuple[ContractionAxis, ...]:
     """Those of row-major lhs, rhs, result and addend, in an order that no label's name affects."""
     arrays = [strides_of(term, sizes) for term in terms]
     labels = sorted(
         distinct(*terms), key=lambda label: [array.get(label, 0) for array in arrays], reverse=True
     )
     return tuple(
-        DenseAxis(size, tuple(strides)) for size, strides in reversed(axes_along(labels, sizes, arrays))
+        ContractionAxis(size, tuple(strides)) for size, strides in reversed(axes_along(labels, sizes, arrays))
     )

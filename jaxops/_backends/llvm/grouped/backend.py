@@ -1,7 +1,6 @@
 """Which one-hot contractions the grouped kernels serve, when "auto" takes them, and how they are launched."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,18 +11,16 @@ from jaxops._backends.llvm.dense.backend import DTYPES
 from jaxops._backends.llvm.grouped.describe import GroupedOperands
 from jaxops._backends.llvm.grouped.work import RIGHT, SCORE, GroupedWork
 from jaxops._backends.llvm.rows import backend as rows
-from jaxops._backends.llvm.toolchain import UNTESTED, is_tested_platform, processor
+from jaxops._backends.llvm.tables import Launcher, sorted_table
+from jaxops._backends.llvm.toolchain import TOO_SMALL, processor
 from jaxops._backends.xla.sparse import contract
 from jaxops._core.arrays import align, cast, sum_to
-from jaxops._core.backend import Kernel, Verdict
-from jaxops._core.devices import Cpu
+from jaxops._core.backend import Verdict
 from jaxops._core.operation import Problem
 from jaxops._ir.body import Body
 from jaxops._ir.nest import Nest
 from jaxops._ir.patterns import grouping_of
 
-Launcher = Callable[..., jax.Array]
-ROW_KERNEL = rows.KERNEL
 MOST_COUNTED = 2**31 - 2  # rows are numbered and sorted in int32
 # With fewer, XLA gathers a matrix for each row, which is as quick as a kernel and quicker to compile.
 FEWEST_PRODUCTS = 1 << 17
@@ -47,18 +44,13 @@ def _layout(problem: Problem[Nest]) -> GroupedOperands | None:
     return layout if max(counts) <= MOST_COUNTED else None
 
 
-def _tilings(problem: Problem[Nest], cpu: Cpu) -> Any:
-    layout = _layout(problem)
-    return ROW_KERNEL.tilings(problem, cpu) if layout is None else [layout.work]
+def work_of(problem: Problem[Nest]) -> GroupedWork | None:
+    return layout.work if (layout := _layout(problem)) else None
 
 
-def _verdict(problem: Problem[Nest], cpu: Cpu) -> Verdict:
-    if (layout := _layout(problem)) is None:
-        return ROW_KERNEL.verdict(problem, cpu)
-    if not is_tested_platform():
-        return UNTESTED
-    if layout.work.products <= FEWEST_PRODUCTS:
-        return Verdict(False, "it is too small to repay a kernel")
+def verdict(problem: Problem[Nest], work: GroupedWork) -> Verdict:
+    if work.products <= FEWEST_PRODUCTS:
+        return TOO_SMALL
     return Verdict(True, "rows that share a matrix are gathered, multiplied and summed in one pass")
 
 
@@ -71,14 +63,12 @@ def _from_scores(layout: GroupedOperands, launch: Launcher, scores: jax.Array, *
     rest = dataclasses.replace(spec, factors=terms, body=Body.product(len(terms), spec.body.dtype))
     arrays = [scores, *(operands[at] for at in layout.scales), *operands[layout.output :]]
     part = problem.part(rest, arrays)
-    if isinstance(tilings := ROW_KERNEL.tilings(part, Cpu("any")), str):
+    if isinstance(tilings := rows.tilings(part), str):
         return contract(part, *arrays)
-    return ROW_KERNEL.run(part, next(iter(tilings)), launch, *arrays)
+    return rows.run(part, tilings[0], launch, *arrays)
 
 
-def _run(problem: Problem[Nest], work: Any, launch: Launcher, *operands: Any) -> jax.Array:
-    if not isinstance(work, GroupedWork):
-        return ROW_KERNEL.run(problem, work, launch, *operands)
+def run(problem: Problem[Nest], work: GroupedWork, launch: Launcher, *operands: Any) -> jax.Array:
     layout, spec = _layout(problem), problem.spec
     assert layout is not None
     factors, indices, orders = spec.unpack(operands)
@@ -86,18 +76,14 @@ def _run(problem: Problem[Nest], work: Any, launch: Launcher, *operands: Any) ->
     if not work.pooled:
         keys = arrays["right_row" if work.form == RIGHT else "group"]
         order = None if layout.ordering.needs_sort else layout.ordering.known_order(orders)
-        arrays["table"] = rows.sorted_table(launch, keys, work.targets, order)
+        arrays["table"] = sorted_table(launch, keys, work.targets, order)
 
     def launched(shape: Any, dtype: Any) -> jax.Array:
         chosen = (arrays[name] for name in work.operands)
-        return launch(f"grouped {work.text()}", jax.ShapeDtypeStruct(shape, dtype), *chosen)
+        return launch(work, jax.ShapeDtypeStruct(shape, dtype), *chosen)
 
     if work.form == SCORE:
         scores = jnp.where(arrays["group"] >= 0, launched([work.rows], work.total), 0)
         return _from_scores(layout, launch, scores.reshape(layout.shape(layout.rows)), *operands)
     labels = layout.labels(work.form)
     return align(launched(layout.shape(labels), spec.dtype), labels, spec.output)
-
-
-# For any nest: the row kernels take what is not matrix work.
-KERNEL: Kernel[Nest, Any, Cpu] = Kernel(_tilings, _verdict, _run)

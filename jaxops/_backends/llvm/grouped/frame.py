@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from jaxops._backends.llvm.code import I32, Code, Int, Value
+from jaxops._backends.llvm.code import I32, Int, Value
 from jaxops._backends.llvm.cpus import LINE_BYTES
 from jaxops._backends.llvm.grouped.blocks import Blocks, Cut
 from jaxops._backends.llvm.grouped.work import GroupedWork
-from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
+from jaxops._backends.llvm.program import StageCode
 from jaxops._backends.llvm.vectors import Arithmetic
 from jaxops._core.arrays import ceil_div
 
@@ -19,18 +19,10 @@ def spaced(nbytes: int) -> int:
 
 
 class Frame:
-    def __init__(self, code: Code, work: GroupedWork, blocks: Blocks) -> None:
+    def __init__(self, code: StageCode, work: GroupedWork, blocks: Blocks) -> None:
         self.code, self.work, self.blocks, self.numbers = code, work, blocks, Arithmetic(code, work.total)
-        buffers, self.header, self.first_task, self.last_task = code.arguments
-        names = ["shared", work.form, *work.operands]
-        self.buffers = {name: code.load(buffers + 8 * at) for at, name in enumerate(names)}
-        self.itemsize, self.scratch_bytes = work.total.itemsize, 0
-
-    def reserve(self, nbytes: int) -> Int:
-        """Some of this thread's scratch memory."""
-        address = self.header + (SCRATCH_HEADER_BYTES + self.scratch_bytes)
-        self.scratch_bytes += ceil_div(nbytes, LINE_BYTES) * LINE_BYTES
-        return address
+        self.buffers = {name: code.operand(at) for at, name in enumerate(work.operands)}
+        self.buffers[work.form], self.itemsize = code.result, work.total.itemsize
 
     def number(self, name: str, row: Int, count: int) -> Int:
         """An item of one of the arrays of int32. Any that is not below `count` becomes `count`."""

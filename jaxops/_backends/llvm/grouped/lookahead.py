@@ -2,7 +2,7 @@
 
 from llvmlite import ir
 
-from jaxops._backends.llvm.code import I32, WORD, Int
+from jaxops._backends.llvm.code import WORD, Int
 from jaxops._backends.llvm.grouped.frame import Frame
 from jaxops._core.arrays import ceil_div
 
@@ -17,19 +17,16 @@ class Lookahead:
         """At least so many lines fit, and are meant for about so many rounds."""
         self.code, self._each = frame.code, min(ceil_div(lines, rounds), MOST_A_ROUND)
         self.capacity = max(lines, rounds * self._each)
-        self._lines = frame.reserve(8 * (self.capacity + self._each))
-        self._length, self._pace, self._progress = (frame.reserve(8) for _ in range(3))
+        self._lines = frame.code.reserve(8 * (self.capacity + self._each))
+        self._length, self._pace, self._progress = (frame.code.reserve(8) for _ in range(3))
 
     def clear(self) -> None:
         self.code.store(self._length, 0)
 
     def _write(self, position: Int, start: Int, offsets: list[int]) -> None:
         builder, kind = self.code.builder, ir.VectorType(WORD, len(offsets))
-        single = builder.bitcast(start.value, ir.VectorType(WORD, 1))
-        starts = builder.shuffle_vector(single, single, ir.VectorType(I32, len(offsets))(None))
-        builder.store(
-            builder.add(starts, kind(offsets)), self.code.pointer(self._lines + position * 8, kind), 8
-        )
+        lines = builder.add(self.code.every_lane(start, kind), kind(offsets))
+        builder.store(lines, self.code.pointer(self._lines + position * 8, kind), 8)
 
     def add(self, start: Int, offsets: list[int]) -> None:
         length = self.code.load(self._length)

@@ -4,21 +4,21 @@ from jaxops._backends.llvm.code import Int
 from jaxops._backends.llvm.grouped.frame import UNROLL, Frame
 from jaxops._backends.llvm.grouped.lookahead import Lookahead
 from jaxops._backends.llvm.grouped.panels import Panels
-from jaxops._backends.llvm.grouped.stretches import Stretches
+from jaxops._backends.llvm.grouped.targets import Targets
 from jaxops._core.arrays import ceil_div
 
 
 class _Block:
     """One block of a group's matrix, summed a batch of rows at a time."""
 
-    def __init__(self, frame: Frame, stretches: Stretches) -> None:
+    def __init__(self, frame: Frame, stretches: Targets) -> None:
         self.frame, self.code, self.blocks, self.stretches = frame, frame.code, frame.blocks, stretches
         blocks = self.blocks
         self.panels = Panels(frame, blocks.batch, blocks.batch)
         self._strips = ceil_div(blocks.depths.block, blocks.height)
         self._row_bytes = self.panels.count * self.panels.term_bytes
         self._nbytes = self._strips * blocks.height * self._row_bytes
-        self._sums = frame.reserve(self._nbytes)
+        self._sums = frame.code.reserve(self._nbytes)
         self._lines = (
             frame.lines("left", blocks.depths.block, frame.work.depth),
             frame.lines("right", blocks.columns.block, frame.work.width),
@@ -85,10 +85,10 @@ class _Block:
                     frame.store(vector, destination, corner + position, name)
 
 
-def sum_into_matrices(frame: Frame, stretches: Stretches) -> int:
+def sum_into_matrices(frame: Frame, stretches: Targets) -> int:
     """A task has a stretch and a block of the matrix. Returns the number of tasks."""
     block, depths, columns = _Block(frame, stretches), frame.blocks.depths, frame.blocks.columns
-    with frame.code.loop(frame.first_task, frame.last_task) as task:
+    with frame.code.tasks() as task:
         stretch = task // (depths.count * columns.count)
         corner = task // columns.count % depths.count, task % columns.count
         with stretches.runs(stretch) as (group, start, stop):

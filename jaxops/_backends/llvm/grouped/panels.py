@@ -20,13 +20,9 @@ class Panels:
         self.term_bytes = blocks.panel * itemsize
         self.row_bytes = spaced(ceil_div(blocks.depths.block, blocks.height) * blocks.height * itemsize)
         self._panel_bytes = spaced(terms * self.term_bytes)
-        nbytes = rows * self.row_bytes + self.count * self._panel_bytes
-        self.rows = frame.reserve(nbytes)
-        self._panels = self.rows + rows * self.row_bytes
         # What lies beyond a tile's edge is multiplied and dropped. Stray subnormals would make that slow.
-        with self.code.when(self.code.load(frame.header).compared("==", 0)):
-            frame.clear(self.rows, nbytes)
-            self.code.store(frame.header, 1)
+        self.rows = frame.code.reserve(rows * self.row_bytes + self.count * self._panel_bytes, 0)
+        self._panels = self.rows + rows * self.row_bytes
 
     def panel(self, number: Int) -> Int:
         return self._panels + number * self._panel_bytes
@@ -103,13 +99,13 @@ class Panels:
             return later
 
         def add_rounds() -> list[Value]:
-            carried = [progress.value, *sums]
+            carried = [progress, *sums]
             with code.loop(0, rounds, carried) as number:
-                ahead.fetch(Int(code, carried[0]))
-                carried[0] = (Int(code, carried[0]) + pace).value
+                ahead.fetch(carried[0])
+                carried[0] += pace
                 for at in range(UNROLL):
                     carried[1:] = add(number * UNROLL + at, carried[1:])
-            ahead.pause(Int(code, carried[0]))
+            ahead.pause(carried[0])
             return carried[1:]
 
         def add_rest() -> list[Value]:

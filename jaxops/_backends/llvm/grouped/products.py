@@ -31,9 +31,9 @@ class Products:
         self.frame, self.code, self.work, self.blocks = frame, frame.code, frame.work, frame.blocks
         work, blocks, depths, columns = self.work, self.blocks, self.blocks.depths, self.blocks.columns
         self.panels = Panels(frame, blocks.height, depths.block)
-        self._places = frame.reserve(8 * blocks.height)
+        self._places = frame.code.reserve(8 * blocks.height)
         self._slot_bytes = self.panels.count * self.panels.term_bytes
-        self._sums = frame.reserve((slots + 1) * self._slot_bytes)
+        self._sums = frame.code.reserve((slots + 1) * self._slot_bytes)
         # A block of a matrix lies in memory as so many pieces of rows, this long and this far apart.
         self._pieces, length, self._stride = (
             (columns.block, depths.block, work.depth)

@@ -7,7 +7,7 @@ from jaxops._backends.llvm.code import I32, Int
 from jaxops._backends.llvm.grouped.blocks import most_targets
 from jaxops._backends.llvm.grouped.frame import Frame
 from jaxops._backends.llvm.grouped.products import FARTHEST, Products, Rows
-from jaxops._backends.llvm.grouped.stretches import Stretches
+from jaxops._backends.llvm.grouped.targets import Targets
 
 AHEAD = 16  # rows whose numbers are on their way from memory
 
@@ -15,17 +15,20 @@ AHEAD = 16  # rows whose numbers are on their way from memory
 class _ByGroup:
     """A stretch's rows, ordered by group with a stable counting sort. Its targets get slots from 1 up."""
 
-    def __init__(self, frame: Frame, stretches: Stretches) -> None:
+    def __init__(self, frame: Frame, stretches: Targets) -> None:
         self.frame, self.code, self.work, self.stretches = frame, frame.code, frame.work, stretches
         length = frame.blocks.stretches.block
         self.most_slots = most_targets(self.work, length)
         # A record holds the row of `left`, the slot, and the scale.
         self._record_bytes = 8 + frame.itemsize * self.work.is_scaled
-        self._unsorted = frame.reserve(length * self._record_bytes)
-        self._records = frame.reserve((length + FARTHEST) * self._record_bytes)
-        self._groups, self._targets = frame.reserve(4 * length), frame.reserve(4 * (self.most_slots + 1))
-        self._bounds = frame.reserve(4 * (self.work.groups + 3))
-        self._stretch, self._slots = frame.header + 8, frame.header + 16
+        self._unsorted = frame.code.reserve(length * self._record_bytes)
+        self._records = frame.code.reserve((length + FARTHEST) * self._record_bytes)
+        self._groups, self._targets = (
+            frame.code.reserve(4 * length),
+            frame.code.reserve(4 * (self.most_slots + 1)),
+        )
+        self._bounds = frame.code.reserve(4 * (self.work.groups + 3))
+        self._stretch, self._slots = map(self.code.remembered, range(2))
         self.rows = Rows(self._left, self._scale, lambda at: self.code.load(self._record(at) + 4, I32))
 
     def _record(self, position: Int) -> Int:
@@ -47,15 +50,14 @@ class _ByGroup:
         return self.code.load(self._targets + slot * 4, I32)
 
     def _take_next(self, group: Int) -> Int:
-        self.code.store(self._bounds + group * 4, (taken := self.start(group)) + 1, I32)
-        return taken
+        return self.code.take_next(self._bounds + group * 4)
 
     def _copy_scale(self, source: Int, record: Int) -> None:
         self.frame.store(self.frame.load(source, 0, 1), record + 8, 0)
 
     def _collect(self, first: Int, count: Int) -> None:
         frame, code, work = self.frame, self.code, self.work
-        carried = [code.integer(0).value, code.integer(-1).value]
+        carried = [code.integer(0), code.integer(-1)]
         with code.loop(0, count, carried) as at:
             if not work.pooled:
                 later = self.stretches.row_near(first + at + AHEAD)
@@ -63,7 +65,7 @@ class _ByGroup:
                     code.prefetch(frame.buffers[name] + later * 4)
             row, record = self.stretches.row(first + at), self._unsorted + at * self._record_bytes
             target = frame.number("right_row", row, work.rights - 1)
-            slot = Int(code, carried[0]) + code.select(target.compared("!=", Int(code, carried[1])), 1, 0)
+            slot = carried[0] + code.select(target.compared("!=", carried[1]), 1, 0)
             group = frame.number("group", row, work.groups)
             code.store(self._targets + slot * 4, target, I32)
             code.store(self._groups + at * 4, group, I32)
@@ -72,8 +74,8 @@ class _ByGroup:
             if scale := frame.scale_of(row):
                 self._copy_scale(scale, record)
             self._take_next(group + 2)
-            carried[:] = slot.value, target.value
-        code.store(self._slots, Int(code, carried[0]))
+            carried[:] = slot, target
+        code.store(self._slots, carried[0])
 
     def sort(self, stretch: Int, first: Int, count: Int) -> None:
         """Unless this thread's last task had the same stretch."""
@@ -83,10 +85,10 @@ class _ByGroup:
             self.frame.clear(self._bounds, 4 * (groups + 3))
             self._collect(first, count)
             # A group's counter lies one place after its start, where it ends up as the next group's start.
-            total = [code.integer(0).value]
+            total = [code.integer(0)]
             with code.loop(2, groups + 2, total) as at:
-                total[0] = (Int(code, total[0]) + self.start(at)).value
-                code.store(self._bounds + at * 4, Int(code, total[0]), I32)
+                total[0] += self.start(at)
+                code.store(self._bounds + at * 4, total[0], I32)
             with code.loop(0, count) as at:
                 source = self._unsorted + at * self._record_bytes
                 record = self._record(self._take_next(code.load(self._groups + at * 4, I32) + 1))
@@ -95,13 +97,13 @@ class _ByGroup:
                     self._copy_scale(source + 8, record)
 
 
-def sum_into_targets(frame: Frame, stretches: Stretches) -> int:
+def sum_into_targets(frame: Frame, stretches: Targets) -> int:
     """A task has a stretch and a block of columns. Returns the number of tasks."""
     code, columns, order = frame.code, frame.blocks.columns, _ByGroup(frame, stretches)
     products = Products(frame, order.most_slots)
-    with code.loop(frame.first_task, frame.last_task) as task:
+    with code.tasks() as task:
         stretch, column_block = task // columns.count, task % columns.count
-        first, last = stretches.ranks(stretch)
+        first, last = stretches.ranks(stretch, 0, frame.work.targets)
         with code.when(first.compared("<", last)):
             order.sort(stretch, first, last - first)
             products.clear(order.slots())

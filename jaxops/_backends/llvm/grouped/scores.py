@@ -5,7 +5,7 @@ import functools
 from jaxops._backends.llvm.code import Int, Value
 from jaxops._backends.llvm.grouped.frame import Frame
 from jaxops._backends.llvm.grouped.products import Products, Rows
-from jaxops._backends.llvm.grouped.stretches import Stretches
+from jaxops._backends.llvm.grouped.targets import Targets
 
 AHEAD = 8  # rows; about one trip to memory
 
@@ -27,7 +27,7 @@ def _dot(frame: Frame, sums: Int, right: Int, length: int) -> Value:
 class _Run:
     """The scores of some rows that have one group."""
 
-    def __init__(self, frame: Frame, stretches: Stretches) -> None:
+    def __init__(self, frame: Frame, stretches: Targets) -> None:
         self.frame, self.code, self.stretches, self.columns = (
             frame,
             frame.code,
@@ -35,7 +35,7 @@ class _Run:
             frame.blocks.columns,
         )
         longest = frame.blocks.stretches.block
-        self._products, self._totals = Products(frame, longest), frame.reserve(longest * frame.itemsize)
+        self._products, self._totals = Products(frame, longest), frame.code.reserve(longest * frame.itemsize)
 
     def _left(self, rank: Int) -> Int:
         return self.frame.left_of(self.stretches.row_near(rank))
@@ -68,9 +68,9 @@ class _Run:
             frame.store(score, frame.buffers["score"], self.stretches.row(rank))
 
 
-def scores(frame: Frame, stretches: Stretches) -> int:
+def scores(frame: Frame, stretches: Targets) -> int:
     """A task has a stretch. The score of padding is left unwritten. Returns the number of tasks."""
     run = _Run(frame, stretches)
-    with frame.code.loop(frame.first_task, frame.last_task) as stretch, stretches.runs(stretch) as bounds:
+    with frame.code.tasks() as stretch, stretches.runs(stretch) as bounds:
         run.write(*bounds)
     return frame.blocks.stretches.count

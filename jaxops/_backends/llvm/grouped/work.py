@@ -1,6 +1,5 @@
 """All that a grouped kernel is generated from. It is plain data, so that a compiled program can carry it."""
 
-import json
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -54,10 +53,3 @@ class GroupedWork(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.rows:,} rows on {self.groups:,} matrices of {self.depth:,} by {self.width:,}"
-
-    def text(self) -> str:
-        return json.dumps(self, separators=(",", ":"))
-
-    @classmethod
-    def parse(cls, text: str) -> "GroupedWork":
-        return cls(*json.loads(text))

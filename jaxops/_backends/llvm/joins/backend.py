@@ -1,7 +1,6 @@
 """When the kernels for joins and patterns serve, and their launches."""
 
 import dataclasses
-import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,10 +9,9 @@ import jax.numpy as jnp
 
 from jaxops._backends.common.entry_lists import Positions, in_range, positions_of
 from jaxops._backends.llvm.joins.route import Key, Offer, Route, key_of, offer
-from jaxops._backends.llvm.joins.work import JoinWork, choose_work, stored_dtype
-from jaxops._backends.llvm.rows.backend import Launcher, sorted_table
+from jaxops._backends.llvm.joins.work import JoinWork, PlacesWork, choose_work, stored_dtype
 from jaxops._backends.llvm.rows.operations import lacking
-from jaxops._backends.llvm.toolchain import UNTESTED, is_tested_platform
+from jaxops._backends.llvm.tables import Launcher, RowsOfEntries, Starts, sorted_table, table
 from jaxops._core.arrays import cast
 from jaxops._core.backend import Kernel, Verdict
 from jaxops._core.devices import Cpu
@@ -38,9 +36,8 @@ def _declines(problem: Problem[Any]) -> str | None:
     )
 
 
-def _verdict(problem: Problem[Any], cpu: Cpu) -> Verdict:
-    reason = "it walks the rows that meet, where XLA searches for each pair"
-    return Verdict(True, reason) if is_tested_platform() else UNTESTED
+def verdict(problem: Problem[Any], _: Any) -> Verdict:
+    return Verdict(True, "it walks the rows that meet, where XLA searches for each pair")
 
 
 def _numbers(key: Key, positions: Positions, route: Route) -> jax.Array:
@@ -56,10 +53,6 @@ def _numbers(key: Key, positions: Positions, route: Route) -> jax.Array:
     return jnp.where(in_range(positions, key.labels, route.sizes), numbers, PADDING)
 
 
-def _launched(launch: Launcher, name: str, description: list[Any], length: int, *operands: Any) -> jax.Array:
-    return launch(f"{name} {json.dumps(description)}", jax.ShapeDtypeStruct((length,), "int32"), *operands)
-
-
 def _route_operands(
     problem: Problem[Any], meeting: Meeting, route: Route, launch: Launcher, indices: Sequence[Any]
 ) -> list[jax.Array]:
@@ -68,12 +61,12 @@ def _route_operands(
         positions = positions_of(each, problem.spec.indices, indices, route.sizes)
         keys = _numbers(visit.table, positions, route)
         if visit.is_sorted:
-            table = _launched(launch, "starts", [len(keys), visit.table.slots], visit.table.slots + 1, keys)
+            found = table(launch, Starts(len(keys), visit.table.slots), visit.table.slots + 1, keys)
         else:
-            table = sorted_table(launch, keys, visit.table.slots)
-        operands.append(table)
+            found = sorted_table(launch, keys, visit.table.slots)
+        operands.append(found)
         if visit.has_flag:
-            operands.append((table[-len(keys) :] != jnp.arange(len(keys), dtype=jnp.int32)).any())
+            operands.append((found[-len(keys) :] != jnp.arange(len(keys), dtype=jnp.int32)).any())
         operands += [positions[label] for label in visit.given]
     return operands
 
@@ -82,7 +75,7 @@ def _parts(problem: Problem[Nest]) -> list[Problem[Nest]]:
     return [dataclasses.replace(problem, spec=part) for part in problem.spec.apart]
 
 
-def _join_tilings(problem: Problem[Nest], cpu: Cpu) -> list[JoinWork] | str:
+def tilings(problem: Problem[Nest]) -> list[JoinWork] | str:
     if name := lacking(problem.spec.body.plain):
         return f"the kernels have no {name}"
     return _declines(problem) or [choose_work(_parts(problem)[0])[0]]
@@ -96,10 +89,10 @@ def _join(problem: Problem[Nest], launch: Launcher, operands: Sequence[Any]) -> 
         cast(cast(x, read[at]), stored_dtype(read[at])) if at in read else x for at, x in enumerate(factors)
     ]
     like = jax.ShapeDtypeStruct(problem.result.shape, work.body.dtype)
-    return cast(launch(f"join {work.text()}", like, *arrays), problem.spec.dtype)
+    return cast(launch(work, like, *arrays), problem.spec.dtype)
 
 
-def _run_join(problem: Problem[Nest], tiles: JoinWork, launch: Launcher, *operands: Any) -> jax.Array:
+def run(problem: Problem[Nest], tiles: JoinWork, launch: Launcher, *operands: Any) -> jax.Array:
     results, output = [_join(part, launch, operands) for part in _parts(problem)], problem.spec.output
     return jnp.stack(results, output.index(PART)) if PART in output else results[0]
 
@@ -141,18 +134,14 @@ def _coordinates(numbers: jax.Array, key: Key, route: Route) -> list[jax.Array]:
 def _run_pattern(problem: Problem[Pattern], walk: PatternWalk, launch: Launcher, *indices: Any) -> jax.Array:
     (_, meeting, route), nse = walk.offer, problem.spec.nse
     arrays = _route_operands(problem, meeting, route, launch, indices)
-
-    listing = _launched(
-        launch, "places", [route, walk.column, nse, False], route.listing_length(nse), *arrays
-    )
+    listing = table(launch, work := PlacesWork(route, walk.column, nse), route.listing_length(nse), *arrays)
     roots = route.root.slots
     count = jnp.where(listing[roots] == MOST_PLACES, -MOST_PLACES, listing[roots])[None]
     if not nse:
         return count
-    rows = _coordinates(_launched(launch, "row_ids", [1, roots + 1, nse], nse, listing), route.root, route)
-    columns = _launched(launch, "places", [route, walk.column, nse, True], nse, listing)
+    rows = _coordinates(table(launch, RowsOfEntries(1, roots + 1, nse), nse, listing), route.root, route)
+    columns = table(launch, work._replace(arranges=True), nse, listing)
     return jnp.concatenate([*rows, *_coordinates(columns, walk.column, route), count])
 
 
-JOIN: Kernel[Nest, JoinWork, Cpu] = Kernel(_join_tilings, _verdict, _run_join)
-PATTERN: Kernel[Pattern, PatternWalk, Cpu] = Kernel(_pattern_tilings, _verdict, _run_pattern)
+PATTERN: Kernel[Pattern, PatternWalk, Cpu] = Kernel(_pattern_tilings, verdict, _run_pattern)

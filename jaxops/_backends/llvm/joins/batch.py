@@ -31,21 +31,21 @@ def batched(code: Code, memory: Int, treat: Callable[..., None]) -> Iterator[Cal
     def flush() -> None:
         stride, fields = FIELD_BYTES * len(kinds), len(kinds)
         ahead = [value for at in range(READ_AHEAD) for value in loaded(memory + at * stride)]
-        with code.loop(0, Int(code, held[0]), ahead) as at:
+        with code.loop(0, held[0], ahead) as at:
             item, ahead[:] = ahead[:fields], [*ahead[fields:], *loaded(memory + (at + READ_AHEAD) * stride)]
             treat(*item)
-        held[0] = code.integer(0).value
+        held[0] = code.integer(0)
 
     def append(*item: Value) -> None:
         kinds[:] = [value.type for value in item]
-        count = Int(code, held[0])
+        count = held[0]
         for value, pointer in zip(item, pointers(memory + count * (FIELD_BYTES * len(kinds)))):
             code.builder.store(value, pointer)
-        held[0] = (count + 1).value
+        held[0] = count + 1
         with code.when((count + 1).compared("==", LENGTH), likely=False):
             flush()
 
-    with code.variables([code.integer(0).value]) as held:
+    with code.variables([0]) as held:
         yield append
-        with code.when(Int(code, held[0]).compared("!=", 0)):
+        with code.when(held[0].compared("!=", 0)):
             flush()

@@ -1,51 +1,37 @@
 """The kernel of a join: clear the totals, reduce each tuple's terms into them, and merge any copies."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from llvmlite import ir
 
-from jaxops._backends.llvm.code import I32, Code, Int, Value
-from jaxops._backends.llvm.cpus import LINE_BYTES, Processor
+from jaxops._backends.llvm.code import I32, Int, Value
+from jaxops._backends.llvm.cpus import Processor
 from jaxops._backends.llvm.joins.walker import Positions, Walker
 from jaxops._backends.llvm.joins.work import JoinWork, stored_dtype
-from jaxops._backends.llvm.program import Program, Stage
+from jaxops._backends.llvm.program import Program, Stage, StageCode
+from jaxops._backends.llvm.rows.lanes import computed, lanes_of, read
 from jaxops._backends.llvm.rows.numbers import Numbers
-from jaxops._backends.llvm.rows.operations import OPERATIONS, REDUCTIONS
+from jaxops._backends.llvm.rows.operations import REDUCTIONS
+from jaxops._backends.llvm.totals import Totals
 from jaxops._core.arrays import ceil_div
 from jaxops._ir import reductions
 from jaxops._ir.axes import strides_of
-from jaxops._ir.body import CAST, CONSTANT, OPERAND
+from jaxops._ir.body import OPERAND
 from jaxops._ir.labels import Label, Term, volume
 
-BLOCK = 1 << 16  # elements that a task clears or merges
+BLOCK = 1 << 16  # elements that a task clears
 VECTOR_BYTES = 32
 _RECORDS = {record.name: record for record in (reductions.ADD, reductions.MIN, reductions.MAX)}
-
-
-def _load(code: Code, address: Int, dtype: np.dtype, width: int = 1) -> Numbers:
-    kind = Numbers.filled(code, 0, stored := stored_dtype(dtype), width).value.type
-    return Numbers(code, code.builder.load(code.pointer(address, kind), align=1), stored).converted(dtype)
-
-
-def _store(address: Int, numbers: Numbers) -> None:
-    numbers.code.builder.store(numbers.value, numbers.code.pointer(address, numbers.value.type), align=1)
-
-
-def _converted(numbers: Numbers, dtype: np.dtype) -> Numbers:
-    if dtype.kind != "c":
-        return numbers.converted(dtype)
-    parts = Numbers(numbers.code, numbers.value, np.finfo(numbers.dtype).dtype)
-    return Numbers(numbers.code, parts.converted(np.finfo(dtype).dtype).value, dtype)
 
 
 class _Terms:
     """The terms of the tuples, which loop over the window."""
 
-    def __init__(self, work: JoinWork, walker: Walker, totals: Int) -> None:
+    def __init__(self, work: JoinWork, walker: Walker, factors: Sequence[Int], totals: Int) -> None:
         self.work, self.code, self.sizes = work, walker.code, work.route.sizes
-        self._factors, self._totals, self._total = walker.rest, totals, np.dtype(work.total)
+        self._factors, self._totals, self._total = factors, totals, np.dtype(work.total)
         self._known: dict[int, Numbers] = {}
         self._deliver: Callable[[Value, Value], None] = self._accumulate
         self._lanes = max(filter(self._is_contiguous, work.window), key=self.sizes.__getitem__, default=None)
@@ -65,16 +51,15 @@ class _Terms:
             term, dtype = self.work.factors[op.value] if op.name == OPERAND else (), np.dtype(op.dtype)
             if number in known or not (known.keys() >= set(op.arguments) and at.keys() >= set(term)):
                 continue
-            own = max((known[x].width for x in op.arguments), default=1)
-            arguments = [known[x].repeated(own) for x in op.arguments]
             if op.name == OPERAND:
-                address = self._address(self._factors[op.value], term, dtype, at)
-                known[number] = _load(self.code, address, dtype, width if self._lanes in term else 1)
-            elif op.name == CONSTANT:
-                known[number] = Numbers.filled(self.code, op.number, dtype, 1)
+                address, own = self._address(self._factors[op.value], term, dtype, at), self._lanes in term
+                known[number] = read(
+                    self.code, [address], stored_dtype(dtype).name, dtype, width if own else 1
+                )
             else:
-                known[number] = (
-                    arguments[0].converted(dtype) if op.name == CAST else OPERATIONS[op.name](*arguments)
+                arguments = [known[x] for x in op.arguments]
+                known[number] = computed(
+                    self.code, op, arguments, max((x.width for x in arguments), default=1)
                 )
         return known
 
@@ -91,9 +76,9 @@ class _Terms:
         self._deliver(self._address(self._totals, self.work.output, self._total, at).value, term.value)
 
     def _accumulate(self, address: Value, value: Value) -> None:
-        place, term = Int(self.code, address), Numbers(self.code, value, self.work.body.dtype)
-        old = _load(self.code, place, self._total, term.width)
-        _store(place, self._joined(old, _converted(term, self._total)))
+        lanes, place, dtype = lanes_of(self.code, self._total), [Int(self.code, address)], self.work.total
+        old = lanes.load(place, dtype, lanes.numbers(value).width)
+        lanes.store(lanes.combined(self.work.reduction, old, lanes.widened(value)), place, dtype)
 
     def _along_lanes(self, label: Label, at: Positions) -> None:
         size, width = self.sizes[label], VECTOR_BYTES // self.work.body.dtype.itemsize
@@ -124,65 +109,32 @@ class _Terms:
             walker.each_tuple(root, self._reach)
 
 
-class _Totals:
-    """Staged totals lie in shared memory, with each copy on cache lines of its own."""
-
-    def __init__(self, module: ir.Module, work: JoinWork) -> None:
-        self._module, self._work, self._dtype = module, work, np.dtype(work.total)
-        self.elements, self._copies = volume(work.output, work.route.sizes), work.copies or 1
-        self.stride = ceil_div(self.elements * self._dtype.itemsize, LINE_BYTES) * LINE_BYTES
-        self.shared_bytes = self._copies * self.stride * work.is_staged
-
-    def _stage(self, name: str, treat: Callable[[Code, Int, Int, Int, Int], None]) -> Stage:
-        """`treat` takes the code, the totals, the result, and the bounds of some elements."""
-        code, length = Code(self._module, name, 4), max(BLOCK // self._copies, 1)
-        buffers, _, first, last = code.arguments
-        shared, result = code.load(buffers), code.load(buffers + 8)
-        totals = shared if self._work.is_staged else result
-        treat(code, totals, result, first * length, (last * length).at_most(self.elements))
-        code.finish()
-        return Stage(name, tasks := ceil_div(self.elements, length), tasks, 0)
-
-    @contextlib.contextmanager
-    def _each_copy(self, code: Code, totals: Int, first: int) -> Iterator[Int]:
-        with code.counting(first, self._copies) as copy:
-            yield totals + copy * self.stride
-
-    def _clear(self, code: Code, totals: Int, _: Int, start: Int, stop: Int) -> None:
-        identity, size = _RECORDS[self._work.reduction].identity(self._dtype), self._dtype.itemsize
-        with self._each_copy(code, totals, 0) as copy:
-            if not identity:
-                code.call("memset", copy + start * size, 0, (stop - start) * size)
-                return
+def _clearing(module: ir.Module, work: JoinWork, totals: Totals) -> Stage:
+    code, length, size = StageCode(module, "clear"), max(BLOCK // totals.copies, 1), totals.dtype.itemsize
+    identity, lanes = _RECORDS[work.reduction].identity(totals.dtype), lanes_of(code, totals.dtype)
+    start, stop = code.first * length, (code.last * length).at_most(totals.size)
+    with code.loop(0, totals.copies) as copy:
+        own = code.shared + copy * totals.copy_bytes if work.is_staged else code.result
+        if not identity:
+            code.call("memset", own + start * size, 0, (stop - start) * size)
+        else:
             with code.loop(start, stop) as element:
-                _store(copy + element * size, Numbers.filled(code, identity.item(), self._dtype, 1))
-
-    def _merge(self, code: Code, totals: Int, result: Int, start: Int, stop: Int) -> None:
-        dtype, size, join = self._work.body.dtype, self._dtype.itemsize, REDUCTIONS[self._work.reduction]
-        with self._each_copy(code, totals, 1) as copy, code.loop(start, stop) as element:
-            old, new = (_load(code, array + element * size, self._dtype) for array in (totals, copy))
-            _store(totals + element * size, join(old, new, True))
-        with code.loop(start, stop) as element:
-            total = _load(code, totals + element * size, self._dtype)
-            _store(result + element * dtype.itemsize, _converted(total, dtype))
-
-    def around(self, walk: Stage) -> list[Stage]:
-        merging = [self._stage("merge", self._merge)] if self._work.is_staged else []
-        return [self._stage("clear", self._clear), walk, *merging]
+                lanes.store(lanes.filled(identity.item(), 1), [own + element * size], work.total)
+    return code.stage(tasks := ceil_div(totals.size, length), tasks)
 
 
-def program(text: str, processor: Processor) -> Program:
+def generate(work: JoinWork, processor: Processor) -> Program:
     """The operands are the route's, and then the factors."""
-    work, module = JoinWork.parse(text), ir.Module()
-    totals, walker = _Totals(module, work), Walker(module, "walk", work.route, len(work.factors))
+    totals = Totals(work.copies or 1, volume(work.output, work.route.sizes), np.dtype(work.total))
+    code = (walker := Walker(module := ir.Module(), work.route)).code
+    factors, tasks = [next(walker.rest) for _ in work.factors], work.copies or work.route.tasks
     for level, visit in enumerate(work.route.visits):
-        own_values = (at for at in work.body.operands if tuple(work.factors[at]) == visit.term)
-        walker.beside[level] = [(walker.rest[at], work.body.operands[at].itemsize) for at in own_values]
-    tasks = work.copies or work.route.tasks
-    with walker.tasks() as task, walker.roots(task, tasks) as root:
-        own = (
-            walker.shared + task * (totals.stride if work.copies else 0) if work.is_staged else walker.result
-        )
-        _Terms(work, walker, own).of_root(walker, root)
-    stages = totals.around(walker.finished(tasks))
-    return Program(module, stages, totals.elements * work.body.dtype.itemsize, totals.shared_bytes)
+        own_values = (at for at in work.body.operands if work.factors[at] == visit.term)
+        walker.beside[level] = [(factors[at], work.body.operands[at].itemsize) for at in own_values]
+    with code.tasks() as task, walker.roots(task, tasks) as root:
+        own = code.shared + task * (totals.copy_bytes * bool(work.copies)) if work.is_staged else code.result
+        _Terms(work, walker, factors, own).of_root(walker, root)
+    stages = [_clearing(module, work, totals), code.stage(tasks, work.route.threads)]
+    stages += [totals.joining(module, work.reduction, work.body.dtype.name)] if work.is_staged else []
+    shared_bytes = totals.copies * totals.copy_bytes * work.is_staged
+    return Program(module, stages, totals.size * work.body.dtype.itemsize, shared_bytes)

@@ -5,16 +5,16 @@ reads that back through a tree of summaries. Its result holds the row pointers, 
 start, and those columns, in the order in which the tasks ended. The second puts them in the rows' order.
 """
 
-import json
 from typing import NamedTuple
 
 from llvmlite import ir
 
-from jaxops._backends.llvm.code import BYTE, I32, WORD, Code, Int, Value
+from jaxops._backends.llvm.code import BYTE, I32, WORD, Int, Value
 from jaxops._backends.llvm.cpus import Processor
 from jaxops._backends.llvm.joins.route import Key, Route
 from jaxops._backends.llvm.joins.walker import Positions, Walker, number_of, roots_of
-from jaxops._backends.llvm.program import Program, Stage
+from jaxops._backends.llvm.joins.work import PlacesWork
+from jaxops._backends.llvm.program import Program, Stage, StageCode
 from jaxops._core.arrays import ceil_div
 from jaxops._ir.join import MOST_PLACES
 
@@ -27,12 +27,12 @@ THREAD_ENTRIES = 1 << 18
 class _ColumnSet:
     """Level 0 has a bit for each column. Each later level has a byte for FAN items of the one before."""
 
-    def __init__(self, walker: Walker, columns: int) -> None:
-        self._code, groups = walker.code, ceil_div(columns, FAN)
-        self._levels = [walker.reserve(8 * groups, 0)]
+    def __init__(self, code: StageCode, columns: int) -> None:
+        self._code, groups = code, ceil_div(columns, FAN)
+        self._levels = [code.reserve(8 * groups, 0)]
         while groups > 1:
-            self._levels.append(walker.reserve(FAN * (groups := ceil_div(groups, FAN)), 0))
-        self._lists = [walker.reserve(4 * (ceil_div(columns, FAN) + SUMMARIES_AT_ONCE)) for _ in range(2)]
+            self._levels.append(code.reserve(FAN * (groups := ceil_div(groups, FAN)), 0))
+        self._lists = [code.reserve(4 * (ceil_div(columns, FAN) + SUMMARIES_AT_ONCE)) for _ in range(2)]
 
     def add(self, column: Int) -> None:
         code, word = self._code, self._levels[0] + column // FAN * 8
@@ -54,14 +54,14 @@ class _ColumnSet:
         return builder.bitcast(builder.icmp_signed("<", items, items.type(None)), WORD) if level else items
 
     def _list_bits(self, bits: Int, first: Int, target: Int, at_once: int) -> None:
-        code, carried = self._code, [bits.value, target.value]
+        code, carried = self._code, [bits, target]
         with code.repeat(carried) as leave_if:
-            bits, target = (Int(code, value) for value in carried)
+            bits, target = carried
             for slot in range(at_once):
                 lowest = code.call_named("llvm.cttz.i64", WORD, bits.value, ir.IntType(1)(0))
                 code.store(target + 4 * slot, first + Int(code, lowest), I32)
                 bits = Int(code, code.builder.and_(bits.value, (bits - 1).value))
-            carried[:] = bits.value, (target + 4 * at_once).value
+            carried[:] = bits, target + 4 * at_once
             leave_if(bits.compared("==", 0))
 
     def _drain_level(self, level: int, groups: Int, count: Int, target: Int) -> Int:
@@ -69,20 +69,15 @@ class _ColumnSet:
         code, at_once = self._code, SUMMARIES_AT_ONCE if level else BITS_AT_ONCE
         code.store(groups + count * 4, 0)  # two more, which are read and not used
         first, second = (code.load(groups + 4 * at, I32) for at in (0, 1))
-        initial = [code.integer(0).value, self._bits(level, first), first.value, second.value]
+        initial = [0, self._bits(level, first), first, second]
         with code.variables(initial) as carried, code.counting(0, count) as at:
-            listed, bits, group, following = (Int(code, value) for value in carried)
-            total = code.builder.add(listed.value, code.call_named("llvm.ctpop.i64", WORD, bits.value))
-            later = [
-                total,
-                self._bits(level, following),
-                following.value,
-                code.load(groups + at * 4 + 8, I32).value,
-            ]
+            listed, bits, group, following = carried
+            total = listed + Int(code, code.call_named("llvm.ctpop.i64", WORD, bits))
+            later = [total, self._bits(level, following), following, code.load(groups + at * 4 + 8, I32)]
             code.builder.store(self._kind(level)(None), self._group(level, group), align=8)
-            self._list_bits(bits, group * FAN, target + listed * 4, at_once)
+            self._list_bits(Int(code, bits), group * FAN, target + listed * 4, at_once)
             carried[:] = later
-        return Int(code, carried[0])
+        return carried[0]
 
     def drain(self, columns: Int) -> Int:
         """List them at that address, ascending, and count them. The set is left empty."""
@@ -105,50 +100,44 @@ class _Places(NamedTuple):
 
     def _reset(self, module: ir.Module) -> Stage:
         """Shared memory counts the columns that have been given room."""
-        code = Code(module, "reset", 4)
-        code.store(code.load(code.arguments[0]), 0)
-        code.finish()
-        return Stage("reset", 1, 1, 0)
+        code = StageCode(module, "reset")
+        code.store(code.shared, 0)
+        return code.stage(1, 1)
 
     def _walk(self, module: ir.Module) -> Stage:
         """It leaves each row's length in place of its end. Columns past `nse` are only counted."""
-        walker = Walker(module, "walk", self.route, 0)
-        code, marked, (pointers, starts, columns) = (
-            walker.code,
-            _ColumnSet(walker, self.column.slots),
-            self._parts(walker.result),
-        )
-        own = walker.reserve(4 * (self.nse + self.column.slots + BITS_AT_ONCE))
+        code = (walker := Walker(module, self.route)).code
+        marked, (pointers, starts, columns) = _ColumnSet(code, self.column.slots), self._parts(code.result)
+        own = code.reserve(4 * (self.nse + self.column.slots + BITS_AT_ONCE))
 
         def reach(at: Positions, is_whole: bool) -> None:
             if is_whole:
                 append(number_of(code, self.column, at).value)
 
-        with walker.tasks() as task:
+        with code.tasks() as task:
             with (
-                code.variables([code.integer(0).value]) as found,
+                code.variables([0]) as found,
                 walker.roots(task, self.route.tasks) as root,
             ):
                 with walker.batched(lambda number: marked.add(Int(code, number))) as append:
                     walker.each_tuple(root, reach)
-                count = marked.drain(own + Int(code, found[0]).at_most(self.nse) * 4)
+                count = marked.drain(own + found[0].at_most(self.nse) * 4)
                 code.store(pointers + root * 4 + 4, count, I32)
-                found[0] = (Int(code, found[0]) + count).value
-            start = code.atomic("add", walker.shared, count := Int(code, found[0]))
+                found[0] += count
+            start = code.atomic("add", code.shared, count := found[0])
             with code.when((start + count).compared("<=", self.nse)):
                 code.store(starts + task * 4, start, I32)
                 code.call("memcpy", columns + start * 4, own, count * 4)
-        return walker.finished(self.route.tasks)
+        return code.stage(self.route.tasks, self.route.threads)
 
     def _running_sum(self, module: ir.Module) -> Stage:
-        code = Code(module, "running_sum", 4)
-        pointers, total = code.load(code.arguments[0] + 8), [code.integer(0).value]
+        code = StageCode(module, "running_sum", hides_counters=False)
+        pointers, total = code.result, [code.integer(0)]
         code.store(pointers, 0, I32)
         with code.loop(1, self.route.root.slots + 1, total) as root:
-            total[0] = (Int(code, total[0]) + code.load(pointers + root * 4, I32)).value
-            code.store(pointers + root * 4, Int(code, total[0]).at_most(MOST_PLACES), I32)
-        code.finish()
-        return Stage("running_sum", 1, 1, 0)
+            total[0] += code.load(pointers + root * 4, I32)
+            code.store(pointers + root * 4, total[0].at_most(MOST_PLACES), I32)
+        return code.stage(1, 1)
 
     def listing(self) -> Program:
         module = ir.Module()
@@ -157,29 +146,21 @@ class _Places(NamedTuple):
 
     def arranging(self) -> Program:
         """Padding gets the column past the last. If the places do not fit, there is nothing but padding."""
-        code, roots, tasks = (
-            Code(module := ir.Module(), "arrange", 4),
-            self.route.root.slots,
-            self.route.tasks,
-        )
-        buffers, _, first, last = code.arguments
-        result, (pointers, starts, columns) = code.load(buffers + 8), self._parts(code.load(buffers + 16))
+        code = StageCode(module := ir.Module(), "arrange", hides_counters=False)
+        roots, tasks = self.route.root.slots, self.route.tasks
+        result, (pointers, starts, columns) = code.result, self._parts(code.operand(0))
         fits = (total := code.load(pointers + roots * 4, I32)).compared("<=", self.nse)
         padding = code.integer(self.nse) - (used := code.select(fits, total, 0))
-        with code.loop(first, last) as task:
+        with code.tasks() as task:
             start, stop = (code.load(pointers + root * 4, I32) for root in roots_of(task, tasks, roots))
             with code.when(fits):
                 listed = columns + code.load(starts + task * 4, I32) * 4
                 code.call("memcpy", result + start * 4, listed, (stop - start) * 4)
             with code.counting(padding * task // tasks, padding * (task + 1) // tasks) as entry:
                 code.store(result + (used + entry) * 4, self.column.slots, I32)
-        code.finish()
-        return Program(
-            module, [Stage("arrange", tasks, max(self.nse // THREAD_ENTRIES, 1), 0)], 4 * self.nse, 0
-        )
+        return Program(module, [code.stage(tasks, self.nse // THREAD_ENTRIES)], 4 * self.nse, 0)
 
 
-def program(text: str, processor: Processor) -> Program:
-    route, column, nse, arranges = json.loads(text)
-    places = _Places(Route.parse(route), Key.parse(column), nse)
-    return places.arranging() if arranges else places.listing()
+def generate(work: PlacesWork, processor: Processor) -> Program:
+    places = _Places(work.route, work.column, work.nse)
+    return places.arranging() if work.arranges else places.listing()

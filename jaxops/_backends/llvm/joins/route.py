@@ -7,7 +7,7 @@ table in the cache, where each tuple then looks up its match.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxops._core.arrays import ceil_power_of_two
 from jaxops._ir.join import EntryList, Meeting, meetings
@@ -43,10 +43,6 @@ class Key(NamedTuple):
         """The labels on which equal keys prove that entries agree."""
         return self.labels if self.is_exact else ()
 
-    @classmethod
-    def parse(cls, fields: Sequence[Any]) -> "Key":
-        return cls(tuple(fields[0]), tuple(fields[1]), *fields[2:])
-
 
 class Visit(NamedTuple):
     """One list. Its operands are a table from `rows.sort`, any flag, and an array for each of `given`."""
@@ -80,19 +76,6 @@ class Route(NamedTuple):
     def listing_length(self, nse: int) -> int:
         """Of the first result of `places`."""
         return self.root.slots + 1 + self.tasks + nse
-
-    @property
-    def operands(self) -> int:
-        return sum(1 + visit.has_flag + len(visit.given) for visit in self.visits)
-
-    @classmethod
-    def parse(cls, fields: Sequence[Any]) -> "Route":
-        sizes, listed, threads = fields
-        visits = (
-            Visit(tuple(term), tuple(given), Key.parse(table), probe and Key.parse(probe), *flags)
-            for term, given, table, probe, *flags in listed
-        )
-        return cls(sizes, tuple(visits), threads)
 
     def __str__(self) -> str:
         def described(visit: Visit) -> str:

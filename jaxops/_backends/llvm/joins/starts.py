@@ -3,13 +3,12 @@
 It is one pass forwards, so the starts ascend and stay within the list even if the promise is false.
 """
 
-import json
-
 from llvmlite import ir
 
 from jaxops._backends.llvm.code import I32, Code, Int, Value
 from jaxops._backends.llvm.cpus import Processor
-from jaxops._backends.llvm.program import Program, Stage
+from jaxops._backends.llvm.program import Program, StageCode
+from jaxops._backends.llvm.tables import Starts
 
 LANES = 8
 
@@ -20,34 +19,31 @@ def _leading(code: Code, holds: Value) -> Int:
     return Int(code, code.call_named("llvm.cttz.i64", bits.type, code.builder.not_(bits), ir.IntType(1)(0)))
 
 
-def program(text: str, processor: Processor) -> Program:
-    entries, rows = json.loads(text)
-    code = Code(module := ir.Module(), "starts", 4)
-    starts, keys = (code.load(code.arguments[0] + 8 * at) for at in (1, 2))
+def generate(work: Starts, processor: Processor) -> Program:
+    code = StageCode(module := ir.Module(), "starts", hides_counters=False)
+    (entries, rows), starts, keys = work, code.result, code.operand(0)
     kind, builder = ir.VectorType(I32, LANES), code.builder
 
     def past(first: Int, relation: str, bound: Int | int) -> Int:
         """The first rank from `first` whose key, without a sign, is not in that relation to `bound`."""
-        single = builder.bitcast(builder.trunc(code.integer(bound).value, I32), ir.VectorType(I32, 1))
-        bounds, carried = builder.shuffle_vector(single, single, kind(None)), [first.value]
+        bounds, carried = code.every_lane(bound, kind), [first]
         with code.repeat(carried) as leave_if:
-            rank = Int(code, carried[0])
-            with code.variables([code.integer(0).value]) as passed:
+            rank = carried[0]
+            with code.variables([0]) as passed:
                 with code.when(has_vector := rank.compared("<=", entries - LANES), likely=True):
                     vector = builder.load(code.pointer(keys + rank * 4, kind), align=4)
-                    passed[0] = _leading(code, builder.icmp_unsigned(relation, vector, bounds)).value
+                    passed[0] = _leading(code, builder.icmp_unsigned(relation, vector, bounds))
                 with code.when(builder.and_(builder.not_(has_vector), rank.compared("<", entries))):
                     holds = builder.icmp_unsigned(
                         relation, code.load(keys + rank * 4, I32).value, code.integer(bound).value
                     )
-                    passed[0] = code.select(holds, 1, 0).value
-            leave_if(Int(code, passed[0]).compared("!=", step := code.select(has_vector, LANES, 1)))
-            carried[0] = (rank + step).value
-        return rank + Int(code, passed[0])
+                    passed[0] = code.select(holds, 1, 0)
+            leave_if(passed[0].compared("!=", step := code.select(has_vector, LANES, 1)))
+            carried[0] = rank + step
+        return rank + passed[0]
 
-    reached = [past(code.integer(0), ">=", rows).value]
+    reached = [past(code.integer(0), ">=", rows)]
     with code.loop(0, rows + 1, reached) as row:
-        code.store(starts + row * 4, start := past(Int(code, reached[0]), "<", row), I32)
-        reached[0] = start.value
-    code.finish()
-    return Program(module, [Stage("starts", 1, 1, 0)], 4 * (rows + 1), 0)
+        code.store(starts + row * 4, start := past(reached[0], "<", row), I32)
+        reached[0] = start
+    return Program(module, [code.stage(1, 1)], 4 * (rows + 1), 0)

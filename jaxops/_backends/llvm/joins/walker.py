@@ -6,18 +6,16 @@ checked as it is read, and only the tables, which are jaxops's own, are trusted.
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from llvmlite import ir
 
 from jaxops._backends.llvm.code import BYTE, I32, WORD, Code, Int, Value
-from jaxops._backends.llvm.cpus import LINE_BYTES
-from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
 from jaxops._backends.llvm.joins.batch import BATCH_BYTES, batched
 from jaxops._backends.llvm.joins.route import Key, Route, Visit
-from jaxops._backends.llvm.program import Stage
-from jaxops._core.arrays import ceil_div
+from jaxops._backends.llvm.program import StageCode
 from jaxops._ir.labels import Label, distinct, row_major_strides, volume
 
 Positions = Mapping[Label, Int]
@@ -59,54 +57,32 @@ def roots_of(task: Int, tasks: int, roots: int) -> tuple[Int, Int]:
 
 
 class Walker:
-    """A stage of a kernel. `rest` holds the operands after the route's."""
+    """A stage of a kernel. `rest` gives the operands after the route's."""
 
-    def __init__(self, module: ir.Module, name: str, route: Route, further_operands: int) -> None:
-        code = self.code = Code(module, name, 4)
-        buffers, self._scratch, self._first, self._last = code.arguments
-        count = 2 + route.operands + further_operands
-        self.shared, self.result, *self.rest = (code.load(buffers + 8 * at) for at in range(count))
-        self._lists = []
+    def __init__(self, module: ir.Module, route: Route) -> None:
+        code = self.code = StageCode(module, "walk", hides_counters=False)
+        self.route, self.rest, self._lists = route, map(code.operand, itertools.count()), []
         for visit in route.visits:
-            table = self.rest.pop(0)
-            is_shuffled = code.load(self.rest.pop(0), BYTE).compared("!=", 0) if visit.has_flag else None
-            self._lists.append(_List(visit, table, is_shuffled, {x: self.rest.pop(0) for x in visit.given}))
-        self.route, self._name, self._scratch_bytes = route, name, 0
-        self._batch, self._spreading = self.reserve(BATCH_BYTES), self.reserve(BATCH_BYTES)
+            table = next(self.rest)
+            is_shuffled = code.load(next(self.rest), BYTE).compared("!=", 0) if visit.has_flag else None
+            self._lists.append(_List(visit, table, is_shuffled, {x: next(self.rest) for x in visit.given}))
+        self._batch, self._spreading = code.reserve(BATCH_BYTES), code.reserve(BATCH_BYTES)
         # For each list, any further arrays that have an item for each entry, and the item's bytes.
         self.beside: dict[int, list[tuple[Int, int]]] = {}
         self._probe_memory = {
             level: (
-                self.reserve(4 * visit.probe.slots, -1),
-                self.reserve(4 * volume(visit.term, route.sizes)),
+                code.reserve(4 * visit.probe.slots, -1),
+                code.reserve(4 * volume(visit.term, route.sizes)),
             )
             for level, visit in enumerate(route.visits)
             if visit.probe
         }
-
-    def reserve(self, nbytes: int, byte: int | None = None) -> Int:
-        """A thread's own memory, which starts filled with `byte`. Call it before `tasks`."""
-        start = self._scratch + (SCRATCH_HEADER_BYTES + self._scratch_bytes)
-        self._scratch_bytes += ceil_div(nbytes, LINE_BYTES) * LINE_BYTES
-        if byte is not None:
-            with self.code.when(self.code.load(self._scratch).compared("==", 0)):
-                self.code.call("memset", start, byte, nbytes)
-        return start
-
-    def tasks(self) -> contextlib.AbstractContextManager[Int]:
-        """Loop over those that this call has."""
-        self.code.store(self._scratch, 1)
-        return self.code.loop(self._first, self._last)
 
     def roots(self, task: Int, tasks: int) -> contextlib.AbstractContextManager[Int]:
         return self.code.loop(*roots_of(task, tasks, self.route.root.slots))
 
     def batched(self, treat: Callable[..., None]) -> contextlib.AbstractContextManager[Callable[..., None]]:
         return batched(self.code, self._batch, treat)
-
-    def finished(self, tasks: int) -> Stage:
-        self.code.finish()
-        return Stage(self._name, tasks, self.route.threads, self._scratch_bytes)
 
     def _row(self, own: _List, number: Int) -> tuple[Int, Int]:
         return self.code.load(own.table + number * 4, I32), self.code.load(own.table + number * 4 + 4, I32)
@@ -117,10 +93,7 @@ class Walker:
         code, listed = self.code, own.table + (own.visit.table.slots + 1) * 4
         if own.is_shuffled is None:
             return code.load(listed + rank * 4, I32)
-        (entry,) = code.updated_when(
-            own.is_shuffled, [rank.value], lambda: [code.load(listed + rank * 4, I32).value]
-        )
-        return Int(code, entry)
+        return code.updated_when(own.is_shuffled, [rank], lambda: [code.load(listed + rank * 4, I32)])[0]
 
     def _digits(self, number: Int, labels: Sequence[Label]) -> dict[Label, Int]:
         shape = [self.route.sizes[label] for label in labels]
@@ -168,10 +141,10 @@ class Walker:
     @contextlib.contextmanager
     def _chain(self, probed: _Probed, key: Key, at: Positions) -> Iterator[Int]:
         code, number = self.code, number_of(self.code, key, at, probed.dropped_bits)
-        carried = [(head := code.load(probed.slots + number * 4, I32)).value]
+        carried = [head := code.load(probed.slots + number * 4, I32)]
         with code.when((head - probed.start).is_within(probed.length)), code.repeat(carried) as leave_if:
-            yield (rank := Int(code, carried[0]))
-            carried[0] = (following := code.load(probed.earlier + (rank - probed.start) * 4, I32)).value
+            yield (rank := carried[0])
+            carried[0] = following = code.load(probed.earlier + (rank - probed.start) * 4, I32)
             leave_if(code.builder.not_((following - probed.start).is_within(probed.length)))
 
     def _prefetch_rows(self, level: int, rank: Int, start: Int, stop: Int) -> None:

@@ -1,11 +1,10 @@
 """The description from which a join's kernel is generated, and the choice of its route."""
 
-import json
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxops._backends.llvm.joins.route import Offer, Route, offers
+from jaxops._backends.llvm.joins.route import Key, Offer, Route, offers
 from jaxops._core.operation import Problem
 from jaxops._ir.body import Body
 from jaxops._ir.join import Meeting
@@ -37,17 +36,18 @@ class JoinWork(NamedTuple):
     def is_staged(self) -> bool:
         return (self.copies or 1) > 1 or self.total != self.body.dtype.name
 
-    def text(self) -> str:
-        return json.dumps(self._asdict() | {"body": self.body.ops}, separators=(",", ":"))
-
-    @classmethod
-    def parse(cls, text: str) -> "JoinWork":
-        fields = json.loads(text)
-        return cls(**fields | {"route": Route.parse(fields["route"]), "body": Body.from_json(fields["body"])})
-
     def __str__(self) -> str:
         copies = f", into {self.copies} copies of the result" * ((self.copies or 1) > 1)
         return f"{self.route}{copies}"
+
+
+class PlacesWork(NamedTuple):
+    """A pattern's first kernel lists each root's columns, and its second arranges them."""
+
+    route: Route
+    column: Key
+    nse: int
+    arranges: bool = False
 
 
 def stored_dtype(dtype: np.dtype) -> np.dtype:

@@ -1,12 +1,10 @@
 """When the kernel for row ids serves, and its launch."""
 
-import json
-from collections.abc import Callable
-
 import jax
 import numpy as np
 
-from jaxops._backends.llvm.toolchain import UNTESTED, is_tested_platform
+from jaxops._backends.llvm.tables import Launcher, RowsOfEntries
+from jaxops._backends.llvm.toolchain import TOO_SMALL
 from jaxops._core.backend import Kernel, Verdict
 from jaxops._core.devices import Cpu
 from jaxops._core.operation import Problem
@@ -20,19 +18,15 @@ def _tilings(problem: Problem[RowIds], cpu: Cpu) -> list[str] | str:
 
 
 def _verdict(problem: Problem[RowIds], cpu: Cpu) -> Verdict:
-    if not is_tested_platform():
-        return UNTESTED
     if problem.result.size < FEWEST_ENTRIES:
-        return Verdict(False, "it is too small to repay a kernel")
+        return TOO_SMALL
     return Verdict(True, "it takes a running sum in one pass, where XLA takes several")
 
 
-def _run(
-    problem: Problem[RowIds], tiles: str, launch: Callable[..., jax.Array], pointers: jax.Array
-) -> jax.Array:
+def _run(problem: Problem[RowIds], tiles: str, launch: Launcher, pointers: jax.Array) -> jax.Array:
     count = pointers.shape[-1]
-    description = json.dumps([pointers.size // count, count, problem.spec.entries])
-    return launch(f"row_ids {description}", jax.ShapeDtypeStruct(*problem.result), pointers)
+    work = RowsOfEntries(pointers.size // count, count, problem.spec.entries)
+    return launch(work, jax.ShapeDtypeStruct(*problem.result), pointers)
 
 
 KERNEL = Kernel(_tilings, _verdict, _run)

@@ -1,7 +1,6 @@
 """Launch the row kernels for a nest."""
 
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,12 +15,11 @@ from jaxops._backends.llvm.rows.hoisting import hoisted
 from jaxops._backends.llvm.rows.layout import row_layout
 from jaxops._backends.llvm.rows.operations import lacking
 from jaxops._backends.llvm.rows.sinks import plans
-from jaxops._backends.llvm.rows.verdicts import verdict
+from jaxops._backends.llvm.rows.verdicts import verdict as verdict
 from jaxops._backends.llvm.rows.work import Array, RowWork
+from jaxops._backends.llvm.tables import Launcher, sorted_table
 from jaxops._backends.xla.shifted import through_matmul
 from jaxops._core.arrays import cast
-from jaxops._core.backend import Kernel
-from jaxops._core.devices import Cpu
 from jaxops._core.operation import Problem
 from jaxops._core.options import Options
 from jaxops._ir.nest import Nest, Old
@@ -29,17 +27,6 @@ from jaxops._ir.reductions import UPDATE
 from jaxops._ops.index.bits import narrowed_onto
 from jaxops._ops.index.compact import Compact, are_few
 from jaxops._ops.index.primitive import Places
-
-Launcher = Callable[..., jax.Array]
-
-
-def sorted_table(
-    launch: Launcher, keys: jax.Array, count: int, order: Any = None, wrap: int = 0
-) -> jax.Array:
-    """A call of its own, so that XLA shares it among the operations that have the same keys."""
-    description = json.dumps([keys.size, count, wrap, order is not None])
-    table = jax.ShapeDtypeStruct((count + 1 + keys.size,), "int32")
-    return launch(f"sort {description}", table, keys, *[order] * (order is not None))
 
 
 def _keys(ordering: Ordering, indices: Sequence[Any]) -> jax.Array:
@@ -70,7 +57,7 @@ def _scatter_few(problem: Problem[Nest], launch: Launcher, *operands: Any) -> ja
             )
         )
     )
-    return compact.put_back(x, _run(part, work_of(part), launch, *inner[1]))
+    return compact.put_back(x, run(part, work_of(part), launch, *inner[1]))
 
 
 def _launch(problem: Problem[Nest], work: RowWork, launch: Launcher, given: Sequence[Any]) -> jax.Array:
@@ -102,11 +89,11 @@ def _launch(problem: Problem[Nest], work: RowWork, launch: Launcher, given: Sequ
     if work.keeps_old:
         arrays.append(_handed_over(operands[0], work.result, moved))
     like = jax.ShapeDtypeStruct(shape, work.result.dtype if moved is None else moved_dtype(moved))
-    result = launch(f"rows {work.text()}", like, *arrays, in_place=work.in_place)
+    result = launch(work, like, *arrays, in_place=work.in_place)
     return cast(result, nest.dtype) if nest.is_blank else narrowed_onto(operands[0], result)
 
 
-def _run(problem: Problem[Nest], work: RowWork, launch: Launcher, *operands: Any) -> jax.Array:
+def run(problem: Problem[Nest], work: RowWork, launch: Launcher, *operands: Any) -> jax.Array:
     nest, (gathers, rest) = problem.spec, hoisted(problem)
     indices, arrays = nest.unpack(operands)[1], list(operands)
     if not nest.is_blank and work.in_place and are_few(nest.addressing, operands[0], indices):
@@ -118,11 +105,8 @@ def _run(problem: Problem[Nest], work: RowWork, launch: Launcher, *operands: Any
     return through_matmul(problem, operands, lambda: _launch(rest, work, launch, arrays))
 
 
-def _tilings(problem: Problem[Nest], cpu: Cpu) -> list[RowWork] | str:
+def tilings(problem: Problem[Nest]) -> list[RowWork] | str:
     nest = problem.spec
     if not (nest.old or nest.is_gather or nest.is_product) and (name := lacking(nest.body.plain)):
         return f"the kernels have no {name}"
     return plans(work_of(problem))
-
-
-KERNEL: Kernel[Nest, RowWork, Cpu] = Kernel(_tilings, verdict, _run)

@@ -12,10 +12,9 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from jaxops._backends.llvm.code import I32, WORD, Code, Int, Value
-from jaxops._backends.llvm.cpus import LINE_BYTES, Processor
-from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
-from jaxops._backends.llvm.program import Program, Stage
+from jaxops._backends.llvm.code import I32, WORD, Int, Value
+from jaxops._backends.llvm.cpus import LINE_BYTES, Processor, in_lines
+from jaxops._backends.llvm.program import Program, StageCode
 from jaxops._backends.llvm.rows.effort import bytes_a_row, result_bytes, rows_ahead, threads_for
 from jaxops._backends.llvm.rows.narrow import source_of
 from jaxops._backends.llvm.rows.source import Adder, Row, Source
@@ -24,8 +23,8 @@ from jaxops._backends.llvm.rows.work import RowWork
 from jaxops._core.arrays import ceil_div, ceil_power_of_two
 from jaxops._ir.axes import extent
 
-BLOCK = 1024  # rows, whose keys are surveyed together
-SURVEYED = 8  # keys at a time
+BLOCK = 1024  # rows, whose keys are copied and checked together
+CHECKED = 8  # keys at a time
 PAGE = 256  # targets, which are cleared and joined together
 # Where under this share of a block's keys differ from a neighbour, runs are summed before they are stored.
 RUNS_BELOW = 1 / 3
@@ -51,12 +50,11 @@ class _Copies:
                 self._spares
                 + (self.rows // self.work.schedule.copies + 2 * self.block) // longest * self.work.row_bytes
             )
-        self.copy_bytes = ceil_div(end, LINE_BYTES) * LINE_BYTES
+        self.copy_bytes = in_lines(end)
         # Over lighter rows the CPU runs far enough ahead by itself.
         self._is_heavy = self.work.row_bytes * extent(self.work.depth) > 8
-        self._shared = self.code.load(self.code.arguments[0])
-        self._scratch = self.code.arguments[1] + SCRATCH_HEADER_BYTES
-        self._surveyed = self._scratch + self.work.row_bytes
+        self._shared, self._block_keys = self.code.shared, self.code.reserve(4 * self.block)
+        self._scratch = self.code.reserve(self.page * self.work.row_bytes)
 
     def _cleared_pages(self, copy: Int) -> list[Int]:
         """Where the first of them is kept, and the one after the last."""
@@ -90,13 +88,13 @@ class _Copies:
             self.source.clear(self._row(copy, target))
 
     def _keys_of_block(self, start: Int) -> Callable[[Int], Int]:
-        """Each row's key as the survey saw it. Another thread may have changed the caller's since."""
-        origin = self._surveyed - start.at_most(self.rows - self.block) * 4
+        """Each row's key as it was checked. Another thread may have changed the caller's since."""
+        origin = self._block_keys - start.at_most(self.rows - self.block) * 4
         return lambda number: self.code.load(origin + number * 4, I32)
 
-    def _survey(self, start: Int) -> tuple[Int, Int, Int]:
+    def _check_keys(self, start: Int) -> tuple[Int, Int, Int]:
         """A block's least live key, its greatest or -1, and about how many differ from the next."""
-        code, builder, width = self.code, self.code.builder, min(SURVEYED, self.block)
+        code, builder, width = self.code, self.code.builder, min(CHECKED, self.block)
         kind, start = ir.VectorType(I32, width), start.at_most(self.rows - self.block)
 
         def each(number: int) -> Value:
@@ -111,7 +109,7 @@ class _Copies:
                 is_negative = builder.icmp_signed("<", keys, each(0))
                 keys = builder.select(is_negative, builder.add(keys, each(self.work.key_wrap)), keys)
             live = builder.select(builder.icmp_unsigned("<", keys, each(self.targets)), keys, each(-1))
-            builder.store(live, code.pointer(self._surveyed + first * 4, kind), align=4)
+            builder.store(live, code.pointer(self._block_keys + first * 4, kind), align=4)
             turned = builder.shuffle_vector(
                 keys, keys, kind([at ^ 1 if at ^ 1 < width else at for at in range(width)])
             )
@@ -165,46 +163,45 @@ class _Copies:
     def _add_runs(self, add: Adder, copy: Int, start: Int, stop: Int) -> None:
         code, source, key_of = self.code, self.source, self._keys_of_block(start)
 
-        def end_run(row: Row, key: Value) -> None:
-            with code.when(Int(code, key).is_within(self.targets), likely=True):
-                source.merge(self._row(copy, Int(code, key)), row)
-                self._count_addition(copy, Int(code, key))
+        def end_run(row: Row, key: Int) -> None:
+            with code.when(key.is_within(self.targets), likely=True):
+                source.merge(self._row(copy, key), row)
+                self._count_addition(copy, key)
 
-        with source.new_row(self._scratch) as row, code.variables([key_of(start).value]) as current:
+        with source.new_row(self._scratch) as row, code.variables([key_of(start)]) as current:
             with code.loop(start, stop) as number:
                 key = key_of(number)
-                with code.when(key.compared("!=", Int(code, current[0])), likely=False):
+                with code.when(key.compared("!=", current[0]), likely=False):
                     end_run(row, current[0])
                     source.clear(row)
-                current[0] = key.value
+                current[0] = key
                 if self._is_heavy:
                     source.prefetch((number + rows_ahead(self.work)).at_most(self.rows - 1), everything=False)
                 add(row, number)
             end_run(row, current[0])
 
     def reduce(self) -> None:
-        code, (_, _, first, last) = self.code, self.code.arguments
+        code, spare = self.code, self.code.reserve(self.source.spare_bytes(self.block))
         blocks, copies = ceil_div(self.rows, self.block), self.work.schedule.copies
-        with code.loop(first, last) as copy:
+        with code.tasks() as copy:
             for place in (*self._cleared_pages(copy), self._spares_taken(copy)):
                 code.store(place, 0)
             with code.counting(copy * blocks // copies, (copy + 1) * blocks // copies) as block:
                 start, stop = block * self.block, ((block + 1) * self.block).at_most(self.rows)
-                least, greatest, changes = self._survey(start)
+                least, greatest, changes = self._check_keys(start)
                 with code.when(greatest.compared(">=", 0)):
                     self._clear_to_reach(copy, least, greatest)
-                    add = self.source.ready(self._surveyed + 4 * self.block, start, stop)
+                    add = self.source.ready(spare, start, stop)
                     has_runs = changes.compared("<", int(RUNS_BELOW * self.block))
                     with code.builder.if_else(has_runs) as (in_runs, apart):
                         with in_runs:
                             self._add_runs(add, copy, start, stop)
                         with apart:
                             self._add_each(add, copy, start, stop)
-        code.finish()
 
     def join(self) -> None:
-        code, source, (_, _, first, last) = self.code, self.source, self.code.arguments
-        with code.loop(first, last) as page:
+        code, source = self.code, self.source
+        with code.tasks() as page:
             start = page * self.page
             with code.loop(0, self.page) as at:
                 source.clear(self._scratch + at * self.work.row_bytes)
@@ -222,25 +219,19 @@ class _Copies:
                             source.merge(total, self._spare(copy, number))
             with code.loop(0, (code.integer(self.targets) - start).at_most(self.page)) as at:
                 source.write(self._scratch + at * self.work.row_bytes, self.work.targets, start + at)
-        code.finish()
 
 
 def generate(work: RowWork, processor: Processor, length: int | None) -> Program:
     module = ir.Module()
     copies, joined = (
-        _Copies(source_of(Code(module, name, 4, hides_counters=True), work, processor), length or BLOCK)
+        _Copies(source_of(StageCode(module, name), work, processor), length or BLOCK)
         for name in ("reduce", "join")
     )
     copies.reduce()
     joined.join()
     shared_bytes = work.schedule.copies * copies.copy_bytes
     stages = [
-        Stage(
-            "reduce",
-            work.schedule.copies,
-            threads_for(copies.rows * bytes_a_row(work)),
-            work.row_bytes + 4 * copies.block + copies.source.spare_bytes(copies.block),
-        ),
-        Stage("join", copies.pages, threads_for(shared_bytes), copies.page * work.row_bytes),
+        copies.code.stage(work.schedule.copies, threads_for(copies.rows * bytes_a_row(work))),
+        joined.code.stage(copies.pages, threads_for(shared_bytes)),
     ]
     return Program(module, stages, result_bytes(work), shared_bytes)

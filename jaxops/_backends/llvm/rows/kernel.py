@@ -11,17 +11,6 @@ def generate(work: RowWork, processor: Processor, length: int | None = None) -> 
 
     `length` replaces the number of rows that the sink takes at a time.
     """
-    sink = (
-        tiles
-        if work.schedule.tile
-        else store
-        if work.targets is None
-        else copies
-        if work.schedule.copies
-        else path
-    )
+    meeting = copies if work.schedule.copies else path
+    sink = tiles if work.schedule.tile else store if work.targets is None else meeting
     return sink.generate(work, processor, length)
-
-
-def program(text: str, processor: Processor) -> Program:
-    return generate(RowWork.parse(text), processor)

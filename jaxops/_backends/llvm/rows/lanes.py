@@ -1,5 +1,6 @@
 """Load, store and reduce vectors of floats or of integers."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -7,9 +8,10 @@ import numpy as np
 from llvmlite import ir
 
 from jaxops._backends.llvm.code import I32, Code, Int, Value
-from jaxops._backends.llvm.rows.numbers import Numbers
-from jaxops._backends.llvm.rows.operations import REDUCTIONS
+from jaxops._backends.llvm.rows.numbers import BOOL, Numbers
+from jaxops._backends.llvm.rows.operations import OPERATIONS, REDUCTIONS
 from jaxops._backends.llvm.vectors import Arithmetic
+from jaxops._ir.body import CAST, CONSTANT, Op
 
 
 class _Lanes:
@@ -66,3 +68,17 @@ class Integers(_Lanes):
 
 def lanes_of(code: Code, dtype: np.dtype, has_nans: bool = True) -> Floats | Integers:
     return (Integers if dtype.kind in "iu" else Floats)(code, dtype, has_nans)
+
+
+def read(code: Code, pieces: list[Int], stored: str, dtype: np.dtype, width: int) -> Numbers:
+    """A bool is stored as a byte."""
+    held = np.dtype("uint8") if dtype == BOOL else dtype
+    return Numbers(code, lanes_of(code, held).load(pieces, stored, width), held).converted(dtype)
+
+
+def computed(code: Code, op: Op, arguments: Sequence[Numbers], width: int) -> Numbers:
+    """Any operation of a body but an operand."""
+    if op.name == CONSTANT:
+        return Numbers.filled(code, op.number, np.dtype(op.dtype), width)
+    spread = [x.repeated(width) for x in arguments]
+    return spread[0].converted(op.dtype) if op.name == CAST else OPERATIONS[op.name](*spread)

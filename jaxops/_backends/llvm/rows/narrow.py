@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jaxops._backends.llvm.code import I32, WORD, Code, Int, Value
+from jaxops._backends.llvm.code import I32, WORD, Int, Value
 from jaxops._backends.llvm.cpus import Processor
-from jaxops._backends.llvm.rows.lanes import Integers
+from jaxops._backends.llvm.program import StageCode
+from jaxops._backends.llvm.rows.lanes import read
 from jaxops._backends.llvm.rows.numbers import Numbers
 from jaxops._backends.llvm.rows.source import Adder, Source
 from jaxops._backends.llvm.rows.walk import Addresses
@@ -27,7 +28,7 @@ class NarrowSource(Source):
         code, work, lanes, live = self.code, self.work, list(lanes), None
         for at, array in enumerate(work.indices):
             dtype, pieces = np.dtype(array.dtype), _pieces(lanes[len(work.factors) + at], array.itemsize)
-            index = Numbers(code, Integers(code, dtype).load(pieces, array.dtype, self.vector), dtype)
+            index = read(code, pieces, array.dtype, dtype, self.vector)
             index = (index < 0).select(index + array.classes, index) if array.wraps else index
             inside = index.view("uint") < array.classes
             live, safe = inside if live is None else live & inside, inside.select(index, 0).value
@@ -89,5 +90,5 @@ class NarrowSource(Source):
         """As `prefetch_indices`."""
 
 
-def source_of(code: Code, work: RowWork, processor: Processor, rolled: bool = False) -> Source:
-    return (NarrowSource if work.schedule.across_rows else Source)(code, work, processor, rolled)
+def source_of(code: StageCode, work: RowWork, processor: Processor) -> Source:
+    return (NarrowSource if work.schedule.across_rows else Source)(code, work, processor)

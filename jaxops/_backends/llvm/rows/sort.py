@@ -1,7 +1,6 @@
 """A stable counting sort of int32 keys, in stages that each share out evenly and stay in the cache.
 
-The result is a table: where the rows of each key start, where the last key's end, and then the row of each
-rank. A key outside its range is padding, whose rows lie before the first start or after the last.
+A key outside its range is padding, whose rows lie before the first start or after the last.
 
 The first stage checks whether the rows are in order already, as they lie or as a second operand lists them.
 If not, blocks of rows are split into buckets of neighbouring keys, and then each bucket is sorted.
@@ -11,18 +10,17 @@ depends on an earlier one reads that one's copy of the keys, and the table is al
 """
 
 import ctypes
-import json
 from collections.abc import Callable
 from typing import NamedTuple
 
 from llvmlite import ir
 
-from jaxops._backends.llvm.code import I32, Code, Int, Value
+from jaxops._backends.llvm.code import I32, Int, Value
 from jaxops._backends.llvm.cpus import Processor
-from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
-from jaxops._backends.llvm.program import Program, Stage
+from jaxops._backends.llvm.program import Program, StageCode
 from jaxops._backends.llvm.rows.terms import load_index
 from jaxops._backends.llvm.structs import At, struct
+from jaxops._backends.llvm.tables import Sort
 from jaxops._core.arrays import ceil_div, ceil_power_of_two
 
 BLOCK = 1 << 14
@@ -33,13 +31,13 @@ Ends = struct("first", "last", "last_key")
 OUT_OF_ORDER, BEFORE_ALL = -(2**63), -(2**63) + 1
 
 
-class Sort(NamedTuple):
+class _Blocks(NamedTuple):
     rows: int
     keys: int
-    wrap: int = 0  # what is added to a negative key
-    has_order: bool = False
-    block: int = BLOCK
-    narrowest: int = NARROWEST_BUCKET
+    wrap: int
+    has_order: bool
+    block: int
+    narrowest: int
 
     @property
     def span(self) -> int:
@@ -58,12 +56,11 @@ class Sort(NamedTuple):
 class _Stage:
     """Shared memory holds each block's ends, then its buckets' bounds, and then a pair for each row."""
 
-    def __init__(self, module: ir.Module, name: str, sort: Sort) -> None:
-        code = self.code = Code(module, name, 4, hides_counters=True)
-        buffers, scratch, self.first, self.last = code.arguments
-        self.sort, self.counts = sort, scratch + SCRATCH_HEADER_BYTES
-        self.shared, self.table, self.keys = (code.load(buffers + 8 * at) for at in range(3))
-        self.claimed = code.load(buffers + 24) if sort.has_order else None
+    def __init__(self, code: StageCode, sort: _Blocks) -> None:
+        self.code, self.sort = code, sort
+        self.counts = code.reserve(4 * max(sort.buckets + 1 + sort.block, sort.span))
+        self.shared, self.table, self.keys = code.shared, code.result, code.operand(0)
+        self.claimed = code.operand(1) if sort.has_order else None
         self.bounds = self.shared + sort.blocks * ctypes.sizeof(Ends)
         self.pairs = self.bounds + 4 * sort.blocks * (sort.buckets + 1)
 
@@ -107,28 +104,27 @@ class _Stage:
 
     def check(self) -> None:
         code = self.code
-        with code.loop(self.first, self.last) as block:
+        with code.tasks() as block:
             (start, stop), ends = self._ranks(block), self._ends(block)
             first, key = self._place_and_key(start)
-            ends["first"], carried = first, [start.value, first.value, key.value]
+            ends["first"], carried = first, [start, first, key]
             with code.repeat(carried) as leave_if:
-                rank, before, key = (Int(code, value) for value in carried)
+                rank, before, key = carried
                 code.store(self._listed(rank), key, I32)
                 leave_if((rank + 1).compared("==", stop))
                 place, following = self._place_and_key(rank + 1)
                 with code.when(falls := self._falls(place, before), likely=False):
                     ends["first"] = OUT_OF_ORDER
                 leave_if(falls)
-                carried[:] = (rank + 1).value, place.value, following.value
+                carried[:] = rank + 1, place, following
             ends.fill(last=before, last_key=key)
-        code.finish()
 
     def _is_in_order(self) -> Value:
-        code, carried = self.code, [self.code.integer(x).value for x in (1, BEFORE_ALL)]
+        code, carried = self.code, [self.code.integer(x) for x in (1, BEFORE_ALL)]
         with code.loop(0, self.sort.blocks, carried) as block:
-            (holds, before), ends = (Int(code, value) for value in carried), self._ends(block)
-            carried[:] = code.select(self._falls(ends["first"], before), 0, holds).value, ends["last"].value
-        return Int(code, carried[0]).compared("!=", 0)
+            (holds, before), ends = carried, self._ends(block)
+            carried[:] = code.select(self._falls(ends["first"], before), 0, holds), ends["last"]
+        return carried[0].compared("!=", 0)
 
     def _list_in_order(self, block: Int) -> None:
         code, sort, (start, stop) = self.code, self.sort, self._ranks(block)
@@ -138,32 +134,28 @@ class _Stage:
                 code.store(self.table + key * 4, rank, I32)
 
         earlier = self._ends((block - 1).at_least(0))["last_key"]
-        previous = [code.select(start.compared("==", 0), -1, earlier).value]
+        previous = [code.select(start.compared("==", 0), -1, earlier)]
         with code.loop(start, stop, previous) as rank:
-            key, before = code.load(self._listed(rank), I32), Int(code, previous[0])
+            key, before = code.load(self._listed(rank), I32), previous[0]
             code.store(self._listed(rank), self._claimed_row(rank), I32)
             # A branch here would be mispredicted for every key.
             code.store(code.select(key.compared(">", before), self.table + key * 4, self.counts), rank, I32)
             start_keys(before + 1, key, rank)
-            previous[0] = key.value
+            previous[0] = key
         with code.when(stop.compared("==", sort.rows)):
-            start_keys(Int(code, previous[0]) + 1, sort.keys + 1, sort.rows)
-
-    def _take_next(self, counter: Int) -> Int:
-        self.code.store(counter, (taken := self.code.load(counter, I32)) + 1, I32)
-        return taken
+            start_keys(previous[0] + 1, sort.keys + 1, sort.rows)
 
     def _zero_counts(self, length: int) -> None:
         self.code.call("memset", self.counts, 0, 4 * length)
 
     def _to_starts(self, length: Int | int, first: Int, copy: Int) -> None:
         """Replace each count by the sum of those before it, and write the same at `copy`."""
-        code, total = self.code, [first.value]
+        code, total = self.code, [first]
         with code.loop(0, length, total) as at:
-            count, before = code.load(self.counts + at * 4, I32), Int(code, total[0])
+            count, before = code.load(self.counts + at * 4, I32), total[0]
             for array in (self.counts, copy):
                 code.store(array + at * 4, before, I32)
-            total[0] = (before + count).value
+            total[0] = before + count
 
     def _split(self, block: Int) -> None:
         code, sort, (start, stop) = self.code, self.sort, self._ranks(block)
@@ -171,19 +163,18 @@ class _Stage:
         copied = self.counts + (sort.buckets + 1) * 4 - start * 4
         with code.loop(start, stop) as row:
             code.store(copied + row * 4, key := self._key(row), I32)
-            self._take_next(self.counts + key // sort.span * 4)
+            code.take_next(self.counts + key // sort.span * 4)
         self._to_starts(sort.buckets + 1, code.integer(0), self._bound(block, 0))
         with code.loop(start, stop) as row:
             key = code.load(copied + row * 4, I32)
-            pair = self.pairs + (start + self._take_next(self.counts + key // sort.span * 4)) * 8
+            pair = self.pairs + (start + code.take_next(self.counts + key // sort.span * 4)) * 8
             code.store(pair, row * 2**32 + key % sort.span)
 
     def split(self) -> None:
         with self.code.builder.if_else(self._is_in_order()) as branches:
             for branch, treat in zip(branches, (self._list_in_order, self._split)):
-                with branch, self.code.loop(self.first, self.last) as block:
+                with branch, self.code.tasks() as block:
                     treat(block)
-        self.code.finish()
 
     def _each_row(self, bucket: Int, visit: Callable[[Int, Int], object]) -> None:
         """Visit its counter and its number."""
@@ -200,33 +191,31 @@ class _Stage:
         code, sort = self.code, self.sort
 
         def place(counter: Int, row: Int) -> None:
-            code.store(self._listed(self._take_next(counter)), row, I32)
+            code.store(self._listed(code.take_next(counter)), row, I32)
 
-        with code.when(code.builder.not_(self._is_in_order())), code.loop(self.first, self.last) as bucket:
-            earlier = [code.integer(0).value]
+        with code.when(code.builder.not_(self._is_in_order())), code.tasks() as bucket:
+            earlier = [code.integer(0)]
             with code.loop(0, sort.blocks, earlier) as block:
-                earlier[0] = (Int(code, earlier[0]) + code.load(self._bound(block, bucket), I32)).value
+                earlier[0] = earlier[0] + code.load(self._bound(block, bucket), I32)
             self._zero_counts(sort.span)
-            self._each_row(bucket, lambda counter, _: self._take_next(counter))
+            self._each_row(bucket, lambda counter, _: code.take_next(counter))
             length = (code.integer(sort.keys + 1) - bucket * sort.span).at_most(sort.span)
-            self._to_starts(length, Int(code, earlier[0]), self.table + bucket * (sort.span * 4))
+            self._to_starts(length, earlier[0], self.table + bucket * (sort.span * 4))
             self._each_row(bucket, place)
-        code.finish()
 
 
-def generate(sort: Sort) -> Program:
-    module, threads = ir.Module(), max(sort.rows // THREAD_ROWS, 1)
-    _Stage(module, "check", sort).check()
-    _Stage(module, "split", sort).split()
-    _Stage(module, "order", sort).order()
+def generate(
+    work: Sort, processor: Processor, block: int = BLOCK, narrowest: int = NARROWEST_BUCKET
+) -> Program:
+    sort, module, threads = _Blocks(*work, block, narrowest), ir.Module(), work.rows // THREAD_ROWS
+    check, split, order = (StageCode(module, name) for name in ("check", "split", "order"))
+    _Stage(check, sort).check()
+    _Stage(split, sort).split()
+    _Stage(order, sort).order()
     stages = [
-        Stage("check", sort.blocks, max(threads // 4, 1), 0),
-        Stage("split", sort.blocks, threads, 4 * (sort.buckets + 1 + sort.block)),
-        Stage("order", sort.buckets, threads, 4 * sort.span),
+        check.stage(sort.blocks, threads // 4),
+        split.stage(sort.blocks, threads),
+        order.stage(sort.buckets, threads),
     ]
     shared_bytes = 8 * sort.rows + sort.blocks * (ctypes.sizeof(Ends) + 4 * (sort.buckets + 1))
     return Program(module, stages, 4 * (sort.keys + 1 + sort.rows), shared_bytes)
-
-
-def program(text: str, processor: Processor) -> Program:
-    return generate(Sort(*json.loads(text)))

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from jaxops._backends.llvm.code import Code, Int, Value
+from jaxops._backends.llvm.code import Int, Value
 from jaxops._backends.llvm.cpus import Processor
+from jaxops._backends.llvm.program import StageCode
 from jaxops._backends.llvm.rows.effort import instructions_of
 from jaxops._backends.llvm.rows.lanes import lanes_of
 from jaxops._backends.llvm.rows.states import state_of
@@ -38,7 +39,12 @@ class Source:
     """Addresses come in lists: one for each array of the work, and then the number of a column."""
 
     def __init__(
-        self, code: Code, work: RowWork, processor: Processor, rolled: bool = False, has_nans: bool = True
+        self,
+        code: StageCode,
+        work: RowWork,
+        processor: Processor,
+        rolled: bool = False,
+        has_nans: bool = True,
     ) -> None:
         """`rolled` is for code that seldom runs, and should compile quickly.
 
@@ -50,14 +56,12 @@ class Source:
         self.walk = Walk(code, [*(array.itemsize for array in work.arrays), 1], unroll)
         total = np.dtype(work.total)
         self.vector = max(processor.vectors.nbytes // max(total.itemsize, 2), 1)
-        buffers = (*range(2, len(work.arrays) + 1), 1)  # the result comes before the operands
-        self.bases = [
-            self._buffer(at) + array.start * array.itemsize for at, array in zip(buffers, work.arrays)
-        ]
+        buffers = [*map(code.operand, range(count := len(work.arrays) - 1)), code.result]
+        self.bases = [at + array.start * array.itemsize for at, array in zip(buffers, work.arrays)]
         self.bases.append(code.integer(0))
         has_keys = work.targets is not None or work.schedule.has_nan_flag
-        self.keys = self._buffer(len(work.arrays) + 1) if has_keys else code.integer(0)
-        self._to_old = self._buffer(len(work.arrays) + 2) - self._buffer(1) if work.schedule.copies_old else 0
+        self.keys = code.operand(count) if has_keys else code.integer(0)
+        self._to_old = code.operand(count + 1) - code.result if work.schedule.copies_old else 0
         axes = [*work.block, *work.columns]
         axes = [Axis(size, [*strides, extent(axes[at + 1 :])]) for at, (size, strides) in enumerate(axes)]
         single = [Axis(1, [1] * len(self.walk.itemsizes))]
@@ -95,9 +99,6 @@ class Source:
         self.in_registers = fits and is_short and has_slots and not rolled
         unrolled = extent(self._depth) * vectors
         self._unrolls_depth = unrolled <= UNROLLED_VECTORS and unrolled * length <= UNROLLED_INSTRUCTIONS
-
-    def _buffer(self, number: int) -> Int:
-        return self.code.load(self.code.arguments[0] + 8 * number)
 
     def _over(
         self,

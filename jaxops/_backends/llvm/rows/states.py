@@ -3,7 +3,7 @@
 import numpy as np
 from llvmlite import ir
 
-from jaxops._backends.llvm.code import I32, Code, Int, Value
+from jaxops._backends.llvm.code import Code, Int, Value
 from jaxops._backends.llvm.maths.exponential import exp
 from jaxops._backends.llvm.rows.lanes import Floats, Integers, lanes_of
 from jaxops._backends.llvm.rows.work import RowWork
@@ -62,10 +62,8 @@ class ExtremeAndPosition(Single):
         return [*super().start(width), self.lanes[1].filled(np.int64(self.work.pair), width)]
 
     def term(self, value: Value, number: Int) -> list[Value]:
-        kind, width = ir.IntType(8 * self.work.parts[1].itemsize), value.type.count
-        position = self.builder.trunc((number % self.work.pair).value, kind)
-        single = self.builder.bitcast(position, ir.VectorType(kind, 1))
-        return [value, self.builder.shuffle_vector(single, single, ir.VectorType(I32, width)([0] * width))]
+        kind = ir.VectorType(ir.IntType(8 * self.work.parts[1].itemsize), value.type.count)
+        return [value, self.code.every_lane(number % self.work.pair, kind)]
 
     def joined(self, old: list[Value], new: list[Value]) -> list[Value]:
         builder, none = self.builder, self.start(old[0].type.count)[1]

@@ -2,10 +2,9 @@
 
 from llvmlite import ir
 
-from jaxops._backends.llvm.code import Code, Int
+from jaxops._backends.llvm.code import Int
 from jaxops._backends.llvm.cpus import Processor
-from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
-from jaxops._backends.llvm.program import Program, Stage
+from jaxops._backends.llvm.program import Program, StageCode
 from jaxops._backends.llvm.rows.effort import TASK_BYTES, bytes_a_row, result_bytes, rows_ahead, threads_for
 from jaxops._backends.llvm.rows.narrow import source_of
 from jaxops._backends.llvm.rows.source import Adder
@@ -20,9 +19,8 @@ PREFETCHED_FROM_BYTES = 32
 def generate(work: RowWork, processor: Processor, length: int | None) -> Program:
     module, rows = ir.Module(), extent(work.rows)
     length = length or max(TASK_BYTES // bytes_a_row(work), 1)
-    code = Code(module, "store", 4)
-    source, (_, scratch, first, last) = source_of(code, work, processor), code.arguments
-    scratch += SCRATCH_HEADER_BYTES
+    source = source_of(code := StageCode(module, "store", hides_counters=False), work, processor)
+    scratch, spare = code.reserve(work.row_bytes), code.reserve(source.spare_bytes(length))
 
     def store_row(add: Adder, number: Int) -> None:
         if work.row_bytes * extent(work.depth) >= PREFETCHED_FROM_BYTES:
@@ -35,16 +33,10 @@ def generate(work: RowWork, processor: Processor, length: int | None) -> Program
                 add(row, number)
                 source.write(row, work.rows, number)
 
-    with code.loop(first, last) as task:
+    with code.tasks() as task:
         start, stop = task * length, ((task + 1) * length).at_most(rows)
-        add = source.ready(scratch + work.row_bytes, start, stop)
+        add = source.ready(spare, start, stop)
         with code.loop(start, stop) as number:
             store_row(add, number)
-    code.finish()
-    stage = Stage(
-        "store",
-        ceil_div(rows, length),
-        threads_for(rows * bytes_a_row(work)),
-        work.row_bytes + source.spare_bytes(length),
-    )
+    stage = code.stage(ceil_div(rows, length), threads_for(rows * bytes_a_row(work)))
     return Program(module, [stage], result_bytes(work), 0)

@@ -12,13 +12,12 @@ from llvmlite import ir
 from jaxops._backends.llvm.code import Code, Int, Value
 from jaxops._backends.llvm.cpus import LINE_BYTES
 from jaxops._backends.llvm.rows.effort import effort
-from jaxops._backends.llvm.rows.lanes import Floats, Integers, lanes_of
-from jaxops._backends.llvm.rows.numbers import BOOL, Numbers
-from jaxops._backends.llvm.rows.operations import OPERATIONS
+from jaxops._backends.llvm.rows.lanes import Floats, computed, read
+from jaxops._backends.llvm.rows.numbers import Numbers
 from jaxops._backends.llvm.rows.walk import Addresses, Walk
 from jaxops._backends.llvm.rows.work import RowWork
 from jaxops._ir.axes import Axis, extent
-from jaxops._ir.body import CAST, CONSTANT, OPERAND, STACK, Body, Op, constant
+from jaxops._ir.body import CONSTANT, OPERAND, STACK, Body, Op, constant
 
 # Past this much of a row, the CPU's own prefetcher has seen where the reads go.
 PREFETCHED_BYTES = 512
@@ -67,9 +66,7 @@ class Terms:
         pieces = [piece + offset * factor.itemsize for piece in places[at]]
         if at in self._ahead and width > 1:
             self.code.prefetch(pieces[0] + self._ahead[at])
-        held = np.dtype("uint8") if dtype == BOOL else dtype
-        value = Numbers(self.code, lanes_of(self.code, held).load(pieces, factor.dtype, width), held)
-        return value.converted(dtype) if dtype == BOOL else value
+        return read(self.code, pieces, factor.dtype, dtype, width)
 
     def _is_seldom_needed(self, op: Op) -> bool:
         """A matmul serves most dense exponentials, unless scores lie far apart. Then few have weight."""
@@ -87,18 +84,14 @@ class Terms:
             if missing := [x for x in needed if x not in known]:
                 waiting += [at, missing[0]]
                 continue
-            dtype, arguments = np.dtype(op.dtype), [known[x].repeated(width) for x in needed]
             if op.name == OPERAND:
                 known[at] = self._operand(op, places, width)
-            elif op.name == CONSTANT:
-                known[at] = Numbers.filled(self.code, op.number, dtype, width)
-            elif op.name == CAST:
-                known[at] = arguments[0].converted(dtype)
             elif needed == op.arguments:
-                known[at] = OPERATIONS[op.name](*arguments)
+                known[at] = computed(self.code, op, [known[x] for x in needed], width)
             else:
+                holds, otherwise = (known[x].repeated(width) for x in needed)
                 chosen = functools.partial(self._emit, op.arguments[2], dict(known), places, width)
-                known[at] = self._only_if_any(arguments[0], arguments[1], chosen)
+                known[at] = self._only_if_any(holds, otherwise, chosen)
         return known[wanted].repeated(width)
 
     def _only_if_any(self, holds: Numbers, otherwise: Numbers, chosen: Callable[[], Numbers]) -> Numbers:
@@ -124,10 +117,7 @@ class Terms:
             term = self._emit(result, known, places, width)
             for array, pieces in zip(self.work.indices, places[len(self.work.factors) :]):
                 if array.masks_lanes:
-                    dtype = np.dtype(array.dtype)
-                    indices = Numbers(
-                        self.code, Integers(self.code, dtype).load(pieces, array.dtype, width), dtype
-                    )
+                    indices = read(self.code, pieces, array.dtype, np.dtype(array.dtype), width)
                     term = (indices.view("uint") < array.classes).select(term, 0)
             yield term.value
 

@@ -9,10 +9,9 @@ import math
 import numpy as np
 from llvmlite import ir
 
-from jaxops._backends.llvm.code import I32, Code, Int
+from jaxops._backends.llvm.code import I32, Int
 from jaxops._backends.llvm.cpus import Processor
-from jaxops._backends.llvm.handler import SCRATCH_HEADER_BYTES
-from jaxops._backends.llvm.program import Program, Stage
+from jaxops._backends.llvm.program import Program, StageCode
 from jaxops._backends.llvm.rows.effort import bytes_a_row, effort, threads_for
 from jaxops._backends.llvm.rows.lanes import lanes_of
 from jaxops._backends.llvm.rows.source import Source
@@ -75,14 +74,13 @@ def generate(work: RowWork, processor: Processor, length: int | None) -> Program
         ceil_div(tiles, ceil_div(WANTED_TASKS, panels)), SHORTEST_RUN * bool(work.schedule.packed)
     )
     runs, module = ceil_div(tiles, length), ir.Module()
-    code = Code(module, "tiles", 4, hides_counters=True)
+    code = StageCode(module, "tiles")
     given, source = Source(code, work, processor), Source(code, _reading_copies(work), processor)
     unchecked = Source(code, source.work, processor, has_nans=False)
-    _, scratch, first, last = code.arguments
-    used = work.row_bytes
+    scratch = code.reserve(work.row_bytes)
     for at in work.schedule.packed:
-        source.bases[at] = unchecked.bases[at] = scratch + SCRATCH_HEADER_BYTES + used
-        used += extent(_walked(work, at)) * source.work.factors[at].itemsize
+        nbytes = extent(_walked(work, at)) * source.work.factors[at].itemsize
+        source.bases[at] = unchecked.bases[at] = code.reserve(nbytes)
     weights = row_major_strides([axis.size for axis in work.rows])
 
     def offset(axis: int, tile: Int) -> Int:
@@ -93,11 +91,11 @@ def generate(work: RowWork, processor: Processor, length: int | None) -> Program
     def store_tiles(source: Source, panel: Int, start: Int) -> None:
         with code.loop(start, (start + length).at_most(tiles)) as tile:
             number = panel + offset(len(counts), tile)
-            with source.new_row(scratch + SCRATCH_HEADER_BYTES) as row:
+            with source.new_row(scratch) as row:
                 source.add(row, number)
                 source.write(row, source.work.rows, number)
 
-    with code.loop(first, last) as task:
+    with code.tasks() as task:
         panel, start = code.integer(0), task % runs * length
         for axis, below in enumerate(row_major_strides(counts)):
             panel += offset(axis, task // (runs * below) % counts[axis])
@@ -111,7 +109,6 @@ def generate(work: RowWork, processor: Processor, length: int | None) -> Program
                     store_tiles(unchecked, panel, start)
                 with with_nans:
                     store_tiles(source, panel, start)
-    code.finish()
     threads = threads_for(int(panels * tiles * bytes_a_row(work) * effort(work.body)))
-    stage = Stage("tiles", panels * runs, threads, used)
+    stage = code.stage(panels * runs, threads)
     return Program(module, [stage], extent(work.rows) * work.result.itemsize, 0)

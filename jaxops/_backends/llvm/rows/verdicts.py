@@ -1,13 +1,10 @@
 """Whether "auto" takes a row kernel."""
 
-from jaxops._backends.llvm.rows.describe import work_of
 from jaxops._backends.llvm.rows.effort import effort
-from jaxops._backends.llvm.rows.sinks import plans
 from jaxops._backends.llvm.rows.work import RowWork
-from jaxops._backends.llvm.toolchain import UNTESTED, is_tested_platform
+from jaxops._backends.llvm.toolchain import TOO_SMALL
 from jaxops._backends.xla.rows import mostly_overwrites
 from jaxops._core.backend import Verdict
-from jaxops._core.devices import Cpu
 from jaxops._core.operation import Problem
 from jaxops._ir.axes import extent
 from jaxops._ir.labels import volume
@@ -108,13 +105,10 @@ def _fewest_terms(nest: Nest, work: RowWork) -> int:
     return FEWEST_COMPUTED if work.factors or work.pair else FEWEST_MOVED
 
 
-def verdict(problem: Problem[Nest], cpu: Cpu) -> Verdict:
-    nest, found = problem.spec, plans(work_of(problem))
-    assert not isinstance(found, str)
-    if not is_tested_platform():
-        return UNTESTED
-    if volume((*nest.entries, *nest.window), problem.sizes) < _fewest_terms(nest, work := found[0]):
-        return Verdict(False, "it is too small to repay a kernel")
+def verdict(problem: Problem[Nest], work: RowWork) -> Verdict:
+    nest = problem.spec
+    if volume((*nest.entries, *nest.window), problem.sizes) < _fewest_terms(nest, work):
+        return TOO_SMALL
     if nest.old or nest.is_gather:
         return _across_memory(work) or (_scatter if nest.old else _gather)(problem, work)
     return _terms(problem, work)

@@ -1,6 +1,5 @@
 """All that a row kernel is generated from. It is plain data, so that a compiled program can carry it."""
 
-import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -146,20 +145,3 @@ class RowWork(NamedTuple):
         if self.schedule.copies:
             return f"{rows}, reduced into {self.schedule.copies} x {extent(self.targets):,}"
         return f"{rows}, sorted and reduced into {extent(self.targets):,}"
-
-    def text(self) -> str:
-        arrays = {name: [array._asdict() for array in getattr(self, name)] for name in ("factors", "indices")}
-        named = {"result": self.result._asdict(), "schedule": self.schedule._asdict(), "body": self.body.ops}
-        return json.dumps(self._asdict() | arrays | named, separators=(",", ":"))
-
-    @classmethod
-    def parse(cls, text: str) -> "RowWork":
-        fields = json.loads(text)
-        for name in ("rows", "depth", "columns", "targets", "block"):
-            fields[name] = fields[name] and [Axis(*axis) for axis in fields[name]]
-        fields |= {name: [Array(**array) for array in fields[name]] for name in ("factors", "indices")}
-        body = Body.from_json(fields["body"])
-        return cls(
-            **fields
-            | {"result": Array(**fields["result"]), "schedule": Schedule(**fields["schedule"]), "body": body}
-        )

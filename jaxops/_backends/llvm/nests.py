@@ -1,0 +1,68 @@
+"""Give a nest to the generator for its pattern."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jaxops._backends.llvm.cells import backend as cells
+from jaxops._backends.llvm.cells.work import CellWork
+from jaxops._backends.llvm.grouped import backend as grouped
+from jaxops._backends.llvm.grouped.work import GroupedWork
+from jaxops._backends.llvm.joins import backend as joins
+from jaxops._backends.llvm.joins.work import JoinWork
+from jaxops._backends.llvm.rows import backend as rows
+from jaxops._backends.llvm.rows.work import RowWork
+from jaxops._backends.llvm.tables import Launcher
+from jaxops._core.backend import Kernel, Verdict
+from jaxops._core.devices import Cpu
+from jaxops._core.operation import Problem
+from jaxops._ir.join import is_join
+from jaxops._ir.nest import Nest
+
+# Each has a `verdict` on its own work, and a `run`.
+_BY_WORK: dict[type, Any] = {CellWork: cells, GroupedWork: grouped, JoinWork: joins, RowWork: rows}
+
+
+def _with_stored_orders(
+    problem: Problem[Nest], operands: Sequence[Any] = ()
+) -> tuple[Problem[Nest], list[Any]]:
+    """The kernels' own sort is quicker than to compute or check an order, and XLA then drops that work."""
+    nest = problem.spec
+    orders = nest.unpack(range(len(nest.inputs)))[2]
+    if not (dropped := problem.computed.intersection(orders)):
+        return problem, list(operands)
+    indices = (
+        x._replace(sorted_along=None, order=None) if at in dropped else x
+        for x, at in zip(nest.indices, orders)
+    )
+    rest = dataclasses.replace(
+        problem,
+        spec=dataclasses.replace(nest, indices=tuple(indices)),
+        operands=tuple(x for at, x in enumerate(problem.operands) if at not in dropped),
+        computed=problem.computed - dropped,
+    )
+    return rest, [x for at, x in enumerate(operands) if at not in dropped]
+
+
+def _tilings(given: Problem[Nest], cpu: Cpu) -> list[Any] | str:
+    """Where cells serve they come first, and the tuner may still try the others."""
+    if is_join((problem := _with_stored_orders(given)[0]).spec.indices):
+        return joins.tilings(problem)
+    found: Any = [work] if (work := grouped.work_of(problem)) else rows.tilings(problem)
+    in_cells = cells.work_of(problem)
+    return found if in_cells is None else [in_cells, *([] if isinstance(found, str) else found)]
+
+
+def _verdict(problem: Problem[Nest], cpu: Cpu) -> Verdict:
+    work = _tilings(problem, cpu)[0]
+    return _BY_WORK[type(work)].verdict(_with_stored_orders(problem)[0], work)
+
+
+def _run(problem: Problem[Nest], work: Any, launch: Launcher, *given: Any) -> jax.Array:
+    rest, operands = _with_stored_orders(problem, given)
+    return _BY_WORK[type(work)].run(rest, work, launch, *operands)
+
+
+KERNEL: Kernel[Nest, Any, Cpu] = Kernel(_tilings, _verdict, _run)
