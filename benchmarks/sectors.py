@@ -1,6 +1,7 @@
 """How much of each 32-byte sector that a kernel touches it uses, from the interpreter's addresses."""
 
 import collections
+import contextlib
 import random
 import sys
 from collections.abc import Callable, Sequence
@@ -11,10 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._backends.triton.launch import TRITON_LOCK, Launch, fill_unused
+from jaxops._backends.triton.launch import TRITON_LOCK, Launch
 from jaxops._core.backend import BACKENDS
 from jaxops._core.devices import SECTOR_BYTES, named_target
-from jaxops._ir.types import ArrayType
 from jaxops._tools.explain import Site, sites, trace
 
 SAMPLED_PROGRAMS = 8
@@ -34,14 +34,14 @@ def _sampled_range(*bounds: Any) -> list[int]:
     return _sample(range(*known), SAMPLED_STEPS)
 
 
-def _launches(site: Site) -> list[tuple[Launch, list[ArrayType]]]:
+def _launches(site: Site) -> list[tuple[Launch, Sequence[Any]]]:
     """Each launch that a site makes, with the types of its inputs."""
     problem, choice = site.decision.problem, site.decision.choice
     captured = []
 
-    def capture(launch: Launch, inputs: Sequence[Any]) -> list[jax.Array]:
-        captured.append((launch, [ArrayType(array.shape, array.dtype) for array in fill_unused(inputs)]))
-        return [jnp.zeros(*output) for output in launch.outputs]
+    def capture(launch: Launch, inputs: Sequence[Any]) -> list[jax.Array | None]:
+        captured.append((launch, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)))
+        return [output and jnp.zeros(*output) for output in launch.outputs]
 
     run = BACKENDS[choice.backend].kernels[site.operation.work].run
     types = (jax.ShapeDtypeStruct(*operand) for operand in problem.operands)
@@ -49,27 +49,28 @@ def _launches(site: Site) -> list[tuple[Launch, list[ArrayType]]]:
     return captured
 
 
-def launch_sector_use(launch: Launch, inputs: Sequence[ArrayType]) -> dict[str, float]:
+def launch_sector_use(launch: Launch, inputs: Sequence[Any]) -> dict[str, float]:
     """Bytes used over bytes touched, for each argument that a sample of the launch's programs reaches."""
     from jaxops._backends.triton.interpret import run_programs
 
     # The system maps zeros lazily, so full-size buffers cost only the pages that are written.
-    buffers = [np.zeros(*array) for array in (*inputs, *launch.outputs)]
-    used: collections.Counter[int] = collections.Counter()
-    touched: collections.Counter[int] = collections.Counter()
+    arguments = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), launch.arguments(inputs, launch.results))
+    used: collections.Counter[str] = collections.Counter()
+    touched: collections.Counter[str] = collections.Counter()
 
-    def observe(_access: str, position: int, elements: np.ndarray) -> None:
-        buffer = buffers[position]
+    def observe(_access: str, name: str, buffer: np.ndarray, elements: np.ndarray) -> None:
         offsets = np.unique(elements) * buffer.itemsize
         starts = np.unique(offsets // SECTOR_BYTES) * SECTOR_BYTES
-        used[position] += offsets.size * buffer.itemsize
+        used[name] += offsets.size * buffer.itemsize
         # No kernel could use what lies past a buffer's end, as it does after a scalar.
-        touched[position] += int(np.minimum(SECTOR_BYTES, buffer.nbytes - starts).sum())
+        touched[name] += int(np.minimum(SECTOR_BYTES, buffer.nbytes - starts).sum())
 
-    module = sys.modules[launch.kernel.fn.__module__]
-    with TRITON_LOCK, mock.patch.object(module, "range", _sampled_range, create=True):
-        run_programs(launch, buffers, _sample(range(launch.programs), SAMPLED_PROGRAMS), observe)
-    return {launch.kernel.arg_names[at]: used[at] / touched[at] for at in sorted(used)}
+    functions = (x.fn for x in (launch.kernel, *launch.constants.values()) if hasattr(x, "fn"))
+    with TRITON_LOCK, contextlib.ExitStack() as stack:
+        for module in {sys.modules[function.__module__] for function in functions}:
+            stack.enter_context(mock.patch.object(module, "range", _sampled_range, create=True))
+        run_programs(launch, arguments, _sample(range(launch.programs), SAMPLED_PROGRAMS), observe)
+    return {name: used[name] / touched[name] for name in sorted(used)}
 
 
 def sector_use(fn: Callable[..., Any], *args: Any, gpu: str = "H100") -> dict[str, float]:

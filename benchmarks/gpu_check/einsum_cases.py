@@ -1,4 +1,4 @@
-"""Cases for comparisons, functions and constant tables, and for more arrays than a kernel has pointers.
+"""Cases for comparisons, functions and constant tables, and for steps with many arrays.
 
 Each function takes a count last, and returns a case whose largest array has at least that many elements.
 """

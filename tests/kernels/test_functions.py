@@ -1,9 +1,6 @@
 """Each operation of a body, in each kernel. One body holds many, and an operand chooses among them."""
 
 import functools
-import inspect
-import keyword
-import runpy
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +13,8 @@ from benchmarks.cross_compile import cross_compile
 from jaxops._backends.llvm import launch
 from jaxops._backends.llvm.cpus import BITS128
 from jaxops._backends.llvm.rows import operations
-from jaxops._backends.triton.sparse import supported
+from jaxops._backends.triton import operations as triton_operations
+from jaxops._backends.triton import source
 from jaxops._ir.body import CAST, OPERAND, Body, Op
 from tests.support.backends import Backend, abstract
 from tests.support.cpu_kernels import processor_for
@@ -256,26 +254,22 @@ def test_complex_numbers_are_selected_whole(rng):
 def test_what_the_kernels_lack_is_named(name, taken, dtype, on_cpu, on_gpu):
     operands = [Op(OPERAND, each, value=at) for at, each in enumerate(taken)]
     body = Body((*operands, Op(name, dtype, tuple(range(len(taken))))))
-    assert (operations.lacking(body), supported.lacking(body)) == (on_cpu, on_gpu)
+    assert (operations.lacking(body), triton_operations.lacking(body)) == (on_cpu, on_gpu)
 
 
-def test_triton_has_each_function_that_it_claims(triton):
-    from jaxops._backends.triton.sparse import operations as functions
-
-    assert set(operations.OPERATIONS) == supported.NAMES
-    assert all(hasattr(functions, name + "_" * keyword.iskeyword(name)) for name in supported.NAMES)
+def test_the_kernels_have_the_same_operations():
+    assert set(operations.OPERATIONS) == set(triton_operations.OPERATIONS)
 
 
-def test_the_cache_key_covers_the_functions_that_triton_looks_up(triton, monkeypatch):
-    from jaxops._backends.triton.sparse import terms
+def test_the_name_of_generated_code_covers_the_functions_that_it_calls(triton, monkeypatch, tmp_path):
+    def name():
+        return repr(source._module.__wrapped__(""))
 
-    def key():
-        return runpy.run_path(terms.__file__)["term_of"].cache_key
-
-    before, read = key(), inspect.getsource
-    assert key() == before
-    monkeypatch.setattr(inspect, "getsource", lambda x: read(x) + "# an edit" * (x is terms.operations))
-    assert key() != before
+    before = name()
+    assert name() == before
+    (edited := tmp_path / "arithmetic.py").write_text("# an edit")
+    monkeypatch.setattr("jaxops._backends.triton.arithmetic.__file__", str(edited))
+    assert name() != before
 
 
 @pytest.mark.sample(1)

@@ -446,8 +446,9 @@ def every_fourth(source, target):
 def test_sector_use_counts_the_bytes_that_a_stride_skips_and_cuts_long_loops_short():
     kernel = pytest.importorskip("triton").jit(every_fourth)
     float32 = np.dtype("float32")
+    source = jax.ShapeDtypeStruct((256000,), float32)
     launch = Launch(kernel, 1000, (ArrayType((64000,), float32),), {})
-    assert launch_sector_use(launch, [ArrayType((256000,), float32)]) == {"source": 0.25, "target": 1.0}
+    assert launch_sector_use(launch, [source]) == {"source": 0.25, "target": 1.0}
 
 
 def test_sector_use_is_empty_where_xla_does_the_work():

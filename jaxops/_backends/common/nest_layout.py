@@ -26,9 +26,6 @@ class Access(NamedTuple):
     steps: tuple[int, ...]
     wide: bool  # offsets need 64 bits
     classes: int = 0  # of an index array
-    # Where arrays share buffers: which one holds it, and from which element on.
-    buffer: int = 0
-    start: int = 0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,7 +21,7 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 from jaxops._backends.triton.host_maths import LIBDEVICE, maximum, minimum
-from jaxops._backends.triton.launch import TRITON_LOCK, Launch, fill_unused
+from jaxops._backends.triton.launch import TRITON_LOCK, Launch
 
 _builder = interpreter.interpreter_builder
 _Handle = interpreter.TensorHandle
@@ -29,8 +29,8 @@ _Handle = interpreter.TensorHandle
 # Programs run in an order drawn from this, since a GPU promises none.
 grid_order = random.Random(0)
 
-# Called with "load", "store" or "atomic", the argument's position, and the elements reached.
-Observer = Callable[[str, int, np.ndarray], None]
+# Called with "load", "store" or "atomic", the buffer's name, the buffer, and the elements reached.
+Observer = Callable[[str, str, np.ndarray, np.ndarray], None]
 
 
 class KernelFault(RuntimeError):
@@ -42,10 +42,17 @@ class _Memory:
 
     _SPAN_BITS = 48
 
-    def __init__(self, launch: Launch, buffers: Sequence[np.ndarray], observe: Observer) -> None:
-        self.launch, self.buffers, self.observe = launch, [array.reshape(-1) for array in buffers], observe
+    def __init__(self, launch: Launch, arguments: Sequence[Any], observe: Observer) -> None:
+        self.launch, self.observe = launch, observe
+        leaves, tree = jax.tree.flatten_with_path(arguments)
+        self.names = [
+            launch.kernel.arg_names[at.idx] + jax.tree_util.keystr(rest) for (at, *rest), _ in leaves
+        ]
+        self.buffers = [array.reshape(-1) for _, array in leaves]
+        self.inputs = len(leaves) - len(jax.tree.leaves(launch.results))
+        self.pointers = tree.unflatten(map(self._pointer, range(len(leaves))))
 
-    def pointer(self, position: int) -> Any:
+    def _pointer(self, position: int) -> Any:
         name = self.buffers[position].dtype.name
         kind = tl.pointer_type(getattr(tl, "int1" if name == "bool" else name))
         address = (2 * position + 1) << (self._SPAN_BITS - 1)
@@ -61,12 +68,12 @@ class _Memory:
             buffer = self.buffers[position]
             offsets = addresses - ((2 * position + 1) << (self._SPAN_BITS - 1))
             elements = offsets // buffer.itemsize
-            where = f"{self.launch.kernel.__name__}: {access} of {self.launch.kernel.arg_names[position]}"
+            where = f"{self.launch.kernel.__name__}: {access} of {self.names[position]}"
             if (outside := elements[(elements < 0) | (elements >= buffer.size)]).size:
                 raise KernelFault(f"{where} at element {outside[0]}, outside its {buffer.size} elements")
-            if access != "load" and position < len(self.buffers) - len(self.launch.outputs):
+            if access != "load" and position < self.inputs:
                 raise KernelFault(f"{where}, which is an input")
-            self.observe(access, position, elements)
+            self.observe(access, self.names[position], buffer, elements)
             host[active] = offsets + buffer.ctypes.data
         return _Handle(host, pointers.dtype)
 
@@ -136,6 +143,16 @@ def _scan(scan: Any, inputs: Sequence[Any]) -> list[Any]:
     return [scan.to_tensor(np.moveaxis(array, 0, scan.axis), x.dtype) for array, x in zip(arrays, inputs)]
 
 
+def _reduce(reduction: Any, inputs: Sequence[Any]) -> list[Any]:
+    """By halving, for the same reason."""
+    (tensor,) = inputs
+    array = np.moveaxis(tensor.handle.data, reduction.axis, 0)
+    while len(array) > 1:
+        halves = (reduction.to_tensor(half, tensor.dtype) for half in np.split(array, 2))
+        array = reduction.combine_fn(*halves).handle.data
+    return [reduction.to_tensor(array[0], tensor.dtype)]
+
+
 @functools.cache
 def _as_python(function: Callable[..., Any]) -> Callable[..., Any]:
     return interpreter.InterpretedFunction(function).rewrite()
@@ -169,6 +186,7 @@ def _interpreting(memory: _Memory) -> Iterator[None]:
         stack.enter_context(mock.patch.multiple(libdevice, **library))
         stack.enter_context(mock.patch.object(triton.JITFunction, "__call__", _call_nested))
         stack.enter_context(mock.patch.object(interpreter.ScanOps, "generic_scan", _scan))
+        stack.enter_context(mock.patch.object(interpreter.ReduceOps, "generic_reduce", _reduce))
         # Triton 3.6's own conversion, which run-time loop bounds use, fails under NumPy 2.5.
         stack.enter_context(mock.patch.object(tl.tensor, "__index__", lambda self: self.handle.data.item()))
         stack.enter_context(np.errstate(all="ignore"))
@@ -176,31 +194,31 @@ def _interpreting(memory: _Memory) -> Iterator[None]:
 
 
 def run_programs(
-    launch: Launch, buffers: Sequence[np.ndarray], programs: Iterable[int], observe: Observer
+    launch: Launch, arguments: Sequence[Any], programs: Iterable[int], observe: Observer
 ) -> None:
-    """Run some of a launch's programs on contiguous host buffers: its inputs, then its outputs."""
-    memory = _Memory(launch, buffers, observe)
+    """Run some of a launch's programs. Its `arguments` hold contiguous host buffers."""
+    memory = _Memory(launch, arguments, observe)
     with TRITON_LOCK, _interpreting(memory):
         _builder.set_grid_dim(launch.programs, 1, 1)
         for program in programs:
             _builder.set_grid_idx(program, 0, 0)
-            _call_nested(launch.kernel, *map(memory.pointer, range(len(buffers))), **launch.constants)
+            _call_nested(launch.kernel, *memory.pointers, **launch.constants)
 
 
-def _run_on_host(launch: Launch, *inputs: Any) -> list[np.ndarray]:
-    buffers = [np.ascontiguousarray(array) for array in inputs]
-    outputs = [np.zeros(*output) for output in launch.outputs]
-    written = [np.zeros(output.size, bool) for output in outputs]
+def _run_on_host(launch: Launch, *inputs: Any) -> list[Any]:
+    outputs: list[Any] = [output and np.zeros(*output) for output in launch.outputs]
+    arguments = launch.arguments(jax.tree.map(np.ascontiguousarray, inputs), outputs)
+    names = launch.kernel.arg_names[len(arguments) - len(outputs) :]
+    written = {name: np.zeros(output.size, bool) for name, output in zip(names, launch.outputs) if output}
     if launch.in_place:
-        outputs[0][...], written[0][:] = inputs[-1], True
+        outputs[0][...], written[names[0]][:] = inputs[-1], True
 
-    def observe(access: str, position: int, elements: np.ndarray) -> None:
+    def observe(access: str, name: str, _: np.ndarray, elements: np.ndarray) -> None:
         if access == "store":
-            written[position - len(inputs)][elements] = True
+            written[name][elements] = True
 
-    programs = grid_order.sample(range(launch.programs), launch.programs)
-    run_programs(launch, [*buffers, *outputs], programs, observe)
-    for name, done in zip(launch.kernel.arg_names[len(inputs) :], written):
+    run_programs(launch, arguments, grid_order.sample(range(launch.programs), launch.programs), observe)
+    for name, done in written.items():
         if not done.all():
             raise KernelFault(
                 f"{launch.kernel.__name__}: element {done.argmin()} of {name} was never written"
@@ -208,6 +226,5 @@ def _run_on_host(launch: Launch, *inputs: Any) -> list[np.ndarray]:
     return outputs
 
 
-def launch_on_host(launch: Launch, inputs: Sequence[Any]) -> Sequence[jax.Array]:
-    outputs = [jax.ShapeDtypeStruct(*output) for output in launch.outputs]
-    return jax.pure_callback(functools.partial(_run_on_host, launch), outputs, *fill_unused(inputs))
+def launch_on_host(launch: Launch, inputs: Sequence[Any]) -> Sequence[Any]:
+    return jax.pure_callback(functools.partial(_run_on_host, launch), launch.results, *inputs)

@@ -10,6 +10,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 
+from jaxops._backends.triton.source import entry_point
 from jaxops._core.devices import Gpu
 from jaxops._ir.types import ArrayType
 
@@ -29,22 +30,29 @@ _PTX_VERSIONS = {75: 83, 80: 83, 86: 83, 87: 83, 89: 84, 90: 83, 100: 87, 103: 8
 class Launch:
     """A kernel over a one-dimensional grid.
 
-    Its parameters are a pointer for each input, one for each output, then the constants. With
-    `in_place` the first output starts as the last input, whose own pointer must not be used.
-    An input of None is a pointer that the kernel never follows. Constants may be nested named tuples.
+    Its parameters are the inputs, the outputs, then the constants. An input is a pointer, a tuple of inputs,
+    or None. An output may be None too. With `in_place` the first output starts as the last input, which then
+    has no parameter. Constants may be nested named tuples.
     """
 
     kernel: Any
     programs: int
-    outputs: tuple[ArrayType, ...]
+    outputs: tuple[ArrayType | None, ...]
     constants: Mapping[str, Any]
     warps: int = 4
     stages: int = 1
     in_place: bool = False
     fuses: bool = True  # a multiplication and an addition may be rounded as one
 
+    @property
+    def results(self) -> list[jax.ShapeDtypeStruct | None]:
+        return [output and jax.ShapeDtypeStruct(*output) for output in self.outputs]
 
-Launcher = Callable[[Launch, Sequence[Any]], Sequence[jax.Array]]
+    def arguments(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+        return [*(inputs[:-1] if self.in_place else inputs), *outputs]
+
+
+Launcher = Callable[[Launch, Sequence[Any]], Sequence[Any]]
 
 
 def triton_dtype(dtype: Any) -> Any:
@@ -53,28 +61,26 @@ def triton_dtype(dtype: Any) -> Any:
     return getattr(tl, dtype.name)
 
 
-def fill_unused(inputs: Sequence[Any]) -> list[Any]:
-    """jax-triton 0.3 drops None arguments, so some real buffer stands in for them."""
-    stand_in = next(array for array in inputs if array is not None)
-    return [stand_in if array is None else array for array in inputs]
-
-
-def launch_on_gpu(gpu: Gpu, launch: Launch, inputs: Sequence[Any]) -> Sequence[jax.Array]:
+def launch_on_gpu(gpu: Gpu, launch: Launch, inputs: Sequence[Any]) -> Sequence[Any]:
     from jaxops._compat.triton_versions import triton_call
 
-    return triton_call(
-        fill_unused(inputs),
-        [jax.ShapeDtypeStruct(*output) for output in launch.outputs],
+    buffers = jax.tree.structure((inputs, launch.results))
+    pointers = [f"p{at}" for at in range(buffers.num_leaves)]
+    arguments = launch.arguments(*buffers.unflatten(pointers))
+    results = triton_call(
+        jax.tree.leaves(inputs),
+        jax.tree.leaves(launch.results),
         launch.constants,
         in_place=launch.in_place,
         fuses=launch.fuses,
-        kernel=launch.kernel,
+        kernel=entry_point(launch.kernel, pointers, arguments, list(launch.constants)),
         name=launch.kernel.__name__,
         grid=(launch.programs,),
         num_warps=launch.warps,
         num_stages=launch.stages,
         compute_capability=gpu.compute_capability,
     )
+    return jax.tree.structure(launch.results).unflatten(results)
 
 
 @contextlib.contextmanager

@@ -31,3 +31,9 @@ def rounded_to_tf32(x: tl.tensor) -> tl.tensor:
     power = (x.to(tl.int32, bitcast=True) & -(1 << 23)).to(tl.float32, bitcast=True)
     raised = x + power * (1 / (1 << 11))
     return (raised.to(tl.int32, bitcast=True) & -(1 << 13)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def jaxops_copy_one(source: tl.tensor, target: tl.tensor) -> None:
+    """The smallest kernel that exercises the toolchain."""
+    tl.store(target, tl.load(source))

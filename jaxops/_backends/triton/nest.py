@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from jaxops._backends.common.wrapping import wrapped_first
 from jaxops._backends.triton.launch import Launcher
+from jaxops._backends.triton.operations import lacking
 from jaxops._backends.triton.rows.backend import GATHER, SCATTER
 from jaxops._backends.triton.sparse.backend import KERNEL as TERMS
-from jaxops._backends.triton.sparse.supported import lacking
 from jaxops._backends.triton.straight import backend as straight
 from jaxops._core.backend import Kernel
 from jaxops._core.devices import Gpu

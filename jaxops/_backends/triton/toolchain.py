@@ -15,9 +15,9 @@ from jaxops._ir.types import ArrayType
 
 
 def _compile_a_copy(gpu: Gpu) -> None:
-    from jaxops._backends.triton.probe_kernel import copy_one
+    from jaxops._backends.triton.library import jaxops_copy_one
 
-    launch = Launch(copy_one, 1, (ArrayType((1,), np.dtype("float32")),), {})
+    launch = Launch(jaxops_copy_one, 1, (ArrayType((1,), np.dtype("float32")),), {})
     # Through a primitive, as the real kernels go: called directly under jit, jax-triton 0.4.1 fails.
     copy = Primitive("jaxops_probe")
     copy.def_abstract_eval(lambda x: x)

@@ -26,9 +26,15 @@ MARGIN = 1.15
 NEGLIGIBLE = 0.025  # of the bytes
 
 
-class Sum(NamedTuple):
-    """The kernel's loop and epilogue."""
+class Constants(NamedTuple):
+    """The `View` of each tensor, the dtypes of the factors and the sum, the loop and the epilogue."""
 
+    lhs: Any
+    rhs: Any
+    out: Any
+    addend: Any
+    factor: Any
+    total: Any
     shape: tuple[int, ...]
     as_matrices: bool
     preparation: tuple[str, ...]  # of each factor: "round", "touch" or "none"
@@ -104,10 +110,13 @@ def _run(problem: Problem[Contraction], tiles: Tiles, launcher: Launcher, *opera
     total = accumulator_dtype(layout.arithmetic.dtype)
     groups = "KBMN" if not layout.is_matrix_work else "BMN" if tiles.shape["B"] > 1 else "MN"
     seen = views(tiles)
-    loop = Sum(
+    constants = Constants(
+        *seen,
+        factor=triton_dtype(layout.arithmetic.dtype),
+        total=triton_dtype(total),
         shape=tuple(tiles.shape[group] for group in groups),
         as_matrices=layout.is_matrix_work,
-        preparation=tuple(_preparation(tiles, t, seen[name]) for t, name in ((LHS, "LHS"), (RHS, "RHS"))),
+        preparation=tuple(_preparation(tiles, t, seen[t]) for t in (LHS, RHS)),
         precision=layout.arithmetic.mode,
         steps=tiles.steps,
         splits=tiles.splits,
@@ -117,12 +126,10 @@ def _run(problem: Problem[Contraction], tiles: Tiles, launcher: Launcher, *opera
         scaled=whole and spec.scaled,
         has_addend=whole and spec.addend is not None,
     )
-    dtypes = {"FACTOR": triton_dtype(layout.arithmetic.dtype), "TOTAL": triton_dtype(total)}
     output = result if whole else ArrayType((tiles.splits, *result.shape), total)
-    constants = {**seen, "SUM": loop, **dtypes}
-    launch = Launch(jaxops_contract, tiles.programs, (output,), constants, tiles.warps, tiles.stages)
+    launch = Launch(jaxops_contract, tiles.programs, (output,), {"C": constants}, tiles.warps, tiles.stages)
     factors = (rhs, lhs) if tiles.swapped else (lhs, rhs)
-    (out,) = launcher(launch, (*factors, *(epilogue if whole else [None] * 3)))
+    (out,) = launcher(launch, (*factors, operands[2:] if whole else ()))
     return out if whole else apply_epilogue(spec, jnp.sum(out, 0), *epilogue)
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from jaxops._backends.triton.library import rounded_to_tf32
+from jaxops._backends.triton.library import offsets_of, rounded_to_tf32
 
 
 @triton.jit
@@ -14,14 +14,8 @@ def _span_offsets(lane: tl.tensor, program: tl.tensor, step: tl.tensor, SPAN: tl
     if SPAN.tiles > 1:
         number = step if SPAN.summed else program
         index += (number // SPAN.period % SPAN.tiles).to(lane.dtype) * SPAN.tile
-    offsets = tl.zeros_like(lane)
-    for d in tl.static_range(len(SPAN.digits)):
-        digit = index // SPAN.digits[d][0]
-        if d + 1 < len(SPAN.digits):
-            digit %= SPAN.digits[d][1]
-        offsets += digit * SPAN.digits[d][2]
     inside = index < SPAN.extent if SPAN.extent % SPAN.tile != 0 else tl.full(lane.shape, True, tl.int1)
-    return offsets, inside
+    return offsets_of(index, SPAN.digits, False), inside
 
 
 @triton.jit
@@ -79,67 +73,48 @@ def _prepared(factor: tl.tensor, PREPARATION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _finish(
-    total: tl.tensor,
-    alpha: tl.tensor,
-    beta: tl.tensor,
-    addend: tl.tensor,
-    out: tl.tensor,
-    tile: tl.tensor,
-    OUT: tl.constexpr,
-    ADDEND: tl.constexpr,
-    SUM: tl.constexpr,
-    TOTAL: tl.constexpr,
-) -> None:
-    if SUM.scaled:
-        total *= tl.load(alpha).to(TOTAL)
-    if SUM.has_addend:
-        offsets, inside = _tile_offsets(tile, tile, ADDEND)
-        total = _reorder(total, OUT) + tl.load(beta).to(TOTAL) * tl.load(addend + offsets, inside).to(TOTAL)
-        result = total.to(out.dtype.element_ty)
+def _finish(total: tl.tensor, epilogue: tl.tuple, out: tl.tensor, tile: tl.tensor, C: tl.constexpr) -> None:
+    if C.scaled:
+        total *= tl.load(epilogue[0]).to(C.total)
+    if C.has_addend:
+        offsets, inside = _tile_offsets(tile, tile, C.addend)
+        beta, addend = (
+            tl.load(epilogue[len(epilogue) - 2]),
+            tl.load(epilogue[len(epilogue) - 1] + offsets, inside),
+        )
+        result = (_reorder(total, C.out) + beta.to(C.total) * addend.to(C.total)).to(out.dtype.element_ty)
     else:
-        result = _reorder(total.to(out.dtype.element_ty), OUT)
-    offsets, inside = _tile_offsets(tile, tile, OUT)
+        result = _reorder(total.to(out.dtype.element_ty), C.out)
+    offsets, inside = _tile_offsets(tile, tile, C.out)
     tl.store(out + offsets, result, inside)
 
 
 @triton.jit
 def jaxops_contract(
-    lhs: tl.tensor,
-    rhs: tl.tensor,
-    alpha: tl.tensor,
-    beta: tl.tensor,
-    addend: tl.tensor,
-    out: tl.tensor,
-    LHS: tl.constexpr,
-    RHS: tl.constexpr,
-    OUT: tl.constexpr,
-    ADDEND: tl.constexpr,
-    SUM: tl.constexpr,
-    FACTOR: tl.constexpr,
-    TOTAL: tl.constexpr,
+    lhs: tl.tensor, rhs: tl.tensor, epilogue: tl.tuple, out: tl.tensor, C: tl.constexpr
 ) -> None:
+    """`epilogue` holds those of alpha, beta and the addend that apply. `C` is a `backend.Constants`."""
     program = tl.program_id(0)
-    if SUM.splits > 1:
-        split = program // SUM.result_tiles
-        first = split * SUM.steps_each
-        stop = tl.minimum(first + SUM.steps_each, SUM.steps)
+    if C.splits > 1:
+        split = program // C.result_tiles
+        first = split * C.steps_each
+        stop = tl.minimum(first + C.steps_each, C.steps)
     else:
         first = 0
-        stop = SUM.steps
+        stop = C.steps
 
-    total = tl.zeros(SUM.shape, TOTAL)
+    total = tl.zeros(C.shape, C.total)
     for step in range(first, stop):
-        left = _load_factor(lhs, program, program * 0 + step, LHS, FACTOR)
-        right = _load_factor(rhs, program, program * 0 + step, RHS, FACTOR)
-        left, right = _prepared(left, SUM.preparation[0]), _prepared(right, SUM.preparation[1])
-        if SUM.as_matrices:
-            total = tl.dot(left, right, total, input_precision=SUM.precision, out_dtype=TOTAL)
+        left = _load_factor(lhs, program, program * 0 + step, C.lhs, C.factor)
+        right = _load_factor(rhs, program, program * 0 + step, C.rhs, C.factor)
+        left, right = _prepared(left, C.preparation[0]), _prepared(right, C.preparation[1])
+        if C.as_matrices:
+            total = tl.dot(left, right, total, input_precision=C.precision, out_dtype=C.total)
         else:
-            total += left.to(TOTAL)[:, :, :, None] * right.to(TOTAL)[:, :, None, :]
-    if not SUM.as_matrices:
+            total += left.to(C.total)[:, :, :, None] * right.to(C.total)[:, :, None, :]
+    if not C.as_matrices:
         total = tl.sum(total, 0)
 
-    if SUM.splits > 1:
-        out += split.to(tl.int64) * SUM.result_size
-    _finish(total, alpha, beta, addend, out, program, OUT, ADDEND, SUM, TOTAL)
+    if C.splits > 1:
+        out += split.to(tl.int64) * C.result_size
+    _finish(total, epilogue, out, program, C)

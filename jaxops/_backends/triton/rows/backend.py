@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 
+from jaxops._backends.triton.reductions import REDUCTIONS
 from jaxops._backends.triton.rows import launches
 from jaxops._backends.triton.rows.launches import ATOMICS, RUNS, SORTED_RUNS, STORES, total_dtype
 from jaxops._backends.triton.rows.layout import KeyedRows, keyed_rows
@@ -11,7 +12,7 @@ from jaxops._core.backend import Family, Kernel, Verdict, tilings_unless
 from jaxops._core.devices import Gpu
 from jaxops._core.operation import Problem
 from jaxops._ir.nest import Nest
-from jaxops._ir.reductions import ADD, ARGMAX, ARGMIN, EXP, MAX, MIN, MUL, UPDATE
+from jaxops._ir.reductions import UPDATE
 from jaxops._ops.index.compact import are_few
 from jaxops._ops.index.keys import MOST_ENTRIES
 
@@ -20,8 +21,6 @@ UPDATES = 1  # among the operands
 SMALLEST_BYTES = 4 << 20
 # From this width on, sorting the indices costs less than a second pass over the rows.
 WIDE_ROW_BYTES = 256
-# The reductions whose runs the kernels combine, by their name, and whether one atomic does it too.
-_HAS_ATOMIC = {ADD: True, MIN: True, MAX: True, MUL: False, EXP: False, ARGMIN: False, ARGMAX: False}
 
 
 def _declines(problem: Problem[Nest], gpu: Gpu) -> str | None:
@@ -50,7 +49,7 @@ def _methods(problem: Problem[Nest]) -> list[str]:
         index.order == index.sorted_along == index.term for index in spec.indices
     ):
         return [RUNS]
-    if not _HAS_ATOMIC[spec.reduction] or (problem.deterministic and _rounds(problem)):
+    if not REDUCTIONS[spec.reduction].atomic or (problem.deterministic and _rounds(problem)):
         return [SORTED_RUNS]
     # Atomics compare floats on an encoded copy of x, which a few entries do not repay.
     encodes = (
@@ -85,13 +84,10 @@ def _scatter_verdict(problem: Problem[Nest], gpu: Gpu) -> Verdict:
         return ONLY_DETERMINISTIC
     if layout.values.length * row_bytes < SMALLEST_BYTES:
         return Verdict(False, f"under {SMALLEST_BYTES >> 20} MiB, launches cost more than atomics")
-    if _HAS_ATOMIC[problem.spec.reduction] and UPDATES in problem.computed:
+    has_atomic = REDUCTIONS[problem.spec.reduction].atomic is not None
+    if has_atomic and UPDATES in problem.computed:
         return Verdict(False, "XLA computes the updates inside its scatter, where a kernel needs them stored")
-    if (
-        problem.spec.addressing.is_sorted
-        and _HAS_ATOMIC[problem.spec.reduction]
-        and xla_combines_runs(layout)
-    ):
+    if problem.spec.addressing.is_sorted and has_atomic and xla_combines_runs(layout):
         return Verdict(False, "XLA too combines sorted rows in registers, and fuses with its neighbours")
     if method == RUNS:
         return Verdict(True, "sorted rows combine in registers, where XLA's atomics would collide")

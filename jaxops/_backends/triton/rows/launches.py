@@ -9,8 +9,10 @@ import numpy as np
 from jax import lax
 
 from jaxops._backends.triton.launch import KERNEL_FLOATS, Launch, Launcher, triton_dtype
+from jaxops._backends.triton.reductions import REDUCTIONS
 from jaxops._backends.triton.rows.layout import KeyedRows, Rows, dense_rows, keyed_rows
 from jaxops._backends.triton.rows.tiling import Tiles, copy_tilings, edge_tiles
+from jaxops._backends.triton.source import reducer
 from jaxops._core.arrays import cast, ceil_div
 from jaxops._core.operation import Problem
 from jaxops._ir.nest import Nest, Old
@@ -33,32 +35,40 @@ class Tile(NamedTuple):
 
 
 class Step(NamedTuple):
-    """What one launch of a scatter does with its rows."""
+    """What one launch does with its rows."""
 
-    reduction: str
-    reads_x: bool
-    ordered: bool = False  # rows are reached through a sort's order
-    paired: bool = False
-    has_seconds: bool = False
+    x: Rows
+    entries: Any  # a `Rows`, or whatever `LOAD` takes. Triton keeps the name `values` for itself.
+    tile: Tile
+    total: Any = None  # the dtype in which rows combine
+    reducer: Any = None
+    reads_x: bool = False
+    # For atomics.
+    atomic: str | None = None
+    nan_shift: int = 0  # unless it is 0, x holds floats as integers of the same order
+    # For sorted runs.
+    edges: Rows | None = None
     final: bool = False
     identity: Any = 0
+    gives_position: bool = False
     per_batch: int = 1
     pair_stride: int = 0
 
 
 class Source(NamedTuple):
-    """A kernel, and how it comes by its rows: its first inputs, their layout, and the function that loads."""
+    """How a kernel comes by its rows: its first input, the layout of that, and the function that loads."""
 
-    arrays: tuple[Any, ...]
+    updates: Any
     rows: Any
     load: Any
-    kernel: Any
+    dtype: np.dtype
+    fuses: bool = True
 
 
-def _stored(array: jax.Array, rows: Rows, kernel: Any) -> Source:
+def _stored(array: jax.Array, rows: Rows) -> Source:
     from jaxops._backends.triton.rows.kernels import stored_rows
 
-    return Source((array,), rows, stored_rows, kernel)
+    return Source(array, rows, stored_rows, array.dtype)
 
 
 def loadable(array: jax.Array) -> jax.Array:
@@ -89,99 +99,79 @@ class Scattering:
     tiles: Tiles
     launcher: Launcher
 
-    def launch(
-        self,
-        kernel: Any,
-        inputs: list[Any],
-        rows: Rows,
-        step: Step,
-        total: np.dtype,
-        scratch: Any = (),
-        **more: Any,
+    def _launch(
+        self, kernel: Any, source: Source, inputs: list[Any], total: np.dtype, *scratch: Any, **fields: Any
     ) -> Any:
-        tiles, width, x = self.tiles, self.layout.width, inputs[-1]
+        """The last of `inputs` is x. `fields` are those of the `Step`."""
+        tiles, width, x, reduction = self.tiles, self.layout.width, inputs[-1], self.spec.reduction
         tile = Tile(width, tiles.rows, tiles.columns, tiles.steps, tiles.streams)
-        constants = {
-            "X": self.layout.x,
-            "VALUES": rows,
-            "TILE": tile,
-            "STEP": step,
-            "TOTAL": triton_dtype(total),
-            **more,
-        }
-        outputs = (ArrayType(x.shape, x.dtype), *scratch)
-        programs = tiles.programs(rows.length, width)
-        return self.launcher(Launch(kernel, programs, outputs, constants, tiles.warps, in_place=True), inputs)
+        combining = reducer(reduction) if reduction in REDUCTIONS else None
+        step = Step(self.layout.x, source.rows, tile, triton_dtype(total), combining, **fields)
+        constants = {"S": step, "LOAD": source.load}
+        programs, outputs = tiles.programs(source.rows.length, width), (ArrayType(x.shape, x.dtype), *scratch)
+        launch = Launch(kernel, programs, outputs, constants, tiles.warps, in_place=True, fuses=source.fuses)
+        return self.launcher(launch, [source.updates, *inputs])
 
-    def store(self, x: Any, updates: Any, keys: Any, rows: Rows, reads_x: bool) -> jax.Array:
+    def store(self, x: Any, source: Source, keys: Any, reads_x: bool) -> jax.Array:
         from jaxops._backends.triton.rows.kernels import jaxops_scatter_unique
 
-        step = Step(self.spec.reduction.name, reads_x)
-        return self.launch(jaxops_scatter_unique, [updates, keys, x], rows, step, total_dtype(x.dtype))[0]
+        return self._launch(jaxops_scatter_unique, source, [keys, x], total_dtype(x.dtype), reads_x=reads_x)[
+            0
+        ]
 
     def with_atomics(self, x: Any, source: Source, keys: Any) -> jax.Array:
-        reduction, rows, total = self.spec.reduction, source.rows, total_dtype(x.dtype)
+        from jaxops._backends.triton.rows.kernels import jaxops_scatter_atomic
+
+        reduction, total = self.spec.reduction, total_dtype(x.dtype)
         if self.spec.old is Old.REPLACED:
             clearing = dataclasses.replace(self, tiles=copy_tilings(self.layout, STORES)[0])
-            everywhere = Rows(rows.length, (), (), 0, False)
-            x = clearing.store(x, jnp.asarray(reduction.identity(x.dtype)), keys, everywhere, reads_x=False)
-        keys, order = sorted_in_blocks(keys)
+            everywhere = Rows(source.rows.length, (), (), 0, False)
+            x = clearing.store(x, _stored(jnp.asarray(reduction.identity(x.dtype)), everywhere), keys, False)
         as_integers = reduction.compares and jnp.issubdtype(total, jnp.floating)
-        wide = _ordered_bits(cast(x, total), reduction) if as_integers else cast(x, total)
-        inputs = [*source.arrays, keys, order, wide]
-        (wide,) = self.launch(
-            source.kernel, inputs, rows, Step(reduction.name, True), total, LOAD=source.load
-        )
+        shift = _nan_shift(total, reduction) if as_integers else 0
+        wide = _ordered_bits(cast(x, total), shift) if as_integers else cast(x, total)
+        inputs, atomic = [*sorted_in_blocks(keys), wide], REDUCTIONS[reduction].atomic
+        (wide,) = self._launch(jaxops_scatter_atomic, source, inputs, total, atomic=atomic, nan_shift=shift)
         if as_integers:
-            wide = lax.bitcast_convert_type(_flip_negatives(wide - _nan_shift(total, reduction)), total)
+            wide = lax.bitcast_convert_type(_flip_negatives(wide - shift), total)
         return cast(wide, x.dtype) if self.spec.is_blank else narrowed_onto(x, wide)
 
     def by_runs(self, x: Any, source: Source, keys: Any, order: Any) -> jax.Array:
         from jaxops._backends.triton.rows.kernels import jaxops_scatter_sorted
 
         reduction, layout = self.spec.reduction, self.layout
-        is_arg = reduction.gives_position
-        total = total_dtype(source.arrays[0].dtype if is_arg else x.dtype)
-        second = x.dtype if is_arg else total
-        step = Step(
-            reduction.name,
-            self.spec.reads_old,
-            paired=reduction.leader is not None,
-            identity=reduction.identity(total).item(),
-            per_batch=layout.per_batch,
-            pair_stride=layout.pair_stride,
-        )
-        seconds, current = None, self
-        while not step.final:
+        total = total_dtype(source.dtype if reduction.gives_position else x.dtype)
+        second, seconds, current = x.dtype if reduction.gives_position else total, None, self
+        while True:
             chunks = ceil_div(source.rows.length, current.tiles.chunk)
-            step = step._replace(
-                ordered=order is not None, has_seconds=seconds is not None, final=chunks == 1
-            )
             edges, shape = dense_rows(2 * chunks, layout.width), (2 * chunks, layout.width)
-            scratch = [(shape[:1], keys.dtype), (shape, total), (shape if step.paired else (1,), second)]
-            x, keys, totals, seconds = current.launch(
-                source.kernel,
-                [*source.arrays, seconds, keys, order, x],
-                source.rows,
-                step,
+            x, keys, totals, seconds = current._launch(
+                jaxops_scatter_sorted,
+                source,
+                [seconds, keys, order, x],
                 total,
-                [ArrayType(*array) for array in scratch],
-                LOAD=source.load,
-                EDGES=edges,
-                SECOND=triton_dtype(second),
+                ArrayType(shape[:1], keys.dtype),
+                ArrayType(shape, total),
+                ArrayType(shape, second) if reduction.leader else None,
+                reads_x=self.spec.reads_old,
+                edges=edges,
+                final=chunks == 1,
+                identity=reduction.identity(total).item(),
+                gives_position=reduction.gives_position,
+                per_batch=layout.per_batch,
+                pair_stride=layout.pair_stride,
             )
-            source, order = _stored(totals, edges, jaxops_scatter_sorted), None
+            if chunks == 1:
+                return x
+            source, order = _stored(totals, edges), None
             current = dataclasses.replace(self, tiles=edge_tiles(RUNS, edges.length, layout.width))
-        return x
 
     def stored_by_runs(self, x: Any, updates: Any, keys: Any, order: Any = None) -> jax.Array:
-        from jaxops._backends.triton.rows.kernels import jaxops_scatter_sorted
-
         if self.tiles.method == SORTED_RUNS:
             keys, order = sort_keys(keys)
         elif order is not None:
             keys = keys.at[order := order.ravel()].get(mode="clip")
-        return self.by_runs(x, _stored(updates, self.layout.values, jaxops_scatter_sorted), keys, order)
+        return self.by_runs(x, _stored(updates, self.layout.values), keys, order)
 
 
 def _flip_negatives(bits: jax.Array) -> jax.Array:
@@ -194,15 +184,13 @@ def _nan_shift(dtype: np.dtype, reduction: Reduction) -> int:
     return -nans if reduction is MAX else nans
 
 
-def _ordered_bits(x: jax.Array, reduction: Reduction) -> jax.Array:
+def _ordered_bits(x: jax.Array, nan_shift: int) -> jax.Array:
     """The encoding of the kernel's function of this name. Atomics compare integers only."""
     bits = lax.bitcast_convert_type(x, np.dtype(f"int{8 * x.dtype.itemsize}"))
-    return _flip_negatives(bits) + _nan_shift(x.dtype, reduction)
+    return _flip_negatives(bits) + nan_shift
 
 
 def scatter(problem: Problem[Nest], tiles: Tiles, launcher: Launcher, *operands: jax.Array) -> jax.Array:
-    from jaxops._backends.triton.rows.kernels import jaxops_scatter_atomic
-
     spec, layout, x = problem.spec, keyed_rows(problem), operands[0]
     (updates,), indices, orders = spec.unpack(operands)
     scattering = Scattering(spec, layout, tiles, launcher)
@@ -211,9 +199,9 @@ def scatter(problem: Problem[Nest], tiles: Tiles, launcher: Launcher, *operands:
     if tiles.method == STORES:
         if not spec.addressing.is_unique:
             keys = jnp.where(is_last(keys, layout.space.count, spec.addressing.is_sorted), keys, PADDING)
-        x = scattering.store(x, updates, keys, layout.values, spec.reads_old)
+        x = scattering.store(x, _stored(updates, layout.values), keys, spec.reads_old)
     elif tiles.method == ATOMICS:
-        x = scattering.with_atomics(x, _stored(updates, layout.values, jaxops_scatter_atomic), keys)
+        x = scattering.with_atomics(x, _stored(updates, layout.values), keys)
     else:
         x = scattering.stored_by_runs(x, updates, keys, next((x for x in orders if x is not None), None))
     return cast(x, old.dtype) if spec.is_blank else narrowed_onto(old, x)
@@ -226,11 +214,7 @@ def gather(problem: Problem[Nest], tiles: Tiles, launcher: Launcher, *operands: 
     layout, addressing = keyed_rows(problem), problem.spec.addressing
     inside = clamped(addressing, x.shape, indices)[1] if addressing.in_bounds else indices
     x, fill = loadable(x), loadable(jnp.asarray(problem.spec.empty))
-    constants = {
-        "X": layout.x,
-        "VALUES": layout.values,
-        "TILE": Tile(layout.width, tiles.rows, tiles.columns),
-    }
+    constants = {"S": Step(layout.x, layout.values, Tile(layout.width, tiles.rows, tiles.columns))}
     programs = tiles.programs(layout.values.length, layout.width)
     launch = Launch(
         jaxops_gather, programs, (ArrayType(problem.result.shape, x.dtype),), constants, tiles.warps

@@ -6,7 +6,6 @@ Tiles have three axes: the rows of a chunk and the chunks taken side by side, in
 import triton
 import triton.language as tl
 
-from jaxops._backends.triton import reductions
 from jaxops._backends.triton.library import load_keys
 from jaxops._compat.triton_versions import THREADS_TAKE_FIRST_AXIS
 
@@ -31,23 +30,18 @@ def chunks_of(group: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def tile_of_runs(
-    keys: tl.tensor,
-    order: tl.tensor,
-    chunk: tl.tensor,
-    step: tl.tensor,
-    COUNT: tl.constexpr,
-    KEYS: tl.constexpr,
-    TILE: tl.constexpr,
-    ORDERED: tl.constexpr,
+    keys: tl.tensor, order: tl.tensor, chunk: tl.tensor, step: tl.tensor, S: tl.constexpr
 ) -> tuple:
     """The keys of a tile, the entries that they belong to, and where runs begin and end within a chunk."""
-    lane = step * TILE.rows + row_numbers(TILE.rows)
-    entry = chunk * (TILE.rows * TILE.steps) + lane
-    key = load_keys(keys, entry, entry < COUNT, KEYS)
-    before = load_keys(keys, entry - 1, (lane > 0) & (entry <= COUNT), KEYS)
-    after = load_keys(keys, entry + 1, (lane < TILE.rows * TILE.steps - 1) & (entry < COUNT - 1), KEYS)
-    if ORDERED:
-        entry = tl.load(order + entry, entry < COUNT, 0)
+    length: tl.constexpr = S.tile.rows * S.tile.steps
+    count: tl.constexpr = S.entries.length
+    lane = step * S.tile.rows + row_numbers(S.tile.rows)
+    entry = chunk * length + lane
+    key = load_keys(keys, entry, entry < count, S.x.length)
+    before = load_keys(keys, entry - 1, (lane > 0) & (entry <= count), S.x.length)
+    after = load_keys(keys, entry + 1, (lane < length - 1) & (entry < count - 1), S.x.length)
+    if order is not None:
+        entry = tl.load(order + entry, entry < count, 0)
     return key, entry, (key != before)[:, :, None], (key != after) & (key >= 0)
 
 
@@ -58,33 +52,9 @@ def last_row(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _continues(begins: tl.tensor) -> tl.tensor:
-    """The first row, if it carries on the run that the tile before ended with."""
-    return (row_numbers(begins.shape[ROW_AXIS]) == 0)[:, :, None] & ~begins
-
-
-@triton.jit
-def scan_runs(begins: tl.tensor, values: tl.tensor, carry: tl.tensor, REDUCTION: tl.constexpr) -> tl.tensor:
+def scan_runs(begins: tl.tensor, state: tl.tuple, carry: tl.tuple, REDUCER: tl.constexpr) -> tuple:
     """Each row combined with the earlier rows of its run. `carry` is the last row of the tile before."""
-    values = tl.where(_continues(begins), getattr(reductions, REDUCTION)(carry, values), values)
-    flags = tl.broadcast_to(begins, values.shape)
-    return tl.associative_scan((flags, values), ROW_AXIS, getattr(reductions, REDUCTION).in_runs)[1]
-
-
-@triton.jit
-def scan_runs_of_pairs(
-    begins: tl.tensor,
-    first: tl.tensor,
-    second: tl.tensor,
-    carry: tl.tensor,
-    carry2: tl.tensor,
-    REDUCTION: tl.constexpr,
-) -> tuple:
-    joined, joined2 = getattr(reductions, REDUCTION)(carry, carry2, first, second)
-    first = tl.where(_continues(begins), joined, first)
-    second = tl.where(_continues(begins), joined2, second)
-    flags = tl.broadcast_to(begins, first.shape)
-    _, first, second = tl.associative_scan(
-        (flags, first, second), ROW_AXIS, getattr(reductions, REDUCTION).in_runs
-    )
-    return first, second
+    flags = tl.broadcast_to(begins, state[0].shape)
+    continues = (row_numbers(begins.shape[ROW_AXIS]) == 0)[:, :, None] & ~begins
+    state = REDUCER.in_runs(flags, *carry, ~continues, *state)[1:]
+    return tl.associative_scan((flags,) + state, ROW_AXIS, REDUCER.in_runs)[1:]  # noqa: RUF005

@@ -7,11 +7,6 @@ from jaxops._backends.triton.library import offsets_of
 
 
 @triton.jit
-def start_of(buffers: tl.tuple, ACCESS: tl.constexpr) -> tl.tensor:
-    return buffers[ACCESS.buffer] + ACCESS.start
-
-
-@triton.jit
 def along(
     offsets: tl.tensor,
     mask: tl.tensor,
@@ -37,7 +32,7 @@ def load_indices(
     for j in tl.static_range(len(INDICES)):
         start = offsets_of(row, INDICES[j].row, INDICES[j].wide)
         offsets, mask = along(start, row >= 0, depth, DEPTH, INDICES[j].depth, INDICES[j].wide)
-        index = tl.load(start_of(indices, INDICES[j]) + offsets, mask, 0)
+        index = tl.load(indices[j] + offsets, mask, 0)
         inside = (index >= 0) & (index < INDICES[j].classes)
         live = live & inside
         chosen = chosen + (tl.where(inside, index, 0),)  # noqa: RUF005  (Triton has no unpacking)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxops._backends.common.nest_layout import Axes, ProductLayout
 from jaxops._backends.triton.launch import KERNEL_FLOATS, Launcher
+from jaxops._backends.triton.operations import lacking
 from jaxops._backends.triton.rows.backend import SMALLEST_BYTES
 from jaxops._backends.triton.rows.launches import ATOMICS, RUNS, SORTED_RUNS, STORES, total_dtype
 from jaxops._backends.triton.sparse import tiling
@@ -14,7 +15,6 @@ from jaxops._backends.triton.sparse.functions import FEW_RESULTS, function_verdi
 from jaxops._backends.triton.sparse.grouped_launches import GroupedLayout, run_grouped
 from jaxops._backends.triton.sparse.launches import run_products, scatter_layout
 from jaxops._backends.triton.sparse.outer import outer_axes
-from jaxops._backends.triton.sparse.supported import lacking
 from jaxops._backends.triton.turing import ONLY_DETERMINISTIC, is_turing, turing_refusal
 from jaxops._backends.xla.long_sums import sparse_bucket_length
 from jaxops._backends.xla.shifted import through_matmul

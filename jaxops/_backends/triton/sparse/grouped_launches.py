@@ -13,11 +13,10 @@ from jax import lax
 from jaxops._backends.common.nest_layout import Access, Axes
 from jaxops._backends.common.ordering import Ordering, Pieces
 from jaxops._backends.triton.launch import Launch, Launcher, triton_dtype
-from jaxops._backends.triton.rows.launches import RUNS, SORTED_RUNS, Scattering
+from jaxops._backends.triton.rows.launches import RUNS, SORTED_RUNS, Scattering, loadable
 from jaxops._backends.triton.rows.layout import rows_by_key
 from jaxops._backends.triton.rows.tiling import run_tilings
 from jaxops._backends.triton.sparse.buckets import ordered_pieces
-from jaxops._backends.triton.sparse.packing import SCALE_POINTERS, packed
 from jaxops._backends.triton.sparse.tiling import MATRICES, ROWS_BY_ATOMICS, ROWS_BY_SORTING, GroupedTiles
 from jaxops._core.arrays import Labelled, cast, ceil_div, sum_to
 from jaxops._core.operation import Problem
@@ -31,26 +30,29 @@ from jaxops._ir.types import ArrayType, accumulator_dtype
 SLAB_ELEMENTS = 1 << 24
 
 
+class Tile(NamedTuple):
+    rows: int
+    depth: int
+    columns: int
+
+
 class Grouped(NamedTuple):
     left: Access
     matrix: Access
     right: Access
     scales: tuple[Access, ...]
     indices: tuple[Access, ...]
+    out: Access  # of the rows that are written, or of the extra matrices
     batches: int
     depth: int
     width: int
+    tile: Tile
+    factor: Any
+    total: Any
     precision: str
-    permuted: bool
     scores: bool
     atomic: bool
     to_slots: bool
-
-
-class Tile(NamedTuple):
-    rows: int
-    depth: int
-    columns: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,6 +88,11 @@ class GroupedLayout:
         return self.grouping.left, other
 
     @property
+    def scores(self) -> bool:
+        """Whether the output has a number for each row."""
+        return self.output not in (self.grouping.matrix, self.grouping.right)
+
+    @property
     def factor_dtypes(self) -> list[np.dtype]:
         return [self.problem.dtypes[at] for at in self.factors]
 
@@ -108,63 +115,45 @@ class _Launches:
         assert isinstance(arithmetic, Arithmetic)
         self.arithmetic, self.total = arithmetic, accumulator_dtype(arithmetic.dtype)
         self.slot = fresh_label("slot", layout.axes.sizes)
-        accesses = [layout.axes.access(self.spec.factors[at]) for at in layout.scales]
-        self.scales = packed([self.factors[at] for at in layout.scales], accesses, SCALE_POINTERS)
-        self.chosen = packed(self.indices, layout.axes.indices)
 
-    @functools.cached_property
-    def grouped(self) -> Grouped:
-        layout, axes, tensors = self.layout, self.layout.axes, self.spec.tensors
+    def _constants(self, out: Access) -> Grouped:
+        layout, axes, tensors, tiles = self.layout, self.layout.axes, self.spec.tensors, self.tiles
         grouping, term = layout.grouping, layout.ordering.term
         by_key = dataclasses.replace(axes, row=tuple(term[axis] for axis, _ in layout.ordering.space.axes))
         return Grouped(
             axes.access(tensors[grouping.left]),
             by_key.access(term)._replace(steps=()),
             axes.access(tensors[grouping.right]),
-            self.scales.accesses,
-            self.chosen.accesses,
+            tuple(axes.access(tensors[at]) for at in layout.scales),
+            axes.indices,
+            out,
             batches=axes.size(axes.batch),
             depth=axes.size(axes.depth),
             width=axes.size(axes.column),
+            tile=Tile(tiles.rows, tiles.depth, tiles.columns),
+            factor=triton_dtype(self.arithmetic.dtype),
+            total=triton_dtype(self.total),
             precision=self.arithmetic.mode,
-            permuted=self.order is not None,
-            scores=layout.output not in (grouping.matrix, grouping.right),
-            atomic=self.tiles.method == ROWS_BY_ATOMICS,
-            to_slots=self.tiles.method == ROWS_BY_SORTING,
+            scores=layout.scores,
+            atomic=tiles.method == ROWS_BY_ATOMICS,
+            to_slots=tiles.method == ROWS_BY_SORTING,
         )
 
-    def _launch(
-        self,
-        kernel: Any,
-        blocks: int,
-        main: Sequence[int],
-        pieces: jax.Array,
-        last: Sequence[Any],
-        outputs: Any,
-        **more: Any,
-    ) -> Sequence[jax.Array]:
-        tiles, factors = self.tiles, [*self.factors, None]
-        constants = {
-            "G": self.grouped,
-            "TILE": Tile(tiles.rows, tiles.depth, tiles.columns),
-            "FACTOR": triton_dtype(self.arithmetic.dtype),
-            "TOTAL": triton_dtype(self.total),
-            **more,
-        }
-        programs = len(pieces) * self.grouped.batches * blocks
-        in_place = any(array is not None for array in last)
-        launch = Launch(kernel, programs, outputs, constants, tiles.warps, tiles.stages, in_place)
-        packs = (*self.scales.buffers, *self.chosen.buffers)
-        inputs = [*(factors[at] for at in main), *packs, self.order, pieces, *last]
-        return self.launcher(launch, inputs)
+    def _launch(self, pieces: jax.Array, outputs: Any, access: Access, *old: Any) -> Sequence[Any]:
+        from jaxops._backends.triton.sparse.grouped_kernels import (
+            jaxops_grouped_matrices,
+            jaxops_grouped_rows,
+        )
 
-    def _rows(self, pieces: jax.Array, out: ArrayType, access: Access, old: Any = None) -> jax.Array:
-        from jaxops._backends.triton.sparse.grouped_kernels import jaxops_grouped_rows
-
-        grouping = self.layout.grouping
-        blocks = 1 if self.grouped.scores else ceil_div(self.grouped.width, self.tiles.columns)
-        main = (grouping.left, grouping.matrix, grouping.right)
-        return self._launch(jaxops_grouped_rows, blocks, main, pieces, [old], (out,), OUT=access)[0]
+        tiles, grouping, grouped = self.tiles, self.layout.grouping, self._constants(access)
+        kernel, blocks = jaxops_grouped_rows, 1 if grouped.scores else ceil_div(grouped.width, tiles.columns)
+        if tiles.method == MATRICES:
+            kernel, blocks = jaxops_grouped_matrices, blocks * ceil_div(grouped.depth, tiles.depth)
+        tensors = (grouping.left, grouping.matrix, grouping.right, *self.layout.scales)
+        factors = tuple(loadable(self.factors[at]) for at in tensors if at != self.layout.output)
+        programs = len(pieces) * grouped.batches * blocks
+        launch = Launch(kernel, programs, outputs, {"G": grouped}, tiles.warps, tiles.stages, bool(old))
+        return self.launcher(launch, [factors, tuple(self.indices), self.order, pieces, *old])
 
     def _scratch(self, slots: int, window: Term) -> tuple[Term, ArrayType, Access]:
         term, sizes = (self.slot, *window), {**self.layout.axes.sizes, self.slot: slots}
@@ -192,12 +181,14 @@ class _Launches:
 
     def rows(self) -> jax.Array:
         shape = self.layout.problem.result.shape
-        out = ArrayType(shape, self.total if self.grouped.atomic else self.spec.dtype)
-        return self._rows(self.pieces, out, self.layout.axes.access(self.spec.output), jnp.zeros(*out))
+        out = ArrayType(shape, self.total if self.tiles.method == ROWS_BY_ATOMICS else self.spec.dtype)
+        return self._launch(self.pieces, (out,), self.layout.axes.access(self.spec.output), jnp.zeros(*out))[
+            0
+        ]
 
     def rows_by_sorting(self) -> jax.Array:
         axes, longest = self.layout.axes, self.tiles.longest
-        window = axes.batch if self.grouped.scores else (*axes.batch, *axes.column)
+        window = axes.batch if self.layout.scores else (*axes.batch, *axes.column)
         count = len(self.pieces)
         slabs = ceil_div(count, max(SLAB_ELEMENTS // (longest * axes.size(window)), 1))
         term, scratch, access = self._scratch(ceil_div(count, slabs) * longest, window)
@@ -205,32 +196,20 @@ class _Launches:
 
         def add_slab(total: jax.Array, pieces: Pieces) -> tuple[jax.Array, None]:
             at, _ = self.layout.ordering.of_pieces(pieces, longest, (), self.indices, self.order)
-            rows = Labelled(sum_to(self._rows(jnp.stack(pieces, -1), scratch, access), term, kept), kept)
-            return self._add(total, rows, at, False), None
+            (rows,) = self._launch(jnp.stack(pieces, -1), (scratch,), access)
+            return self._add(total, Labelled(sum_to(rows, term, kept), kept), at, False), None
 
         zeros = jnp.zeros(self.layout.problem.result.shape, self.total)
         return lax.scan(add_slab, zeros, Pieces(*self.pieces.T).in_steps(ceil_div(count, slabs)))[0]
 
     def matrices(self) -> jax.Array:
-        from jaxops._backends.triton.sparse.grouped_kernels import jaxops_grouped_matrices
-
-        axes, grouping, tiles = self.layout.axes, self.layout.grouping, self.tiles
-        extras = len(self.pieces) - grouping.groups
-        term, extra, access = self._scratch(
-            max(extras, 1), (*axes.batch, *axes.depth, *axes.column) * bool(extras)
-        )
-        outputs = (
-            ArrayType(self.layout.problem.result.shape, self.total if extras else self.spec.dtype),
-            extra,
-            ArrayType((max(extras, 1),), np.dtype("int32")),
-        )
-        blocks = ceil_div(self.grouped.depth, tiles.depth) * ceil_div(self.grouped.width, tiles.columns)
-        main = (grouping.left, grouping.right)
-        out, rest, owners = self._launch(
-            jaxops_grouped_matrices, blocks, main, self.pieces, [], outputs, EXTRA=access
-        )
+        axes, result = self.layout.axes, self.layout.problem.result
+        extras = len(self.pieces) - self.layout.grouping.groups
+        term, extra, access = self._scratch(extras, (*axes.batch, *axes.depth, *axes.column))
         if not extras:
-            return out
+            return self._launch(self.pieces, (result, None, None), access)[0]
+        outputs = (result._replace(dtype=self.total), extra, ArrayType((extras,), np.dtype("int32")))
+        out, rest, owners = self._launch(self.pieces, outputs, access)
         return self._add(
             out, Labelled(rest, term), self.layout.ordering.of_groups(Labelled(owners, ())), True
         )

@@ -3,12 +3,12 @@
 import jax.numpy as jnp
 
 from jaxops._backends.common.nest_layout import ProductLayout
+from jaxops._backends.triton.operations import lacking
 from jaxops._backends.triton.rows.launches import ATOMICS, RUNS, SORTED_RUNS, STORES
 from jaxops._backends.triton.sparse.backend import DETERMINISTIC, declines, grouped_layout, must_repeat
 from jaxops._backends.triton.sparse.functions import FEW_RESULTS, function_verdict, is_starved
 from jaxops._backends.triton.sparse.outer import outer_axes
-from jaxops._backends.triton.sparse.supported import lacking
-from jaxops._backends.triton.straight.launches import RUNS_BY_ATOMICS, run_straight
+from jaxops._backends.triton.straight.launches import BY_ATOMICS, RUNS_BY_ATOMICS, run_straight
 from jaxops._backends.triton.straight.layout import StraightLayout
 from jaxops._backends.triton.straight.tiling import StraightTiles, tilings_of
 from jaxops._backends.triton.turing import ONLY_DETERMINISTIC, is_turing
@@ -18,8 +18,6 @@ from jaxops._core.devices import Gpu
 from jaxops._core.operation import Problem
 from jaxops._ir.nest import PART, Nest
 from jaxops._ir.reductions import ADD
-
-_BY_ATOMICS = (ATOMICS, RUNS_BY_ATOMICS)
 
 
 def _has_table(layout: StraightLayout) -> bool:
@@ -54,7 +52,7 @@ def _methods(layout: StraightLayout) -> list[str]:
 
 def _tilings(problem: Problem[Nest], gpu: Gpu) -> list[StraightTiles]:
     layout = StraightLayout(problem)
-    return [x for method in _methods(layout) for x in tilings_of(layout, method, method in _BY_ATOMICS, gpu)]
+    return [x for method in _methods(layout) for x in tilings_of(layout, method, method in BY_ATOMICS, gpu)]
 
 
 def _verdict(problem: Problem[Nest], gpu: Gpu) -> Verdict:
@@ -73,7 +71,7 @@ def _verdict(problem: Problem[Nest], gpu: Gpu) -> Verdict:
 
 
 def _family(problem: Problem[Nest], tiles: StraightTiles) -> Family:
-    meeting = Family.STRAIGHT_BY_ATOMICS if tiles.method in _BY_ATOMICS else Family.STRAIGHT_IN_RUNS
+    meeting = Family.STRAIGHT_BY_ATOMICS if tiles.method in BY_ATOMICS else Family.STRAIGHT_IN_RUNS
     return Family.STRAIGHT_STORED if tiles.method == STORES else meeting
 
 

@@ -1,4 +1,4 @@
-"""Walk the rows of a written-out nest in Triton. `W` is a `launches.Walk`, and `TERMS` is from `source`.
+"""Walk the rows of a written-out nest in Triton. `W` is a `launches.Walk`.
 
 A tile has one axis, and what all its lanes share is a scalar. Triton then has no layouts to convert between.
 """
@@ -7,8 +7,7 @@ import triton
 import triton.language as tl
 
 from jaxops._backends.triton.library import load_keys, offsets_of
-from jaxops._backends.triton.sparse.access import along, load_indices, row_offsets, start_of
-from jaxops._backends.triton.sparse.terms import TABLES, joined, reduced
+from jaxops._backends.triton.sparse.access import along, load_indices, row_offsets
 
 
 @triton.jit
@@ -45,7 +44,7 @@ def _factors(
         offsets = row_offsets(chosen, own, W.factors[f]) + drift
         offsets, mask = along(offsets, start >= 0, column, W.width, W.factors[f].column, W.factors[f].wide)
         offsets, mask = along(offsets, mask, start + term, W.depth, W.factors[f].depth, W.factors[f].wide)
-        pointers = pointers + (start_of(buffers, W.factors[f]) + offsets,)  # noqa: RUF005
+        pointers = pointers + (buffers[f] + offsets,)  # noqa: RUF005
         masks = masks + (mask,)  # noqa: RUF005  (Triton has no unpacking)
     return pointers, masks
 
@@ -54,7 +53,7 @@ def _factors(
 def _run_at(keys: tl.tensor, chunk: tl.tensor, step: tl.tensor, W: tl.constexpr) -> tuple:
     """The key of a chunk's row, and whether no more of its run follows in this chunk."""
     rank = chunk * W.steps + step
-    if W.sink == "store":
+    if keys is None:
         key, ends = tl.where(rank < W.length, rank, -1), rank >= 0
     else:
         key = load_keys(keys, rank, rank < W.length, W.out.length)
@@ -63,42 +62,49 @@ def _run_at(keys: tl.tensor, chunk: tl.tensor, step: tl.tensor, W: tl.constexpr)
 
 
 @triton.jit
-def _write(totals: tl.tuple, sinks: tl.tuple, step: tl.tensor, GROUP: tl.constexpr, W: tl.constexpr) -> None:
+def _write(
+    totals: tl.tuple,
+    keys: tl.tensor,
+    out: tl.tensor,
+    heads: tl.tensor,
+    step: tl.tensor,
+    GROUP: tl.constexpr,
+    W: tl.constexpr,
+) -> None:
     """The totals of the runs that end here. A run begins in just one chunk, unless it is a chunk's first."""
-    keys, out, heads = sinks
     chunk, column, _ = _position(W, 1)
     key, ends = _run_at(keys, chunk, step, W)
     lanes = tl.zeros((W.streams * W.columns,), tl.int32)
     ends = ends & (column + lanes < W.width)
     out += offsets_of(key, W.out.row, W.out.wide) + offsets_of(column, W.out.column, W.out.wide) + lanes
     is_out = ends & (key >= 0)
-    if W.sink == "heads":
+    if heads is not None:
         is_head = key == _run_at(keys, chunk, tl.zeros((), tl.int32), W)[0]
         is_out, is_head = is_out & ~is_head, ends & is_head & (chunk < W.heads.length)
         heads += offsets_of(chunk, W.heads.row, W.heads.wide) + column + lanes
     for at in tl.static_range(len(totals)):
         total = totals[at]
         if W.terms > 1:
-            total = reduced(tl.reshape(total, (W.streams * W.columns, W.terms)), W.rule)
+            total = tl.reduce(tl.reshape(total, (W.streams * W.columns, W.terms)), -1, W.rule.reducer.combine)
         total = total.to(out.dtype.element_ty)
-        if W.sink == "atomic":
+        if W.atomic:
             tl.atomic_add(out + W.places[GROUP][at], total, is_out, sem="relaxed")
         else:
             tl.store(out + W.places[GROUP][at], total, is_out)
-        if W.sink == "heads":
+        if heads is not None:
             tl.store(heads + W.head_places[GROUP][at], total, is_head)
 
 
 @triton.jit
 def _walk(
     source: tl.tuple,
+    keys: tl.tensor,
     order: tl.tensor,
-    sinks: tl.tuple,
-    TERMS: tl.constexpr,
+    out: tl.tensor,
+    heads: tl.tensor,
     GROUP: tl.constexpr,
     W: tl.constexpr,
 ) -> None:
-    tl.static_assert(TABLES != "")
     chunk, column, term = _position(W, W.terms)
     zero = tl.zeros((), tl.int32)
     identity = tl.full((W.streams * W.columns * W.terms,), W.rule.identity, W.rule.dtype)
@@ -108,20 +114,20 @@ def _walk(
     for step in range(W.steps):
         rank = chunk * W.steps + step
         row = tl.where(rank < W.length, rank, 0)
-        if W.ordered:
+        if order is not None:
             row = tl.load(order + row)
         for start in range(0, W.depth, W.terms):
             chosen, live = load_indices(source[1], row, start + term, W.depth, W.indices)
             live = live & (start + term < W.depth)
             pointers, masks = _factors(source[0], chosen, row, column, zero + start, term, W)
-            values = TERMS(pointers, masks, GROUP)
+            values = W.body.terms(pointers, masks, GROUP)
             grown = ()  # type: tuple
             for at in tl.static_range(len(totals)):
                 value = tl.where(live, values[at].to(W.rule.dtype), identity)
-                grown = grown + (joined(totals[at], value, W.rule),)  # noqa: RUF005
+                grown = grown + (W.rule.reducer.combine(totals[at], value),)  # noqa: RUF005
             totals = grown
-        _write(totals, sinks, zero + step, GROUP, W)
-        ends = _run_at(sinks[0], chunk, zero + step, W)[1]
+        _write(totals, keys, out, heads, zero + step, GROUP, W)
+        ends = _run_at(keys, chunk, zero + step, W)[1]
         kept = ()  # type: tuple
         for at in tl.static_range(len(totals)):
             kept = kept + (tl.where(ends, identity, totals[at]),)  # noqa: RUF005
@@ -129,39 +135,9 @@ def _walk(
 
 
 @triton.jit
-def _walks(source: tl.tuple, order: tl.tensor, sinks: tl.tuple, TERMS: tl.constexpr, W: tl.constexpr) -> None:
-    for group in tl.static_range(len(W.places)):
-        _walk(source, order, sinks, TERMS, group, W)
-
-
-# fmt: off
-@triton.jit
 def jaxops_straight(
-    f0: tl.tensor, f1: tl.tensor, f2: tl.tensor, f3: tl.tensor,
-    f4: tl.tensor, f5: tl.tensor, f6: tl.tensor, f7: tl.tensor,
-    i0: tl.tensor, i1: tl.tensor, i2: tl.tensor, i3: tl.tensor,
-    out: tl.tensor, TERMS: tl.constexpr, W: tl.constexpr,
+    source: tl.tuple, keys: tl.tensor, order: tl.tensor, out: tl.tensor, heads: tl.tensor, W: tl.constexpr
 ) -> None:
-    _walks(((f0, f1, f2, f3, f4, f5, f6, f7), (i0, i1, i2, i3)), out, (out, out, out), TERMS, W)
-
-
-@triton.jit
-def jaxops_straight_atomic(
-    f0: tl.tensor, f1: tl.tensor, f2: tl.tensor, f3: tl.tensor,
-    f4: tl.tensor, f5: tl.tensor, f6: tl.tensor, f7: tl.tensor,
-    i0: tl.tensor, i1: tl.tensor, i2: tl.tensor, i3: tl.tensor,
-    keys: tl.tensor, order: tl.tensor, old: tl.tensor, out: tl.tensor, TERMS: tl.constexpr, W: tl.constexpr,
-) -> None:
-    _walks(((f0, f1, f2, f3, f4, f5, f6, f7), (i0, i1, i2, i3)), order, (keys, out, out), TERMS, W)
-
-
-@triton.jit
-def jaxops_straight_sorted(
-    f0: tl.tensor, f1: tl.tensor, f2: tl.tensor, f3: tl.tensor,
-    f4: tl.tensor, f5: tl.tensor, f6: tl.tensor, f7: tl.tensor,
-    i0: tl.tensor, i1: tl.tensor, i2: tl.tensor, i3: tl.tensor,
-    keys: tl.tensor, order: tl.tensor, old: tl.tensor, out: tl.tensor, heads: tl.tensor,
-    TERMS: tl.constexpr, W: tl.constexpr,
-) -> None:
-    _walks(((f0, f1, f2, f3, f4, f5, f6, f7), (i0, i1, i2, i3)), order, (keys, out, heads), TERMS, W)
-# fmt: on
+    """Without `keys` each row has a place of its own. With `heads`, each chunk's first run goes there."""
+    for group in tl.static_range(len(W.places)):
+        _walk(source, keys, order, out, heads, group, W)
