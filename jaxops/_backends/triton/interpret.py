@@ -44,13 +44,11 @@ class _Memory:
 
     def __init__(self, launch: Launch, arguments: Sequence[Any], observe: Observer) -> None:
         self.launch, self.observe = launch, observe
-        leaves, tree = jax.tree.flatten_with_path(arguments)
-        self.names = [
-            launch.kernel.arg_names[at.idx] + jax.tree_util.keystr(rest) for (at, *rest), _ in leaves
-        ]
+        (leaves, tree), parameters = jax.tree.flatten_with_path(arguments), launch.kernel.arg_names
+        self.names = [parameters[path[0].idx] + jax.tree_util.keystr(path[1:]) for path, _ in leaves]
         self.buffers = [array.reshape(-1) for _, array in leaves]
         self.inputs = len(leaves) - len(jax.tree.leaves(launch.results))
-        self.pointers = tree.unflatten(map(self._pointer, range(len(leaves))))
+        self.pointers = jax.tree.unflatten(tree, map(self._pointer, range(len(leaves))))
 
     def _pointer(self, position: int) -> Any:
         name = self.buffers[position].dtype.name

@@ -64,9 +64,9 @@ def triton_dtype(dtype: Any) -> Any:
 def launch_on_gpu(gpu: Gpu, launch: Launch, inputs: Sequence[Any]) -> Sequence[Any]:
     from jaxops._compat.triton_versions import triton_call
 
-    buffers = jax.tree.structure((inputs, launch.results))
-    pointers = [f"p{at}" for at in range(buffers.num_leaves)]
-    arguments = launch.arguments(*buffers.unflatten(pointers))
+    buffers, tree = jax.tree.flatten((inputs, launch.results))
+    pointers = [f"p{at}" for at in range(len(buffers))]
+    arguments = launch.arguments(*jax.tree.unflatten(tree, pointers))
     results = triton_call(
         jax.tree.leaves(inputs),
         jax.tree.leaves(launch.results),
@@ -80,7 +80,7 @@ def launch_on_gpu(gpu: Gpu, launch: Launch, inputs: Sequence[Any]) -> Sequence[A
         num_stages=launch.stages,
         compute_capability=gpu.compute_capability,
     )
-    return jax.tree.structure(launch.results).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(launch.results), results)
 
 
 @contextlib.contextmanager

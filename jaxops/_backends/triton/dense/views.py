@@ -102,12 +102,12 @@ def _view(tiles: Tiles, tensor: int, groups: str, addressed: int) -> View:
     return View(sides, tuple(strand.tile for strand in before), order, shape, wide)
 
 
-def views(tiles: Tiles) -> list[View]:
+def views(tiles: Tiles) -> tuple[View, View, View, View]:
     """Of lhs, rhs, the result and the addend."""
     if not tiles.layout.is_matrix_work:
         lhs, rhs, out = "KBM", "KBN", "BMN"  # with K first, each thread sums lanes of its own
     else:
         batch = "B" * (tiles.shape["B"] > 1)
         lhs, rhs, out = batch + "MK", batch + "KN", batch + "MN"
-    views = [_view(tiles, tensor, groups, tensor) for tensor, groups in zip(TENSORS, (lhs, rhs, out))]
-    return [*views, _view(tiles, OUT, out, ADDEND)]
+    factors = _view(tiles, LHS, lhs, LHS), _view(tiles, RHS, rhs, RHS)
+    return *factors, _view(tiles, OUT, out, OUT), _view(tiles, OUT, out, ADDEND)
