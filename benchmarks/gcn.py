@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
-from jaxops._tools.measure import Timed, time_in_turn
+from jaxops._tools.measure import time_in_turn
 
 STEPS = 100
 FEATURES, HIDDEN, CLASSES = 128, 64, 7
@@ -111,7 +111,7 @@ def compare(edges: Edges, nodes: int) -> float:
         "jaxops": train(jaxops_layer, weights, one_hots, x, labels),
         "plain JAX": train(plain_layer, weights, edges, x, labels),
     }
-    steps = {name: Timed(outcome.step, jax.block_until_ready) for name, outcome in outcomes.items()}
+    steps = {name: outcome.step for name, outcome in outcomes.items()}
     print(f"{'':10}{'first loss':>12}{'last loss':>12}{'ms a step':>12}{'spread':>9}{'temporary MB':>15}")
     for name, timing in time_in_turn(steps, ROUNDS).items():
         losses, _, temporary_bytes = outcomes[name]

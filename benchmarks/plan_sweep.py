@@ -19,7 +19,7 @@ from benchmarks.cross_compile import cross_compile
 from benchmarks.selection import positive_count
 from jaxops._plan.limits import DEFAULT_BYTES, Limit, best_plan
 from jaxops._plan.loops import Hot
-from jaxops._tools.measure import Timed, time_in_turn
+from jaxops._tools.measure import time_in_turn
 
 LARGEST_ARRAY = 1 << 24
 # In the planner's unit, about a second on a CPU. Longer equations are compiled, but not timed.
@@ -150,9 +150,7 @@ def _time_others(equations: Sequence[SparseEquation]) -> int:
             path: functools.partial(jax.jit(functools.partial(equation.value, optimize=path)), indices, data)
             for path in ("auto", *others)
         }
-        times = time_in_turn(
-            {path: Timed(call, jax.block_until_ready) for path, call in calls.items()}, 2, 0.01
-        )
+        times = time_in_turn(calls, 2, 0.01)
         best = min(times, key=lambda path: times[path].least_ms)
         ratios.append(times["auto"].least_ms / times[best].least_ms)
         print(

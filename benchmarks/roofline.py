@@ -13,7 +13,7 @@ from benchmarks.case import Case, Input
 from benchmarks.libraries import on_gpu
 from benchmarks.results import Row, significant
 from jaxops._backends.llvm.toolchain import toolchain_fault
-from jaxops._tools.measure import Timed, time_in_turn
+from jaxops._tools.measure import time_in_turn
 
 BANDWIDTH = "copy_bytes_per_second"
 # A complex multiplication is four real ones, and a 64-bit one takes the room of two in a vector.
@@ -32,7 +32,7 @@ def floor_of(case: Case, bandwidth: float, flops_a_second: float) -> Floor:
 
 
 def _best_seconds(call: Callable[[], Any]) -> float:
-    return time_in_turn({"": Timed(call, jax.block_until_ready)}, rounds=5)[""].least_ms / 1e3
+    return time_in_turn({"": call}, rounds=5)[""].least_ms / 1e3
 
 
 def copy_bandwidth() -> float:

@@ -1,5 +1,6 @@
 """Small facts about arrays and dtypes that every operation needs."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -81,3 +82,8 @@ def ceil_div(count: Any, size: int) -> Any:
 
 def ceil_power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
+
+
+def are_fixed(sizes: Iterable[Any]) -> bool:
+    """Whether none is symbolic."""
+    return all(isinstance(size, int) for size in sizes)

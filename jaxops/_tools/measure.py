@@ -5,18 +5,12 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 # A batch of calls lasts about this long, so that its one wait is a small part of it.
 BATCH_SECONDS = 0.03
 MOST_CALLS = 500
-
-
-class Timed(NamedTuple):
-    """`call` starts the work, and `wait` takes the latest call's result and returns when all is done."""
-
-    call: Callable[[], Any]
-    wait: Callable[[Any], Any]
 
 
 class Timing(NamedTuple):
@@ -25,27 +19,27 @@ class Timing(NamedTuple):
     spread: float  # the interquartile range over the median
 
 
-def _seconds_per_call(timed: Timed, calls: int) -> float:
+def _seconds_per_call(call: Callable[[], Any], calls: int) -> float:
     start = time.perf_counter()
     for _ in range(calls - 1):
-        timed.call()
-    timed.wait(timed.call())
+        call()
+    jax.block_until_ready(call())
     return (time.perf_counter() - start) / calls
 
 
-def _warm_up(timed: Timed, batch_seconds: float) -> int:
+def _warm_up(call: Callable[[], Any], batch_seconds: float) -> int:
     """Returns the calls in a batch. A lone call's time is mostly its wait, so the estimate is refined."""
-    _seconds_per_call(timed, 1)
+    _seconds_per_call(call, 1)
     calls = 1
     for _ in range(2):
-        calls = min(math.ceil(batch_seconds / _seconds_per_call(timed, calls)), MOST_CALLS)
+        calls = min(math.ceil(batch_seconds / _seconds_per_call(call, calls)), MOST_CALLS)
         if calls == 1:
             break
     return calls
 
 
 def time_in_turn(
-    contenders: Mapping[Any, Timed], rounds: int, batch_seconds: float = BATCH_SECONDS
+    contenders: Mapping[Any, Callable[[], Any]], rounds: int, batch_seconds: float = BATCH_SECONDS
 ) -> dict[Any, Timing]:
     """Wall time a call. Each round times a batch of each, so that drift in the clocks falls on all alike."""
     names = list(contenders)

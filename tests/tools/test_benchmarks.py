@@ -27,7 +27,7 @@ from benchmarks.tables import summary
 from benchmarks.workloads import built_in_cases, networks, random_pairs, tccg
 from jaxops._backends.triton.launch import Launch
 from jaxops._ir.types import ArrayType
-from jaxops._tools.measure import Timed, time_in_turn
+from jaxops._tools.measure import time_in_turn
 
 with contextlib.suppress(ImportError):
     import triton.language as tl
@@ -183,11 +183,10 @@ def test_bad_arguments_are_explained(capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
-def test_contenders_are_timed_in_turn_with_one_wait_a_batch():
+def test_contenders_are_timed_in_turn_with_one_wait_a_batch(monkeypatch):
     events = []
-    contenders = {
-        name: Timed(lambda name=name: events.append(name), lambda _: events.append(" ")) for name in "ab"
-    }
+    monkeypatch.setattr(jax, "block_until_ready", lambda _: events.append(" "))
+    contenders = {name: lambda name=name: events.append(name) for name in "ab"}
     assert time_in_turn(contenders, rounds=3).keys() == {"a", "b"}
     assert [batch[0] for batch in "".join(events).split()[-6:]] == list("abbaab")
 

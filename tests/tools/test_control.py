@@ -112,8 +112,8 @@ def fails_to_lower(monkeypatch):
 
 
 def does_not_fit(monkeypatch):
-    monkeypatch.setattr("jaxops._backends.triton.dense.tiles.Tiles.stages", 16)
-    monkeypatch.setattr("jaxops._backends.triton.dense.tiles.Tiles.shared_memory", 1 << 14)
+    monkeypatch.setattr("jaxops._backends.triton.dense.tiles.ContractionTiles.stages", 16)
+    monkeypatch.setattr("jaxops._backends.triton.dense.tiles.ContractionTiles.shared_memory", 1 << 14)
     return "bytes of shared memory"
 
 

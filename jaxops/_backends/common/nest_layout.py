@@ -54,6 +54,11 @@ class Axes:
     def indices(self) -> tuple[Access, ...]:
         return tuple(self.access(index.term)._replace(classes=index.classes) for index in self.spec.indices)
 
+    @property
+    def counts(self) -> list[int]:
+        """How many rows, columns, terms and batches there are."""
+        return [self.size(labels) for labels in (self.row, self.column, self.depth, self.batch)]
+
     def size(self, labels: Term) -> int:
         return volume(labels, self.sizes)
 
@@ -66,7 +71,7 @@ class ProductLayout:
 
     @functools.cached_property
     def sizes(self) -> dict[Label, int]:
-        return self.problem.spec.sizes(self.problem.operands)
+        return self.problem.sizes
 
     @functools.cached_property
     def ordering(self) -> Ordering:

@@ -13,7 +13,14 @@ from jaxops._backends.common.contraction_layout import (
     arithmetic_of,
     contraction_layout,
 )
-from jaxops._backends.pallas.dense_tiling import SWIZZLES, WGMMA_ROWS, Frame, Tiles, frame_of, ranked_tiles
+from jaxops._backends.pallas.dense_tiling import (
+    SWIZZLES,
+    WGMMA_ROWS,
+    Frame,
+    HopperTiles,
+    frame_of,
+    ranked_tiles,
+)
 from jaxops._backends.pallas.launch import (
     COPIED_FLOATS,
     LONGEST_BOX,
@@ -60,7 +67,7 @@ def _declines(problem: Problem[Contraction], gpu: Gpu) -> str | None:
     return frame if isinstance(frame := frame_of(layout), str) else None
 
 
-def _tilings(problem: Problem[Contraction], gpu: Gpu) -> list[Tiles]:
+def _tilings(problem: Problem[Contraction], gpu: Gpu) -> list[HopperTiles]:
     frame = frame_of(contraction_layout(_with_like_factors(problem)))
     assert isinstance(frame, Frame)
     return ranked_tiles(frame, gpu)
@@ -70,7 +77,7 @@ def _merged_shape(frame: Frame, tensor: int) -> tuple[int, ...]:
     return tuple(axis.size for axis in frame.layout.axes_of[tensor][::-1])
 
 
-def _tiled_addend(tiles: Tiles, addend: Any) -> jax.Array:
+def _tiled_addend(tiles: HopperTiles, addend: Any) -> jax.Array:
     """On the result's axes. The copy engine cannot broadcast, so an axis that it lacks gets one tile."""
     frame, axes = tiles.frame, tiles.frame.layout.axes_of[OUT][::-1]
     own = sorted((axis for axis in axes if axis.strides[ADDEND]), key=lambda axis: -axis.strides[ADDEND])
@@ -83,9 +90,9 @@ def _tiled_addend(tiles: Tiles, addend: Any) -> jax.Array:
 
 
 def _run(
-    problem: Problem[Contraction], tiles: Tiles, launcher: MosaicLauncher, *operands: jax.Array
+    problem: Problem[Contraction], tiles: HopperTiles, launcher: MosaicLauncher, *operands: jax.Array
 ) -> jax.Array:
-    from jaxops._backends.pallas.dense_kernels import Plan, jaxops_contract_hopper, scratch
+    from jaxops._backends.pallas.dense_kernels import ContractionPlan, jaxops_contract_hopper, scratch
 
     spec = problem.spec
     frame = tiles.frame
@@ -97,7 +104,9 @@ def _run(
         jnp.array([1 if x is None else x for x in (alpha, beta)], jnp.float32) if spec.has_epilogue else None
     )
     addend = None if addend is None else _tiled_addend(tiles, addend)
-    plan = Plan(tiles, lhs.dtype, spec.dtype, spec.scaled, None if addend is None else addend.dtype)
+    plan = ContractionPlan(
+        tiles, lhs.dtype, spec.dtype, spec.scaled, None if addend is None else addend.dtype
+    )
     output = ArrayType(_merged_shape(frame, OUT), spec.dtype)
     launch = MosaicLaunch(jaxops_contract_hopper, scratch, plan, tiles.programs, output, tiles.warpgroups + 1)
     return launcher(launch, [*inputs, scales, addend]).reshape(problem.result.shape)

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._backends.common.contraction_layout import ADDEND, LHS, OUT, RHS, ContractionAxis
-from jaxops._backends.pallas.dense_tiling import SWIZZLED_ROWS, WGMMA_ROWS, Tiles, swizzle_of
+from jaxops._backends.pallas.dense_tiling import SWIZZLED_ROWS, WGMMA_ROWS, HopperTiles, swizzle_of
 
 # Tiles are taken in bands of this many columns, so that those in flight share operands in the cache.
 BAND = 8
@@ -21,8 +21,8 @@ COPYING_REGISTERS, MULTIPLYING_REGISTERS = 40, 232
 Position = Mapping[ContractionAxis, Any]  # the first element of a tile along each axis
 
 
-class Plan(NamedTuple):
-    tiles: Tiles
+class ContractionPlan(NamedTuple):
+    tiles: HopperTiles
     factor: np.dtype
     result: np.dtype
     scaled: bool
@@ -34,11 +34,11 @@ def _swizzled(shape: tuple[int, ...], dtype: Any, swizzle: int) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))  # type: ignore[abstract]
 
 
-def _tile_shape(tiles: Tiles, operand: int) -> tuple[int, ...]:
+def _tile_shape(tiles: HopperTiles, operand: int) -> tuple[int, ...]:
     return tuple(map(tiles.extent, tiles.frame.spanned(operand)))
 
 
-def scratch(plan: Plan) -> dict[str, Any]:
+def scratch(plan: ContractionPlan) -> dict[str, Any]:
     tiles, groups = plan.tiles, plan.tiles.warpgroups
 
     def of_factors(*shape: int) -> Any:
@@ -64,7 +64,7 @@ def scratch(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _position(tiles: Tiles, group: str, number: Any) -> Position:
+def _position(tiles: HopperTiles, group: str, number: Any) -> Position:
     position = {}
     for axis, count in reversed(tiles.counts(group).items()):
         position[axis] = lax.rem(number, count) * tiles.extent(axis)
@@ -72,7 +72,7 @@ def _position(tiles: Tiles, group: str, number: Any) -> Position:
     return position
 
 
-def _for_each_tile(tiles: Tiles, body: Callable[[Any, Position], None]) -> Any:
+def _for_each_tile(tiles: HopperTiles, body: Callable[[Any, Position], None]) -> Any:
     """Call `body` with this program's steps so far and its next tile. Returns its steps in all."""
     program, steps = lax.axis_index("program"), tiles.count("K")
     mine = pl.cdiv(tiles.count("BMN") - program, tiles.programs)
@@ -100,7 +100,7 @@ def _window(
     ]
 
 
-def _copy_factors(tiles: Tiles, factors: Any, rings: Any, filled: Any, emptied: Any) -> None:
+def _copy_factors(tiles: HopperTiles, factors: Any, rings: Any, filled: Any, emptied: Any) -> None:
     frame = tiles.frame
 
     def copy_tile(taken: Any, position: Position) -> None:
@@ -129,7 +129,7 @@ def _nearest_tf32(x: Any) -> Any:
     return without_last(13, x + without_last(23, x) * 2**-11)
 
 
-def _round_in_place(tiles: Tiles, slot: Any, rings: Any, turned: Any, rounded: Any) -> None:
+def _round_in_place(tiles: HopperTiles, slot: Any, rings: Any, turned: Any, rounded: Any) -> None:
     """The warpgroups share out one step's tiles, while the step before it is multiplied."""
     blocks = [
         rings[operand].at[slot, start : start + WGMMA_ROWS]
@@ -149,7 +149,7 @@ def _round_in_place(tiles: Tiles, slot: Any, rings: Any, turned: Any, rounded: A
     plgpu.barrier_wait(rounded)
 
 
-def _multiply(tiles: Tiles, total: Any, slot: Any, rings: Any, turned: Any) -> None:
+def _multiply(tiles: HopperTiles, total: Any, slot: Any, rings: Any, turned: Any) -> None:
     """Start adding one step's product to this warpgroup's rows."""
     frame, group = tiles.frame, lax.axis_index("warpgroup")
     rows = pl.ds(group * total.shape[0], total.shape[0])
@@ -170,7 +170,9 @@ def _multiply(tiles: Tiles, total: Any, slot: Any, rings: Any, turned: Any) -> N
     plgpu.wgmma(total, factors[LHS], factors[RHS].transpose((1, 0)))
 
 
-def _store(plan: Plan, total: Any, position: Position, arrays: Any, leaving: Any, arriving: Any) -> None:
+def _store(
+    plan: ContractionPlan, total: Any, position: Position, arrays: Any, leaving: Any, arriving: Any
+) -> None:
     """Apply the epilogue to this warpgroup's rows, and send them out a chunk at a time."""
     tiles, (scales, addend, out) = plan.tiles, arrays
     frame, group = tiles.frame, lax.axis_index("warpgroup")
@@ -200,7 +202,7 @@ def _store(plan: Plan, total: Any, position: Position, arrays: Any, leaving: Any
 
 
 def jaxops_contract_hopper(
-    plan: Plan,
+    plan: ContractionPlan,
     lhs: Any,
     rhs: Any,
     *arrays: Any,

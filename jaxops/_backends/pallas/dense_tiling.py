@@ -66,7 +66,7 @@ def frame_of(layout: ContractionLayout) -> Frame | str:
 
 
 @dataclasses.dataclass(frozen=True)
-class Tiles:
+class HopperTiles:
     """Programs stay resident and take tile after tile. Their warpgroups share a tile's rows."""
 
     frame: Frame
@@ -141,13 +141,15 @@ def swizzle_of(row_bytes: int) -> int:
     return next(swizzle for swizzle in SWIZZLES if row_bytes % swizzle == 0)
 
 
-def ranked_tiles(frame: Frame, gpu: Gpu) -> list[Tiles]:
+def ranked_tiles(frame: Frame, gpu: Gpu) -> list[HopperTiles]:
     itemsize = frame.layout.itemsizes[LHS]
     depths = [width // itemsize for width in SWIZZLES]
     depth = min((depth for depth in depths if depth >= frame.k.size), default=depths[0])
     # A float32 factor is rounded, and perhaps transposed, in registers, 64 rows at a time.
     widths = (64, 128, 256) if itemsize == 4 else (32, 64, 128, 256)
-    candidates = (Tiles(frame, *shape, depth, gpu) for shape in itertools.product((64, 128, 256), widths))
+    candidates = (
+        HopperTiles(frame, *shape, depth, gpu) for shape in itertools.product((64, 128, 256), widths)
+    )
     fitting = (
         tiles
         for tiles in candidates

@@ -39,7 +39,7 @@ MOST_ROWS = 32  # to a program, whose loop over them is unrolled
 _STORES = {UPDATE: None, ADD: "add"}  # what the copy engine does to the value that is there
 
 
-class Tiles(NamedTuple):
+class CopyTiles(NamedTuple):
     """Rows are cut into pieces of `piece` elements, and a program copies `pieces` of those."""
 
     piece: int
@@ -107,13 +107,13 @@ def _declines(problem: Problem[Nest], gpu: Gpu) -> str | None:
     return _rows_refusal(problem, gpu)
 
 
-def _tilings(problem: Problem[Nest], gpu: Gpu) -> list[Tiles]:
+def _tilings(problem: Problem[Nest], gpu: Gpu) -> list[CopyTiles]:
     width, itemsize = _width(problem), min(problem.result.dtype.itemsize, _moved_dtype(problem).itemsize)
     lengths = range(LINE_BYTES // itemsize, LONGEST_COPY_BYTES // itemsize + 1, LINE_BYTES // itemsize)
     piece = max(length for length in lengths if width % length == 0)
     # Several programs share a multiprocessor, so that one's copies in overlap another's copies out.
     counts = (min(kib * 1024 // (piece * itemsize) // 2 * 2, MOST_ROWS) for kib in (16, 32, 8))
-    return [Tiles(piece, count) for count in dict.fromkeys(counts)]
+    return [CopyTiles(piece, count) for count in dict.fromkeys(counts)]
 
 
 def _row_numbers(problem: Problem[Nest], indices: Sequence[Any]) -> jax.Array:
@@ -136,7 +136,7 @@ def _in_buckets(problem: Problem[Nest], rows: jax.Array) -> jax.Array:
     return jnp.where(rows < 0, PADDING, rows + align(first, meeting, term)).ravel()
 
 
-def _piece_numbers(rows: jax.Array, width: int, tiles: Tiles) -> jax.Array:
+def _piece_numbers(rows: jax.Array, width: int, tiles: CopyTiles) -> jax.Array:
     """A line for each program. Pieces of padding come out negative."""
     pieces = (
         rows[:, None] * (width // tiles.piece) + jnp.arange(width // tiles.piece, dtype=jnp.int32)
@@ -147,23 +147,23 @@ def _piece_numbers(rows: jax.Array, width: int, tiles: Tiles) -> jax.Array:
 
 
 def _gather(
-    problem: Problem[Nest], tiles: Tiles, launcher: MosaicLauncher, x: Any, *indices: Any
+    problem: Problem[Nest], tiles: CopyTiles, launcher: MosaicLauncher, x: Any, *indices: Any
 ) -> jax.Array:
-    from jaxops._backends.pallas.rows_kernels import Plan, gather_scratch, jaxops_gather_hopper
+    from jaxops._backends.pallas.rows_kernels import CopyPlan, gather_scratch, jaxops_gather_hopper
 
     shape, result = tiles.shape, problem.result
     numbers = _piece_numbers(_row_numbers(problem, indices), _width(problem), tiles)
     output = ArrayType((result.size // tiles.piece, *shape), x.dtype)
-    plan = Plan(tiles.pieces, shape, x.dtype)
+    plan = CopyPlan(tiles.pieces, shape, x.dtype)
     launch = MosaicLaunch(jaxops_gather_hopper, gather_scratch, plan, len(numbers), output)
     fill = jnp.full(shape, problem.spec.empty)
     return launcher(launch, [numbers, fill, x.reshape(-1, *shape)]).reshape(result.shape)
 
 
 def _scatter(
-    problem: Problem[Nest], tiles: Tiles, launcher: MosaicLauncher, x: Any, updates: Any, *indices: Any
+    problem: Problem[Nest], tiles: CopyTiles, launcher: MosaicLauncher, x: Any, updates: Any, *indices: Any
 ) -> jax.Array:
-    from jaxops._backends.pallas.rows_kernels import Plan, jaxops_scatter_hopper, scatter_scratch
+    from jaxops._backends.pallas.rows_kernels import CopyPlan, jaxops_scatter_hopper, scatter_scratch
 
     spec = problem.spec
     read, sizes, width = spec.addressing.read, problem.sizes, _width(problem)
@@ -179,7 +179,7 @@ def _scatter(
     x, updates = x.reshape(-1, *tiles.shape), updates.reshape(-1, *tiles.shape)
 
     def send(numbers: jax.Array, into: jax.Array, reduction: str | None) -> jax.Array:
-        plan = Plan(tiles.pieces, tiles.shape, updates.dtype, updates.dtype != into.dtype, reduction)
+        plan = CopyPlan(tiles.pieces, tiles.shape, updates.dtype, updates.dtype != into.dtype, reduction)
         launch = MosaicLaunch(jaxops_scatter_hopper, scatter_scratch, plan, len(numbers), None)
         return launcher(launch, [numbers, updates, into])
 
@@ -200,7 +200,7 @@ def _scatter(
     return cast(result, old.dtype) if spec.is_blank else narrowed_onto(old, result)
 
 
-def _run(problem: Problem[Nest], tiles: Tiles, launcher: MosaicLauncher, *given: Any) -> jax.Array:
+def _run(problem: Problem[Nest], tiles: CopyTiles, launcher: MosaicLauncher, *given: Any) -> jax.Array:
     problem, operands = wrapped_first(problem, given)
     factors, indices, _ = problem.spec.unpack(operands)
     if problem.spec.old:
@@ -208,14 +208,9 @@ def _run(problem: Problem[Nest], tiles: Tiles, launcher: MosaicLauncher, *given:
     return _gather(problem, tiles, launcher, *factors, *indices)
 
 
-def _family(problem: Problem[Nest], tiles: Tiles) -> Family:
-    return (
-        Family.GATHER
-        if problem.spec.is_gather
-        else Family.ATOMICS
-        if problem.spec.reduction is ADD
-        else Family.STORES
-    )
+def _family(problem: Problem[Nest], tiles: CopyTiles) -> Family:
+    scattering = Family.ATOMICS if problem.spec.reduction is ADD else Family.STORES
+    return Family.GATHER if problem.spec.is_gather else scattering
 
 
 KERNEL = Kernel(tilings_unless(_declines, _tilings), lambda problem, gpu: UNMEASURED, _run, _family)

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 
-class Plan(NamedTuple):
+class CopyPlan(NamedTuple):
     rows: int  # to a program
     row_shape: tuple[int, int]
     dtype: np.dtype  # of the rows that arrive
@@ -17,16 +17,16 @@ class Plan(NamedTuple):
     reduction: Any = None
 
 
-def _own_rows(plan: Plan) -> Any:
+def _own_rows(plan: CopyPlan) -> Any:
     return pl.ds(lax.axis_index("program") * plan.rows, plan.rows)
 
 
-def _own_numbers(plan: Plan, numbers: Any) -> list[Any]:
+def _own_numbers(plan: CopyPlan, numbers: Any) -> list[Any]:
     """Each row's place in x, negative for padding. All are read before any copy, so that they overlap."""
     return [numbers[lax.axis_index("program"), row] for row in range(plan.rows)]
 
 
-def gather_scratch(plan: Plan) -> dict[str, Any]:
+def gather_scratch(plan: CopyPlan) -> dict[str, Any]:
     return {
         "rows": plgpu.SMEM((plan.rows, *plan.row_shape), plan.dtype),
         "arrived": plgpu.Barrier(num_arrivals=plan.rows),
@@ -34,7 +34,7 @@ def gather_scratch(plan: Plan) -> dict[str, Any]:
 
 
 def jaxops_gather_hopper(
-    plan: Plan, numbers: Any, fill: Any, x: Any, out: Any, rows: Any, arrived: Any
+    plan: CopyPlan, numbers: Any, fill: Any, x: Any, out: Any, rows: Any, arrived: Any
 ) -> None:
     def fetch(row: int, number: Any) -> None:
         lax.cond(
@@ -56,7 +56,7 @@ def jaxops_gather_hopper(
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
-def scatter_scratch(plan: Plan) -> dict[str, Any]:
+def scatter_scratch(plan: CopyPlan) -> dict[str, Any]:
     shape = (plan.rows, *plan.row_shape)
     return {
         "rows": plgpu.SMEM(shape, plan.dtype),
@@ -66,7 +66,7 @@ def scatter_scratch(plan: Plan) -> dict[str, Any]:
 
 
 def jaxops_scatter_hopper(
-    plan: Plan, numbers: Any, updates: Any, x: Any, rows: Any, widened: Any, arrived: Any
+    plan: CopyPlan, numbers: Any, updates: Any, x: Any, rows: Any, widened: Any, arrived: Any
 ) -> None:
     plgpu.copy_gmem_to_smem(updates.at[_own_rows(plan)], rows, arrived, oob_mode=plgpu.OOBFillMode.ZEROS)
     own = _own_numbers(plan, numbers)

@@ -3,8 +3,7 @@
 import contextlib
 import functools
 
-from jaxops._backends.common.join_choice import with_joins
-from jaxops._backends.triton import joins, toolchain
+from jaxops._backends.triton import toolchain
 from jaxops._backends.triton.dense.backend import KERNEL as DENSE
 from jaxops._backends.triton.launch import Launcher, compiling_triton, launch_on_gpu
 from jaxops._backends.triton.nest import KERNEL as INDEXED
@@ -37,7 +36,7 @@ def _lowering(gpu: Gpu, interpret: bool) -> contextlib.AbstractContextManager[No
 
 BACKEND = Backend(
     runs_on=Gpu,
-    kernels={"einsum": DENSE, NEST: with_joins(INDEXED, joins.KERNEL)},
+    kernels={"einsum": DENSE, NEST: INDEXED},
     device_refusal=_device_refusal,
     launcher=_launcher,
     toolchain_fault=_toolchain_fault,

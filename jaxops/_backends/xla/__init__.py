@@ -1,12 +1,11 @@
 """Every operation in jax.lax: the lowering that always works."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
+from jaxops._backends.common.results import run_apart
 from jaxops._backends.common.wrapping import wrapped_first
 from jaxops._backends.xla import dense, flat, joins, pointers, rows, sparse
 from jaxops._backends.xla.masks import with_masks
@@ -22,18 +21,15 @@ def _nest(problem: Problem[Nest], *given: Any) -> jax.Array:
     problem, operands = wrapped_first(problem, given)
     nest = problem.spec
     if PART in nest.output:
-        parts = [sparse.contract(dataclasses.replace(problem, spec=part), *operands) for part in nest.apart]
-        return jnp.stack(parts, nest.output.index(PART))
+        return run_apart(sparse.contract, problem, *operands)
     if run := flat.mergeable(problem):
         return flat.merged(_nest, problem, run, *operands)
-    (factors, indices, _) = nest.unpack(operands)
+    factors, indices, _ = nest.unpack(operands)
     if nest.is_gather:
         return rows.gather(nest.addressing, factors[0], indices, nest.empty)
-    return (
-        rows.scatter(problem, operands[0], factors[0], indices)
-        if nest.old
-        else sparse.contract(problem, *operands)
-    )
+    if nest.old:
+        return rows.scatter(problem, operands[0], factors[0], indices)
+    return sparse.contract(problem, *operands)
 
 
 LOWERINGS: dict[str, Callable[..., jax.Array]] = {

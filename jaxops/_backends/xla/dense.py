@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._core.arrays import align, cast
+from jaxops._core.arrays import align, are_fixed, cast
 from jaxops._core.operation import Problem
 from jaxops._ir.contraction import Contraction, Unary
 from jaxops._ir.labels import Term, volume
@@ -51,7 +51,7 @@ def _product_dtype(dtype: np.dtype, factors: set[np.dtype]) -> np.dtype:
 def _foldable_operand(problem: Problem[Contraction]) -> Term | None:
     """The larger operand's labels, if a GPU's matmul can read it where it lies."""
     spec, sizes = problem.spec, problem.sizes
-    if problem.platform != "cuda" or not all(isinstance(size, int) for size in sizes.values()):
+    if problem.platform != "cuda" or not are_fixed(sizes.values()):
         return None
     larger = spec.rhs if problem.operands[1].size > problem.operands[0].size else spec.lhs
     runs = [kept for kept, _ in itertools.groupby(x in spec.output for x in larger if sizes[x] > 1)]

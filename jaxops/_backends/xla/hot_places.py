@@ -21,7 +21,7 @@ from jaxops._backends.xla.long_sums import (
     plus_where_filled,
 )
 from jaxops._backends.xla.windows import Windows
-from jaxops._core.arrays import align, cast, ceil_div
+from jaxops._core.arrays import align, are_fixed, cast, ceil_div
 from jaxops._core.operation import Problem
 from jaxops._ir.addressing import Addressing
 from jaxops._ir.labels import Label, Term, volume
@@ -40,7 +40,7 @@ def watches_for_hot_places(
     """On a GPU a branch would wait for the host, and part the scatter from what makes its updates."""
     if problem.platform != "cpu" or problem.partitioned or addressing.is_unique:
         return False
-    if not all(isinstance(size, int) for size in sizes.values()) or (bucket and bucket <= SHORT_SUM):
+    if not are_fixed(sizes.values()) or (bucket and bucket <= SHORT_SUM):
         return False
     return (
         can_drift(dtype, volume(addressing.meeting, sizes))

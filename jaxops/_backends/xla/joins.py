@@ -23,45 +23,36 @@ from jaxops._ops.index.keys import PADDING, ends_a_run
 ROWS_PER_TUPLE = 8
 
 
-class ChunkedJoin:
-    """A chunk of tuples is one list of entries, so `part` is a nest that any backend can run."""
-
-    def __init__(self, problem: Problem[Nest]) -> None:
-        nest, sizes = problem.spec, problem.sizes
-        listed = distinct(nest.entries, nest.given)
-        rows = volume((label for label in nest.output if label in listed), sizes)
-        longest = chunk_length(problem.platform, rows // ROWS_PER_TUPLE)
-        self._problem = problem
-        self._pairs = Pairs(best_meeting(nest.indices, sizes), sizes, longest)
-        self._labels = [label for label in distinct(*nest.tensors) if label in listed]
-        along = (fresh_label("tuple", sizes),)
-        indices = [Index(label, along, sizes[label]) for label in self._labels]
-        indices.append(Index(fresh_label("live", sizes), along, 1))
-        dtypes = [np.dtype("int64" if index.classes >= 2**31 else "int32") for index in indices]
-        self.part = problem.part(
-            dataclasses.replace(nest, indices=tuple(indices), dtype=accumulator_dtype(nest.dtype)),
-            [*nest.unpack(problem.operands)[0], *(ArrayType((self._pairs.last_length,), x) for x in dtypes)],
-        )
-
-    def run(self, run_part: Callable[..., jax.Array], *operands: Any) -> jax.Array:
-        nest = self._problem.spec
-        factors, indices, _ = nest.unpack(operands)
-
-        def absorb(total: jax.Array, chunk: Chunk) -> jax.Array:
-            positions = (chunk.positions[label] for label in self._labels)
-            arrays = [jnp.where(chunk.is_live, x, PADDING) for x in (*positions, jnp.int32(0))]
-            return nest.reduction.joined(total, run_part(*factors, *arrays))
-
-        nothing = jnp.full(self.part.result.shape, nest.reduction.identity(self.part.spec.dtype))
-        return cast(self._pairs.fold(nest.indices, indices, absorb, nothing), nest.dtype)
+def in_chunks(problem: Problem[Nest]) -> tuple[Pairs, Problem[Nest]]:
+    """A chunk of tuples is one list of entries, so its problem is one that any backend can run."""
+    nest, sizes = problem.spec, problem.sizes
+    listed = distinct(nest.entries, nest.given)
+    rows = volume((label for label in nest.output if label in listed), sizes)
+    longest = chunk_length(problem.platform, rows // ROWS_PER_TUPLE)
+    pairs, along = Pairs(best_meeting(nest.indices, sizes), sizes, longest), (fresh_label("tuple", sizes),)
+    indices = [Index(label, along, sizes[label]) for label in distinct(*nest.tensors) if label in listed]
+    indices.append(Index(fresh_label("live", sizes), along, 1))
+    dtypes = [np.dtype("int64" if index.classes >= 2**31 else "int32") for index in indices]
+    return pairs, problem.part(
+        dataclasses.replace(nest, indices=tuple(indices), dtype=accumulator_dtype(nest.dtype)),
+        [*nest.unpack(problem.operands)[0], *(ArrayType((pairs.last_length,), x) for x in dtypes)],
+    )
 
 
 def contract(lower: Callable[..., jax.Array], problem: Problem[Nest], *operands: Any) -> jax.Array:
     """`lower` takes any other nest's problem and operands."""
+    nest, (factors, indices, _) = problem.spec, problem.spec.unpack(operands)
     if 0 in problem.sizes.values():
-        return jnp.full(problem.result.shape, problem.spec.reduction.identity(problem.spec.dtype))
-    chunked = ChunkedJoin(problem)
-    return chunked.run(functools.partial(lower, chunked.part), *operands)
+        return jnp.full(problem.result.shape, nest.reduction.identity(nest.dtype))
+    pairs, part = in_chunks(problem)
+
+    def absorb(total: jax.Array, chunk: Chunk) -> jax.Array:
+        positions = (chunk.positions[index.label] for index in part.spec.indices[:-1])
+        arrays = [jnp.where(chunk.is_live, x, PADDING) for x in (*positions, jnp.int32(0))]
+        return nest.reduction.joined(total, lower(part, *factors, *arrays))
+
+    nothing = jnp.full(part.result.shape, nest.reduction.identity(part.spec.dtype))
+    return cast(pairs.fold(nest.indices, indices, absorb, nothing), nest.dtype)
 
 
 class _Progress(NamedTuple):

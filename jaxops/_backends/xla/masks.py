@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._backends.xla.sparse import contract
-from jaxops._core.arrays import Labelled, align
+from jaxops._core.arrays import Labelled, align, are_fixed
 from jaxops._core.operation import Problem
 from jaxops._ir.labels import Term
 from jaxops._ir.nest import Nest
@@ -81,7 +81,7 @@ def with_masks(
         return _zeroed(total, spec.output, masks)
 
     sizes = [array.size for array in (*factors, problem.result)]
-    is_fixed = all(isinstance(size, int) for size in sizes)
+    is_fixed = are_fixed(sizes)
     # On a GPU a branch waits for the host, and XLA fuses a mask with its neighbours.
     if not spanning and not (is_fixed and problem.platform == "cpu" and max(sizes) >= CACHED_ELEMENTS):
         return exactly()

@@ -21,7 +21,7 @@ from jaxops._backends.xla.long_sums import (
 )
 from jaxops._backends.xla.ordered_scatter import ordered_scatter
 from jaxops._backends.xla.windows import Windows
-from jaxops._core.arrays import align, cast, ceil_div
+from jaxops._core.arrays import align, are_fixed, cast, ceil_div
 from jaxops._core.operation import Problem
 from jaxops._ir.addressing import PAIR, Addressing, Slice
 from jaxops._ir.labels import Term, volume
@@ -46,9 +46,9 @@ def _keeps_order(problem: Problem[Nest]) -> bool:
     return problem.spec.addressing.is_unique or set(problem.platform.split("/")) <= {"cpu", "tpu"}
 
 
-def _only_winners(addressing: Addressing, x: Any, indices: Sequence[Any]) -> tuple[Addressing, list[Any]]:
+def _only_winners(space: KeySpace, indices: Sequence[Any]) -> tuple[Addressing, list[Any]]:
     """Make padding of every entry that a later one overwrites."""
-    space = KeySpace(addressing, addressing.sizes(x, indices))
+    addressing = space.addressing
     if not space.is_representable:
         raise ValueError(
             "scatter: writes among 2^31 or more places need unique_indices=True or jax_enable_x64"
@@ -66,9 +66,9 @@ def mostly_overwrites(spec: Nest, space: KeySpace) -> bool:
     addressing, sizes = spec.addressing, space.sizes
     if addressing.is_unique or any(isinstance(pick, Slice) for pick in addressing.picks):
         return False
-    if not all(isinstance(size, int) for size in sizes.values()):
+    if not are_fixed(sizes.values()):
         return False
-    entries, width = (math.prod(map(sizes.__getitem__, term)) for term in (space.entries, addressing.window))
+    entries, width = volume(space.entries, sizes), volume(addressing.window, sizes)
     # Under 8 elements a row, finding the winners costs as much as the writes that it saves.
     return 2 * space.count <= entries < 2**31 and width >= 8 and set(space.entries) <= set(spec.factors[0])
 
@@ -176,16 +176,16 @@ def _maximum_and_sum(problem: Problem[Nest], x: Any, updates: Any, indices: Sequ
 def _scatter(problem: Problem[Nest], x: jax.Array, updates: jax.Array, indices: Sequence[Any]) -> jax.Array:
     spec = problem.spec
     addressing, reduction = spec.addressing, spec.reduction
-    if 0 in addressing.sizes(x, indices).values():
+    space = KeySpace(addressing, addressing.sizes(x, indices))
+    if 0 in space.sizes.values():
         return x
     if reduction is EXP:
         return _maximum_and_sum(problem, x, updates, indices)
-    space = KeySpace(addressing, addressing.sizes(x, indices))
     if reduction is UPDATE and mostly_overwrites(spec, space):
         return _read_winners(spec, space, x, updates, indices)
     operands: Sequence[Any] = indices
     if reduction is UPDATE and spec.factors[0] and addressing.entries and not _keeps_order(problem):
-        addressing, operands = _only_winners(addressing, x, indices)
+        addressing, operands = _only_winners(space, indices)
     places = windows_of(problem, addressing, x, operands)
     if reduction.gives_position:
         return _position_of_extreme(spec, x, updates, places)

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxops._core.arrays import align, cast
+from jaxops._core.arrays import align, are_fixed, cast
 from jaxops._core.operation import Problem
 from jaxops._ir.body import Body
 from jaxops._ir.labels import Term, volume
@@ -55,7 +55,7 @@ def _is_matmul(problem: Problem[Nest]) -> bool:
     spec, sizes = problem.spec, problem.sizes
     if not _is_weighted_sum(spec):
         return False
-    if spec.indices or not all(isinstance(size, int) for size in sizes.values()):
+    if spec.indices or not are_fixed(sizes.values()):
         return False
     terms, count = spec.factors[:3], volume(spec.window, sizes)
     fewest = FEWEST_TERMS if problem.platform == "cpu" else FEWEST_GPU_TERMS

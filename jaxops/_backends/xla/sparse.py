@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._backends.common.ordering import Ordering, Pieces
+from jaxops._backends.xla.at_once import CHUNK_ELEMENTS, at_once, temporary_elements
 from jaxops._backends.xla.hot_places import has_hot_place, watches_for_hot_places
 from jaxops._backends.xla.long_sums import plus_bucket, sparse_bucket_length
 from jaxops._backends.xla.shifted import through_matmul
-from jaxops._backends.xla.sparse_whole import CHUNK_ELEMENTS, at_once, temporary_elements
 from jaxops._backends.xla.windows import Windows
-from jaxops._core.arrays import Labelled, cast, ceil_div, ceil_power_of_two
+from jaxops._core.arrays import Labelled, are_fixed, cast, ceil_div, ceil_power_of_two
 from jaxops._core.operation import Problem
 from jaxops._ir.labels import Label, fresh_label, volume
 from jaxops._ir.nest import Index, Nest
@@ -147,7 +147,7 @@ def _contract(problem: Problem[Nest], operands: Sequence[Any]) -> jax.Array:
         ]
     is_elementwise = not (spec.reduces or spec.is_product)  # the result holds every term in any case
     # A loop needs fixed sizes, and would make XLA's partitioner collect all entries on every device.
-    if problem.partitioned or is_elementwise or not all(isinstance(size, int) for size in sizes.values()):
+    if problem.partitioned or is_elementwise or not are_fixed(sizes.values()):
         return cast(at_once(problem, operands, is_hot=False), spec.dtype)
     addressing = spec.place(spec.output)
     bucket = sparse_bucket_length(spec, sizes)

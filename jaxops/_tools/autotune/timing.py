@@ -13,7 +13,7 @@ from jaxops._core.recording import Sighting
 from jaxops._core.tuning_cache import Tuned, tuning_cache
 from jaxops._tools.autotune.check import fault_of, operands_for, tolerance_of
 from jaxops._tools.autotune.report import Candidate, TunedOperation, time_of
-from jaxops._tools.measure import Timed, time_in_turn
+from jaxops._tools.measure import time_in_turn
 
 TILINGS_TRIED = 8  # for each backend
 ROUNDS = 5
@@ -21,7 +21,7 @@ MARGIN = 1.03  # a smaller lead over XLA is noise
 
 
 def microseconds(calls: dict[Any, Callable[[], Any]]) -> dict[Any, float]:
-    timings = time_in_turn({name: Timed(call, jax.block_until_ready) for name, call in calls.items()}, ROUNDS)
+    timings = time_in_turn(calls, ROUNDS)
     return {name: 1e3 * timing.median_ms for name, timing in timings.items()}
 
 

@@ -13,7 +13,7 @@ import opt_einsum
 import jaxops
 from jaxops._api.einsum.parse import ELLIPSIS, Equation, apply_shapes, parse_text
 from jaxops._ir.labels import Term, distinct
-from jaxops._tools.measure import Timed, relative_error, time_in_turn
+from jaxops._tools.measure import relative_error, time_in_turn
 
 MOST_ELEMENTS = 2**31  # in all: the float64 reference alone then takes 16 GiB
 
@@ -60,7 +60,7 @@ def compare(text: str, words: Sequence[str], dtype: str, backend: str, device: s
         for target in (None, device) if device else (None,):
             print(jaxops.explain(ours, *operands, device=target), end="\n\n")
         exact = opt_einsum.contract(plain, *(np.asarray(operand).astype(np.float64) for operand in operands))
-        calls = {f: Timed(functools.partial(f, *operands), jax.block_until_ready) for f in (ours, theirs)}
+        calls = {f: functools.partial(f, *operands) for f in (ours, theirs)}
         ms = [timing.median_ms for timing in time_in_turn(calls, rounds=5).values()]
         print(f"{'':14}{'time':>12}   relative error against NumPy in float64")
         for name, function, time in zip(("jaxops.einsum", "jnp.einsum"), (ours, theirs), ms):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
-from jaxops._tools.measure import Timed, relative_error, time_in_turn
+from jaxops._tools.measure import relative_error, time_in_turn
 
 CONTRACTIONS = {
     "mode product": ("abcd,cm->abmd", dict(a=24, b=32, c=64, d=64, m=32)),
@@ -25,7 +25,7 @@ def _report(
     name: str, equation: str, calls: Sequence[Callable[[], Any]], exact: Any, tolerance: float
 ) -> bool:
     """`calls` are those of jaxops and of plain JAX."""
-    timings = time_in_turn({call: Timed(call, jax.block_until_ready) for call in calls}, rounds=3)
+    timings = time_in_turn(dict(enumerate(calls)), rounds=3)
     ours, theirs = (timing.median_ms for timing in timings.values())
     error = relative_error(calls[0](), exact)
     mark = "ok" if error < tolerance else f"WRONG by {error:.0e}"

@@ -1,6 +1,5 @@
 """When the kernels for joins and patterns serve, and their launches."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._backends.common.entry_lists import Positions, in_range, positions_of
+from jaxops._backends.common.results import each_result, run_apart
 from jaxops._backends.llvm.joins.route import Key, Offer, Route, key_of, offer
 from jaxops._backends.llvm.joins.work import JoinWork, PlacesWork, choose_work, stored_dtype
 from jaxops._backends.llvm.rows.operations import lacking
@@ -18,7 +18,7 @@ from jaxops._core.devices import Cpu
 from jaxops._core.operation import Problem
 from jaxops._ir.join import MOST_PLACES, Meeting, Pattern, lists_of, meetings
 from jaxops._ir.labels import show, volume
-from jaxops._ir.nest import PART, Nest
+from jaxops._ir.nest import Nest
 from jaxops._ops.index.keys import MOST_ENTRIES, PADDING
 
 MOST_ARRAYS = 60  # which a call can take
@@ -71,14 +71,10 @@ def _route_operands(
     return operands
 
 
-def _parts(problem: Problem[Nest]) -> list[Problem[Nest]]:
-    return [dataclasses.replace(problem, spec=part) for part in problem.spec.apart]
-
-
 def tilings(problem: Problem[Nest]) -> list[JoinWork] | str:
     if name := lacking(problem.spec.body.plain):
         return f"the kernels have no {name}"
-    return _declines(problem) or [choose_work(_parts(problem)[0])[0]]
+    return _declines(problem) or [choose_work(each_result(problem)[0])[0]]
 
 
 def _join(problem: Problem[Nest], launch: Launcher, operands: Sequence[Any]) -> jax.Array:
@@ -93,8 +89,7 @@ def _join(problem: Problem[Nest], launch: Launcher, operands: Sequence[Any]) -> 
 
 
 def run(problem: Problem[Nest], tiles: JoinWork, launch: Launcher, *operands: Any) -> jax.Array:
-    results, output = [_join(part, launch, operands) for part in _parts(problem)], problem.spec.output
-    return jnp.stack(results, output.index(PART)) if PART in output else results[0]
+    return run_apart(_join, problem, launch, operands)
 
 
 class PatternWalk(NamedTuple):

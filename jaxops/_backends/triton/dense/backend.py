@@ -7,10 +7,13 @@ import jax.numpy as jnp
 
 from jaxops._backends.common.contraction_layout import LHS, RHS, arithmetic_of, contraction_layout
 from jaxops._backends.triton.dense import cost, rival
-from jaxops._backends.triton.dense.tiles import Tiles
+from jaxops._backends.triton.dense.tiles import ContractionTiles
 from jaxops._backends.triton.dense.tiling import ranked_tiles
 from jaxops._backends.triton.launch import KERNEL_FLOATS, MAX_PROGRAMS, Launch, Launcher, triton_dtype
-from jaxops._backends.triton.turing import turing_refusal
+from jaxops._backends.triton.limits import (
+    SMALLEST_BYTES,
+    arithmetic_refusal,
+)
 from jaxops._core.arrays import ceil_div
 from jaxops._core.backend import Family, Kernel, Verdict, tilings_unless
 from jaxops._core.devices import Gpu
@@ -19,8 +22,6 @@ from jaxops._ir.contraction import Contraction
 from jaxops._ir.types import ArrayType, accumulator_dtype
 from jaxops._ops.dense.epilogue import apply_epilogue
 
-# Under this, tensors stay in the cache and launches dominate, so fusing with neighbours matters more.
-SMALLEST_BYTES = 4 << 20
 # A kernel call keeps XLA from fusing across it, so it must win by a margin.
 MARGIN = 1.15
 NEGLIGIBLE = 0.025  # of the bytes
@@ -55,10 +56,10 @@ def _declines(problem: Problem[Contraction], gpu: Gpu) -> str | None:
         return refusal
     if max(problem.result.size, contraction_layout(problem).extents["K"]) > 64 * MAX_PROGRAMS:
         return "the result or the sum has over 2^37 elements"
-    return turing_refusal(problem, gpu, has_dot=True)
+    return arithmetic_refusal(problem, gpu, has_dot=True)
 
 
-def _tilings(problem: Problem[Contraction], gpu: Gpu) -> tuple[Tiles, ...]:
+def _tilings(problem: Problem[Contraction], gpu: Gpu) -> tuple[ContractionTiles, ...]:
     return ranked_tiles(contraction_layout(problem), gpu)
 
 
@@ -86,7 +87,7 @@ def _verdict(problem: Problem[Contraction], gpu: Gpu) -> Verdict:
     return Verdict(ours * MARGIN < theirs, reason)
 
 
-def _preparation(tiles: Tiles, operand: int, view: Any) -> str:
+def _preparation(tiles: ContractionTiles, operand: int, view: Any) -> str:
     """Any arithmetic on a factor sends it through registers on its way to the tensor cores."""
     layout = tiles.layout
     if not layout.is_matrix_work:
@@ -100,7 +101,9 @@ def _preparation(tiles: Tiles, operand: int, view: Any) -> str:
     return "touch" if is_permuted or is_transposed else "none"
 
 
-def _run(problem: Problem[Contraction], tiles: Tiles, launcher: Launcher, *operands: jax.Array) -> jax.Array:
+def _run(
+    problem: Problem[Contraction], tiles: ContractionTiles, launcher: Launcher, *operands: jax.Array
+) -> jax.Array:
     from jaxops._backends.triton.dense.kernels import jaxops_contract
     from jaxops._backends.triton.dense.views import views
 

@@ -3,7 +3,7 @@
 import math
 
 from jaxops._backends.common.contraction_layout import GROUPS, OUT, RHS, TENSORS
-from jaxops._backends.triton.dense.tiles import Tiles
+from jaxops._backends.triton.dense.tiles import ContractionTiles
 from jaxops._core.arrays import ceil_div
 from jaxops._core.devices import CACHE_SPEEDUP, LAUNCH_SECONDS, LINE_BYTES, MEMORY_LATENCY, SECTOR_BYTES
 
@@ -12,7 +12,7 @@ STEP_SECONDS = 40e-9  # the address arithmetic and barriers of one trip round th
 KERNEL_EFFICIENCY = 0.6
 
 
-def _arithmetic_seconds(tiles: Tiles) -> float:
+def _arithmetic_seconds(tiles: ContractionTiles) -> float:
     """Padding included, at the peak rate of the unit that does the work."""
     layout, gpu = tiles.layout, tiles.gpu
     flops = 2 * math.prod(tiles.shape.values()) * tiles.result_tiles * tiles.steps
@@ -21,13 +21,13 @@ def _arithmetic_seconds(tiles: Tiles) -> float:
     return flops / (gpu.double_flops / 2 if layout.arithmetic.dtype.itemsize == 8 else gpu.single_flops)
 
 
-def _scratch_seconds(tiles: Tiles) -> float:
+def _scratch_seconds(tiles: ContractionTiles) -> float:
     if tiles.splits == 1:
         return 0
     return LAUNCH_SECONDS + 2 * tiles.splits * tiles.layout.nbytes[OUT] / tiles.gpu.bandwidth
 
 
-def _matrix_unit_slowdown(tiles: Tiles) -> float:
+def _matrix_unit_slowdown(tiles: ContractionTiles) -> float:
     layout, shape = tiles.layout, tiles.shape
     if not layout.is_matrix_work:
         return 4  # broadcasts pass through shared memory
@@ -38,7 +38,7 @@ def _matrix_unit_slowdown(tiles: Tiles) -> float:
     return slowdown
 
 
-def tile_seconds(tiles: Tiles) -> float:
+def tile_seconds(tiles: ContractionTiles) -> float:
     """Device memory, cache, arithmetic and latency overlap, but not perfectly."""
     layout, gpu = tiles.layout, tiles.gpu
     cached, scattered = 0.0, 1.0
@@ -64,7 +64,7 @@ def tile_seconds(tiles: Tiles) -> float:
     return (max(times) + exposed * (sum(times) - max(times))) * scattered + _scratch_seconds(tiles)
 
 
-def kernel_seconds(tiles: Tiles) -> float:
+def kernel_seconds(tiles: ContractionTiles) -> float:
     """The slower of the sectors touched and the padded flops, on the multiprocessors in use."""
     touched = sum(
         size * pieces.overfetch(SECTOR_BYTES) for size, pieces in zip(tiles.layout.nbytes, tiles.pieces)

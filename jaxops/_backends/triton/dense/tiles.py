@@ -35,7 +35,7 @@ class Strand(NamedTuple):
         return ceil_div(self.extent, self.tile)
 
 
-class Pieces(NamedTuple):
+class Contiguity(NamedTuple):
     """The contiguous pieces of one tensor in a tile: their mean length and common alignment, in bytes."""
 
     length: float
@@ -47,7 +47,9 @@ class Pieces(NamedTuple):
         return (max(self.length, aligned) + unit - aligned) / self.length
 
 
-def _pieces(axes: list[ContractionAxis], strands: tuple[Strand, ...], tensor: int, itemsize: int) -> Pieces:
+def _pieces(
+    axes: list[ContractionAxis], strands: tuple[Strand, ...], tensor: int, itemsize: int
+) -> Contiguity:
     places = {axis: (strand, place) for strand in strands for place, axis in enumerate(strand.axes)}
     for position, axis in enumerate(axes):
         (_, chain, extent, tile), place = places[axis]
@@ -55,7 +57,7 @@ def _pieces(axes: list[ContractionAxis], strands: tuple[Strand, ...], tensor: in
         if tile >= extent:
             continue
         if any(inner not in axes[:position] for inner in chain[:place]):
-            return Pieces(step, step)
+            return Contiguity(step, step)
         inner = math.prod(faster.size for faster in chain[:place])
         period = inner * axis.size
         carries_on = chain[place + 1 : place + 2] == tuple(axes[position + 1 : position + 2]) != ()
@@ -68,12 +70,12 @@ def _pieces(axes: list[ContractionAxis], strands: tuple[Strand, ...], tensor: in
             else 1 / tile + 1 / period - 1 / math.lcm(tile, period)
         )
         alignment = math.gcd(step * axis.size, tile * chain[0].strides[tensor] * itemsize)
-        return Pieces(step * max(1 / cuts / inner, 1), alignment)
-    return Pieces(max(math.prod(axis.size for axis in axes) * itemsize, SECTOR_BYTES), SECTOR_BYTES)
+        return Contiguity(step * max(1 / cuts / inner, 1), alignment)
+    return Contiguity(max(math.prod(axis.size for axis in axes) * itemsize, SECTOR_BYTES), SECTOR_BYTES)
 
 
 @dataclasses.dataclass(frozen=True)
-class Tiles:
+class ContractionTiles:
     layout: ContractionLayout
     gpu: Gpu
     strands: tuple[Strand, ...]  # within a group, slowest first
@@ -87,7 +89,7 @@ class Tiles:
         return shape
 
     @functools.cached_property
-    def pieces(self) -> list[Pieces]:
+    def pieces(self) -> list[Contiguity]:
         return [_pieces(self.layout.axes_of[t], self.strands, t, self.layout.itemsizes[t]) for t in TENSORS]
 
     @functools.cached_property

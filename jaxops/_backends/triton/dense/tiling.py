@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from jaxops._backends.common.contraction_layout import GROUPS, TENSORS, ContractionAxis, ContractionLayout
 from jaxops._backends.triton.dense.cost import tile_seconds
-from jaxops._backends.triton.dense.tiles import Strand, Tiles
+from jaxops._backends.triton.dense.tiles import ContractionTiles, Strand
 from jaxops._core.devices import LINE_BYTES, SECTOR_BYTES, Gpu
 
 SMALLEST_DOT = 16
@@ -45,12 +45,12 @@ def _strands(layout: ContractionLayout, reach: int) -> tuple[Strand, ...]:
     )
 
 
-def _resized(tiles: Tiles, factors: dict[int, float]) -> Tiles:
+def _resized(tiles: ContractionTiles, factors: dict[int, float]) -> ContractionTiles:
     strands = (s._replace(tile=int(s.tile * factors.get(i, 1))) for i, s in enumerate(tiles.strands))
     return dataclasses.replace(tiles, strands=tuple(strands))
 
 
-def _fits(tiles: Tiles) -> bool:
+def _fits(tiles: ContractionTiles) -> bool:
     if min(tiles.shape.values()) < 1:
         return False
     if tiles.layout.is_matrix_work and not all(SMALLEST_DOT <= tiles.shape[g] <= LARGEST_DOT for g in "MNK"):
@@ -60,14 +60,14 @@ def _fits(tiles: Tiles) -> bool:
     return tiles.shared_memory <= tiles.gpu.shared_memory and tiles.registers <= MAX_REGISTERS
 
 
-def _smallest(tiles: Tiles) -> Tiles:
+def _smallest(tiles: ContractionTiles) -> ContractionTiles:
     if not tiles.layout.is_matrix_work:
         return tiles
     fastest = {strand.group: position for position, strand in enumerate(tiles.strands)}
     return _resized(tiles, {fastest[group]: SMALLEST_DOT for group in GROUPS if group != "B"})
 
 
-def _neighbours(tiles: Tiles) -> Iterator[Tiles]:
+def _neighbours(tiles: ContractionTiles) -> Iterator[ContractionTiles]:
     growing = [i for i, strand in enumerate(tiles.strands) if strand.tile < strand.extent]
     shrinking = [i for i, strand in enumerate(tiles.strands) if strand.tile > 1]
     moves: list[dict[int, float]] = [{i: factor} for i in growing for factor in (2, 4)]
@@ -81,7 +81,7 @@ def _neighbours(tiles: Tiles) -> Iterator[Tiles]:
             yield _resized(tiles, move)
 
 
-def _descend(start: Tiles) -> list[tuple[float, Tiles]]:
+def _descend(start: ContractionTiles) -> list[tuple[float, ContractionTiles]]:
     """Every tile met on the way down to a local minimum, with its time."""
     best = (tile_seconds(start), start)
     met = {start.strands: best}
@@ -96,11 +96,11 @@ def _descend(start: Tiles) -> list[tuple[float, Tiles]]:
 
 
 @functools.lru_cache(1024)
-def ranked_tiles(layout: ContractionLayout, gpu: Gpu, most: int = 12) -> tuple[Tiles, ...]:
+def ranked_tiles(layout: ContractionLayout, gpu: Gpu, most: int = 12) -> tuple[ContractionTiles, ...]:
     # Only tensor cores treat their two operands differently.
     sides = [(layout, False), *[(layout.swapped(), True)] * layout.is_matrix_work]
     starts = dict.fromkeys(
-        _smallest(Tiles(side, gpu, _strands(side, reach), swapped))
+        _smallest(ContractionTiles(side, gpu, _strands(side, reach), swapped))
         for side, swapped in sides
         for reach in (SECTOR_BYTES, LINE_BYTES)
     )

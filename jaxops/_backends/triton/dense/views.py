@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from jaxops._backends.common.contraction_layout import ADDEND, GROUPS, LHS, OUT, RHS, TENSORS
-from jaxops._backends.triton.dense.tiles import Strand, Tiles
+from jaxops._backends.triton.dense.tiles import ContractionTiles, Strand
 from jaxops._compat.triton_versions import THREADS_TAKE_FIRST_AXIS
 
 
@@ -42,7 +42,7 @@ class View(NamedTuple):
     wide: bool  # offsets need 64 bits
 
 
-def _periods(tiles: Tiles) -> dict[Strand, int]:
+def _periods(tiles: ContractionTiles) -> dict[Strand, int]:
     """Neighbouring programs walk the largest tensor in memory order, and reuse its tile first."""
     largest = max(TENSORS, key=lambda tensor: tiles.layout.nbytes[tensor])
     operand = max((LHS, RHS), key=lambda tensor: tiles.layout.nbytes[tensor])
@@ -72,7 +72,7 @@ def _side(strands: list[Strand], tensor: int, periods: dict[Strand, int], vector
     return Side(lanes, tuple(spans), contiguous)
 
 
-def _view(tiles: Tiles, tensor: int, groups: str, addressed: int) -> View:
+def _view(tiles: ContractionTiles, tensor: int, groups: str, addressed: int) -> View:
     """`groups` is the order of the product; `addressed` is the tensor whose strides are followed."""
 
     def stride(strand: Strand) -> float:
@@ -102,7 +102,7 @@ def _view(tiles: Tiles, tensor: int, groups: str, addressed: int) -> View:
     return View(sides, tuple(strand.tile for strand in before), order, shape, wide)
 
 
-def views(tiles: Tiles) -> tuple[View, View, View, View]:
+def views(tiles: ContractionTiles) -> tuple[View, View, View, View]:
     """Of lhs, rhs, the result and the addend."""
     if not tiles.layout.is_matrix_work:
         lhs, rhs, out = "KBM", "KBN", "BMN"  # with K first, each thread sums lanes of its own

@@ -11,7 +11,7 @@ from jax import lax
 from jaxops._backends.triton.launch import KERNEL_FLOATS, Launch, Launcher, triton_dtype
 from jaxops._backends.triton.reductions import REDUCTIONS
 from jaxops._backends.triton.rows.layout import KeyedRows, Rows, dense_rows, keyed_rows
-from jaxops._backends.triton.rows.tiling import Tiles, copy_tilings, edge_tiles
+from jaxops._backends.triton.rows.tiling import RowTiles, copy_tilings, edge_tiles
 from jaxops._backends.triton.source import reducer
 from jaxops._core.arrays import cast, ceil_div
 from jaxops._core.operation import Problem
@@ -96,7 +96,7 @@ def sorted_in_blocks(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
 class Scattering:
     spec: Nest
     layout: KeyedRows
-    tiles: Tiles
+    tiles: RowTiles
     launcher: Launcher
 
     def _launch(
@@ -190,7 +190,7 @@ def _ordered_bits(x: jax.Array, nan_shift: int) -> jax.Array:
     return _flip_negatives(bits) + nan_shift
 
 
-def scatter(problem: Problem[Nest], tiles: Tiles, launcher: Launcher, *operands: jax.Array) -> jax.Array:
+def scatter(problem: Problem[Nest], tiles: RowTiles, launcher: Launcher, *operands: jax.Array) -> jax.Array:
     spec, layout, x = problem.spec, keyed_rows(problem), operands[0]
     (updates,), indices, orders = spec.unpack(operands)
     scattering = Scattering(spec, layout, tiles, launcher)
@@ -207,7 +207,7 @@ def scatter(problem: Problem[Nest], tiles: Tiles, launcher: Launcher, *operands:
     return cast(x, old.dtype) if spec.is_blank else narrowed_onto(old, x)
 
 
-def gather(problem: Problem[Nest], tiles: Tiles, launcher: Launcher, *operands: jax.Array) -> jax.Array:
+def gather(problem: Problem[Nest], tiles: RowTiles, launcher: Launcher, *operands: jax.Array) -> jax.Array:
     from jaxops._backends.triton.rows.kernels import jaxops_gather
 
     (x,), indices, _ = problem.spec.unpack(operands)

@@ -2,12 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxops._core.operation import Problem
 from jaxops._ir.addressing import PAIR, Addressing
-from jaxops._ir.axes import Digits, Strides, digits_along, strides_of
+from jaxops._ir.axes import Digits, digits_along, strides_of
 from jaxops._ir.labels import Label, Term, volume
 from jaxops._ir.nest import Nest
 from jaxops._ops.index.keys import KeySpace
@@ -45,6 +44,13 @@ def dense_rows(count: int, width: int) -> Rows:
     return Rows(count, row, column, 0, count * width >= 2**31)
 
 
+def rows_of(term: Term, sizes: dict[Label, int], row: Term, column: Term, nest: Nest | None = None) -> Rows:
+    """Of a row-major array, as any `nest` slices it."""
+    start, strides = nest.in_memory(term, sizes) if nest else (0, strides_of(term, sizes))
+    rows, columns = (digits_along(labels, sizes, strides) for labels in (row, column))
+    return Rows(volume(row, sizes), rows, columns, start, volume(term, sizes) >= 2**31)
+
+
 def rows_by_key(
     nest: Nest,
     sizes: dict[Label, int],
@@ -54,18 +60,11 @@ def rows_by_key(
     in_runs: bool = False,
 ) -> KeyedRows:
     """`values` labels the array that has a row for each entry. `in_runs` numbers them batch by batch."""
-    space, window = KeySpace(addressing, sizes), [label for label in addressing.window if label != PAIR]
-    order, (start, strides) = (
-        space.entries if in_runs else addressing.entries,
-        nest.in_memory(addressing.x, sizes),
-    )
-
-    def rows(term: Term, labels: Sequence[Label], strides: Strides, start: int = 0) -> Rows:
-        row, column = (digits_along(each, sizes, strides) for each in (labels, window))
-        return Rows(volume(labels, sizes), row, column, start, volume(term, sizes) >= 2**31)
-
-    x, own = rows(addressing.x, space.labels, strides, start), rows(values, order, strides_of(values, sizes))
-    return KeyedRows(space, order, volume(window, sizes), x, own, strides.get(PAIR, 0), itemsize)
+    space, window = KeySpace(addressing, sizes), tuple(x for x in addressing.window if x != PAIR)
+    order = space.entries if in_runs else addressing.entries
+    x, own = rows_of(addressing.x, sizes, space.labels, window, nest), rows_of(values, sizes, order, window)
+    pair_stride = strides_of(addressing.x, sizes).get(PAIR, 0)
+    return KeyedRows(space, order, volume(window, sizes), x, own, pair_stride, itemsize)
 
 
 def keyed_rows(problem: Problem[Nest]) -> KeyedRows:

@@ -3,22 +3,28 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxops._backends.common.nest_layout import Axes, ProductLayout
 from jaxops._backends.triton.launch import KERNEL_FLOATS, Launcher
+from jaxops._backends.triton.limits import (
+    DETERMINISTIC,
+    ONLY_DETERMINISTIC,
+    SMALLEST_BYTES,
+    arithmetic_refusal,
+    is_turing,
+    must_repeat,
+    size_refusal,
+)
 from jaxops._backends.triton.operations import lacking
-from jaxops._backends.triton.rows.backend import SMALLEST_BYTES
 from jaxops._backends.triton.rows.launches import ATOMICS, RUNS, SORTED_RUNS, STORES, total_dtype
 from jaxops._backends.triton.sparse import tiling
 from jaxops._backends.triton.sparse.functions import FEW_RESULTS, function_verdict, is_starved
 from jaxops._backends.triton.sparse.grouped_launches import GroupedLayout, run_grouped
 from jaxops._backends.triton.sparse.launches import run_products, scatter_layout
 from jaxops._backends.triton.sparse.outer import outer_axes
-from jaxops._backends.triton.turing import ONLY_DETERMINISTIC, is_turing, turing_refusal
+from jaxops._backends.xla.at_once import CHUNK_ELEMENTS, gathered_elements
 from jaxops._backends.xla.long_sums import sparse_bucket_length
 from jaxops._backends.xla.shifted import through_matmul
-from jaxops._backends.xla.sparse_whole import CHUNK_ELEMENTS, gathered_elements
 from jaxops._core.backend import Family, Kernel, Verdict, tilings_unless
 from jaxops._core.devices import Gpu
 from jaxops._core.operation import Problem
@@ -31,12 +37,11 @@ from jaxops._ops.index.keys import MOST_ENTRIES
 
 # Under this many terms, XLA's fused reduction takes little longer than a kernel's launch and transposes.
 FEWEST_OUTER_TERMS = 1 << 25
-DETERMINISTIC = Verdict(True, "it is deterministic, for which XLA needs a scan and copies of the data")
 
 
 def grouped_layout(problem: Problem[Nest]) -> GroupedLayout | None:
     spec = problem.spec
-    grouping = grouping_of(spec, spec.sizes(problem.operands))
+    grouping = grouping_of(spec, problem.sizes)
     dtypes = (*problem.dtypes[: len(spec.factors)], spec.dtype)
     if grouping is None or any(dtype not in KERNEL_FLOATS for dtype in dtypes):
         return None
@@ -46,23 +51,13 @@ def grouped_layout(problem: Problem[Nest]) -> GroupedLayout | None:
 
 
 def declines(problem: Problem[Nest], gpu: Gpu) -> str | None:
-    if any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in problem.dtypes):
-        return "the kernels serve real dtypes only"
+    if refusal := arithmetic_refusal(problem, gpu, has_dot=grouped_layout(problem) is not None):
+        return refusal
     if not problem.spec.is_product and (operation := lacking(problem.spec.body.plain)):
         return f"the kernels have no {operation}"
-    if refusal := turing_refusal(problem, gpu, has_dot=grouped_layout(problem) is not None):
-        return refusal
     layout = ProductLayout(problem)
     axes = outer_axes(layout) or layout.axes
-    if max(map(axes.size, (axes.row, axes.column, axes.depth, axes.batch))) > MOST_ENTRIES:
-        return f"the kernels take up to {MOST_ENTRIES:,} entries of up to as many elements"
-    is_addressable = layout.ordering.space.is_representable
-    return None if is_addressable else "choosing among 2^31 or more places needs jax_enable_x64"
-
-
-def must_repeat(problem: Problem[Nest]) -> bool:
-    spec = problem.spec
-    return problem.deterministic and spec.reduction.rounds and jnp.issubdtype(spec.dtype, jnp.floating)
+    return size_refusal(layout.ordering.space, *axes.counts)
 
 
 def _grouped_method(layout: GroupedLayout) -> str:
@@ -72,7 +67,7 @@ def _grouped_method(layout: GroupedLayout) -> str:
     if all(x in spec.output or layout.axes.sizes[x] == 1 for x in (*layout.axes.row, *layout.axes.batch)):
         return tiling.ROWS_BY_STORES
     # Atomics add row after row, so they would drift wherever XLA needs buckets.
-    is_long = sparse_bucket_length(spec, spec.sizes(layout.problem.operands)) is not None
+    is_long = sparse_bucket_length(spec, layout.problem.sizes) is not None
     return tiling.ROWS_BY_SORTING if is_long or must_repeat(layout.problem) else tiling.ROWS_BY_ATOMICS
 
 
@@ -91,7 +86,9 @@ def _tilings(problem: Problem[Nest], gpu: Gpu) -> list[Any]:
     if layout.ordering.needs_sort:
         methods = [SORTED_RUNS] if must_repeat(problem) else [ATOMICS, SORTED_RUNS]
     places = scatter_layout(layout)
-    return [tiles for method in methods for tiles in tiling.run_tilings(layout, places, method, words, gpu)]
+    return [
+        tiles for method in methods for tiles in tiling.scatter_tilings(layout, places, method, words, gpu)
+    ]
 
 
 def _grouped_verdict(layout: GroupedLayout) -> Verdict:
@@ -113,7 +110,7 @@ def _grouped_verdict(layout: GroupedLayout) -> Verdict:
 
 
 def _outer_verdict(axes: Axes, tiles: tiling.ProductTiles, gpu: Gpu) -> Verdict:
-    length, width, depth, batch = map(axes.size, (axes.row, axes.column, axes.depth, axes.batch))
+    length, width, depth, batch = axes.counts
     if length * width * depth * batch < FEWEST_OUTER_TERMS:
         return Verdict(False, "so few terms cost less than a kernel's launch and transposes")
     if min(length, width, depth) < 32 or batch * tiles.cut.programs(length, width) < gpu.cores:
@@ -122,14 +119,14 @@ def _outer_verdict(axes: Axes, tiles: tiling.ProductTiles, gpu: Gpu) -> Verdict:
 
 
 def _function_verdict(layout: ProductLayout, tiles: tiling.ProductTiles, gpu: Gpu) -> Verdict:
-    length, width, depth = map(layout.axes.size, (layout.axes.row, layout.axes.column, layout.axes.depth))
+    length, width, depth, _ = layout.axes.counts
     warps = tiles.cut.programs(length, width) * tiles.cut.warps
     return FEW_RESULTS if is_starved(warps, depth // tiles.depth, gpu) else function_verdict(layout.problem)
 
 
 def _verdict(problem: Problem[Nest], gpu: Gpu) -> Verdict:
     spec = problem.spec
-    sizes = spec.sizes(problem.operands)
+    sizes = problem.sizes
     if is_turing(gpu) and not (must_repeat(problem) and spec.scatters):
         return ONLY_DETERMINISTIC
     if grouped := grouped_layout(problem):

@@ -1,7 +1,7 @@
 """Whether a kernel beats XLA at a sum whose terms are more than products."""
 
-from jaxops._backends.triton.rows.backend import SMALLEST_BYTES
-from jaxops._backends.xla.sparse_whole import CHUNK_ELEMENTS
+from jaxops._backends.triton.limits import SMALLEST_BYTES
+from jaxops._backends.xla.at_once import CHUNK_ELEMENTS
 from jaxops._core.backend import Verdict
 from jaxops._core.devices import Gpu
 from jaxops._core.operation import Problem

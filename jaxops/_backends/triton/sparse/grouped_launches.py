@@ -30,7 +30,7 @@ from jaxops._ir.types import ArrayType, accumulator_dtype
 SLAB_ELEMENTS = 1 << 24
 
 
-class Tile(NamedTuple):
+class MatmulTile(NamedTuple):
     rows: int
     depth: int
     columns: int
@@ -46,7 +46,7 @@ class Grouped(NamedTuple):
     batches: int
     depth: int
     width: int
-    tile: Tile
+    tile: MatmulTile
     factor: Any
     total: Any
     precision: str
@@ -62,7 +62,7 @@ class GroupedLayout:
 
     @functools.cached_property
     def ordering(self) -> Ordering:
-        spec, sizes = self.problem.spec, self.problem.spec.sizes(self.problem.operands)
+        spec, sizes = self.problem.spec, self.problem.sizes
         return Ordering(spec, sizes, spec.tensors[self.grouping.matrix], self.grouping.rows)
 
     @functools.cached_property
@@ -130,7 +130,7 @@ class _Launches:
             batches=axes.size(axes.batch),
             depth=axes.size(axes.depth),
             width=axes.size(axes.column),
-            tile=Tile(tiles.rows, tiles.depth, tiles.columns),
+            tile=MatmulTile(tiles.rows, tiles.depth, tiles.columns),
             factor=triton_dtype(self.arithmetic.dtype),
             total=triton_dtype(self.total),
             precision=self.arithmetic.mode,

@@ -76,7 +76,7 @@ def run_products(
     layout, cut = ProductLayout(problem), tiles.cut
     outer, (factors, indices, orders) = outer_axes(layout), spec.unpack(operands)
     axes = outer or layout.axes
-    length, width, depth = map(axes.size, (axes.row, axes.column, axes.depth))
+    length, width, depth, _ = axes.counts
     factors, accesses = columns_last(axes, factors) if outer else (factors, [*map(axes.access, spec.factors)])
     blank = loadable(jnp.full(problem.result.shape, spec.reduction.identity(spec.dtype)))
     arrays, total = (tuple(map(loadable, factors)), tuple(indices)), total_dtype(blank.dtype)

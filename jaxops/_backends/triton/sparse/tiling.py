@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from jaxops._backends.common.nest_layout import MANY_RESULTS, Axes, ProductLayout
 from jaxops._backends.triton.dense.tiles import VECTOR_BYTES
-from jaxops._backends.triton.rows import tiling as index_tiling
 from jaxops._backends.triton.rows.launches import STORES
 from jaxops._backends.triton.rows.layout import KeyedRows
-from jaxops._core.arrays import ceil_div, ceil_power_of_two
+from jaxops._backends.triton.rows.tiling import COPY_SHAPES, RowTiles, fitted, run_tilings
+from jaxops._core.arrays import ceil_div
 from jaxops._core.devices import Gpu
 from jaxops._core.precision import Arithmetic
 from jaxops._ir.labels import Term
@@ -22,7 +22,7 @@ FEWEST_LANES = 32
 
 
 class ProductTiles(NamedTuple):
-    cut: index_tiling.Tiles
+    cut: RowTiles
     depth: int
 
     @property
@@ -50,10 +50,6 @@ class GroupedTiles(NamedTuple):
         )
 
 
-def fitted(size: int, most: int, least: int = 1) -> int:
-    return max(min(ceil_power_of_two(size), most), least)
-
-
 def shared_terms(layout: ProductLayout) -> int:
     """The length of each row's sum if lanes should share it, else 1."""
     axes = layout.axes
@@ -67,36 +63,36 @@ def store_tilings(layout: ProductLayout, words: int) -> list[ProductTiles]:
     """`words` is the registers that an element takes."""
     axes = layout.axes
     tilings = []
-    for elements, warps in ((2048, 4), (1024, 4), (4096, 8), (512, 2)):
+    for elements, warps in COPY_SHAPES:
         depth = fitted(shared_terms(layout), 128)
         columns = fitted(axes.size(axes.column), max(min(elements // words // depth, 256), 1))
         # Narrow rows spend their registers on indices and addresses.
         rows = fitted(axes.size(axes.row), max(elements // words // max(depth * columns, 4), 1))
-        tilings.append(ProductTiles(index_tiling.Tiles(STORES, rows, columns, warps), depth))
+        tilings.append(ProductTiles(RowTiles(STORES, rows, columns, warps), depth))
     return list(dict.fromkeys(tilings))
 
 
 def outer_tilings(axes: Axes, words: int, gpu: Gpu) -> list[ProductTiles]:
     """The largest tile that still gives every core a program comes first."""
-    length, width, batch = map(axes.size, (axes.row, axes.column, axes.batch))
+    length, width, _, batch = axes.counts
     shapes = [(64, 64, 4), (32, 64, 4), (32, 32, 2), (16, 32, 2)]
     # Without vector loads, a thread holds several columns only if the tile is wider than its threads.
     if axes.sizes[axes.column[-1]] % 4:
         shapes = [(8, 128, 1), (8, 64, 1), (4, 128, 1)]
     cuts = [
-        index_tiling.Tiles(STORES, fitted(length, rows // words), fitted(width, columns), warps)
+        RowTiles(STORES, fitted(length, rows // words), fitted(width, columns), warps)
         for rows, columns, warps in shapes
     ]
     cuts.sort(key=lambda cut: -min(batch * cut.programs(length, width), gpu.cores))
     return [ProductTiles(cut, 1) for cut in dict.fromkeys(cuts)]
 
 
-def run_tilings(
+def scatter_tilings(
     layout: ProductLayout, places: KeyedRows, method: str, words: int, gpu: Gpu
 ) -> list[ProductTiles]:
     depth = fitted(layout.contiguous_terms, 4)
     # A product holds a factor beside its running value, and more indices than a scatter does.
-    cuts = index_tiling.run_tilings(places, method, 2 * words * depth, gpu)
+    cuts = run_tilings(places, method, 2 * words * depth, gpu)
     return [ProductTiles(cut, depth) for cut in cuts]
 
 
@@ -111,7 +107,7 @@ def grouped_tilings(
     axes: Axes, grouping: Grouping, method: str, arithmetic: Arithmetic, itemsize: int, gpu: Gpu
 ) -> list[GroupedTiles]:
     """`itemsize` is that of the widest factor."""
-    length, depth, width, batch = map(axes.size, (axes.row, axes.depth, axes.column, axes.batch))
+    length, width, depth, batch = axes.counts
     terms = (axes.spec.tensors[at] for at in (grouping.left, grouping.matrix, grouping.right))
     # Large tiles outgrow the registers if each element has its own address, or each product several steps.
     is_lean = all(load_bytes(axes, term, itemsize) == VECTOR_BYTES for term in terms) and (

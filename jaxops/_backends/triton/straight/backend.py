@@ -3,15 +3,21 @@
 import jax.numpy as jnp
 
 from jaxops._backends.common.nest_layout import ProductLayout
+from jaxops._backends.common.results import each_result
+from jaxops._backends.triton.limits import (
+    DETERMINISTIC,
+    ONLY_DETERMINISTIC,
+    is_turing,
+    must_repeat,
+)
 from jaxops._backends.triton.operations import lacking
 from jaxops._backends.triton.rows.launches import ATOMICS, RUNS, SORTED_RUNS, STORES
-from jaxops._backends.triton.sparse.backend import DETERMINISTIC, declines, grouped_layout, must_repeat
+from jaxops._backends.triton.sparse.backend import declines, grouped_layout
 from jaxops._backends.triton.sparse.functions import FEW_RESULTS, function_verdict, is_starved
 from jaxops._backends.triton.sparse.outer import outer_axes
 from jaxops._backends.triton.straight.launches import BY_ATOMICS, RUNS_BY_ATOMICS, run_straight
 from jaxops._backends.triton.straight.layout import StraightLayout
 from jaxops._backends.triton.straight.tiling import StraightTiles, tilings_of
-from jaxops._backends.triton.turing import ONLY_DETERMINISTIC, is_turing
 from jaxops._core.arrays import ceil_div
 from jaxops._core.backend import Family, Kernel, Verdict, tilings_unless
 from jaxops._core.devices import Gpu
@@ -32,9 +38,7 @@ def serves(problem: Problem[Nest]) -> bool:
     is_wanted = scatters_a_function or PART in nest.output or _has_table(layout)
     if not (is_wanted and jnp.issubdtype(nest.dtype, jnp.floating) and layout.written.reads):
         return False
-    is_matmul = grouped_layout(problem) or outer_axes(
-        ProductLayout(problem.part(nest.apart[0], problem.operands))
-    )
+    is_matmul = grouped_layout(problem) or outer_axes(ProductLayout(each_result(problem)[0]))
     return not (is_matmul or lacking(layout.axes.spec.body))
 
 

@@ -55,7 +55,7 @@ class Walk(NamedTuple):
 
 def _walk(layout: StraightLayout, tiles: StraightTiles) -> Walk:
     nest, axes = layout.problem.spec, layout.axes
-    length, width, depth = map(axes.size, (axes.row, axes.column, axes.depth))
+    length, width, depth, _ = axes.counts
 
     def places(term: Any) -> tuple[tuple[int, ...], ...]:
         offsets = iter(layout.offsets(term, layout.places))

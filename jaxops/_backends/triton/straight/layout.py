@@ -12,10 +12,10 @@ import numpy as np
 from jaxops._backends.common.nest_layout import Axes, ProductLayout
 from jaxops._backends.common.unrolling import Position, Read, Unrolled, unrolled
 from jaxops._backends.triton.rows.launches import total_dtype
-from jaxops._backends.triton.rows.layout import Rows
+from jaxops._backends.triton.rows.layout import Rows, rows_of
 from jaxops._core.arrays import align, ceil_div
 from jaxops._core.operation import Problem
-from jaxops._ir.axes import digits_along, strides_of
+from jaxops._ir.axes import strides_of
 from jaxops._ir.body import Body, Ops
 from jaxops._ir.labels import Label, Term, volume
 from jaxops._ir.nest import Nest
@@ -103,9 +103,7 @@ class StraightLayout:
     def output_rows(self, columns: Term) -> Rows:
         """One for each key, or else for each row of the walk."""
         rows = self.rest.ordering.space.labels if self.rest.rows_meet else self.axes.row
-        strides = strides_of(self.output, self.sizes)
-        row, column = (digits_along(labels, self.sizes, strides) for labels in (rows, columns))
-        return Rows(volume(rows, self.sizes), row, column, 0, volume(self.output, self.sizes) >= 2**31)
+        return rows_of(self.output, self.sizes, rows, columns)
 
     def spread(self, results: Any) -> jax.Array:
         """The whole output, from what a kernel wrote."""

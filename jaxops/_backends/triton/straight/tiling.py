@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from jaxops._backends.triton.rows.launches import STORES
-from jaxops._backends.triton.sparse.tiling import fitted, shared_terms
+from jaxops._backends.triton.rows.tiling import fitted
+from jaxops._backends.triton.sparse.tiling import shared_terms
 from jaxops._backends.triton.straight.layout import StraightLayout
 from jaxops._core.arrays import ceil_div
 from jaxops._core.devices import Gpu

@@ -1,6 +1,5 @@
 """Gather, multiply, sum and scatter all entries at once, as one would by hand."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -10,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._backends.xla import rows as index_xla
 from jaxops._backends.xla.hot_places import add_apart
-from jaxops._core.arrays import Labelled, align, cast, sum_to
+from jaxops._backends.xla.rows import accumulate, gather, windows_of
+from jaxops._core.arrays import Labelled, align, are_fixed, cast, sum_to
 from jaxops._core.operation import Problem
 from jaxops._ir.labels import Label, Term, distinct, volume
 from jaxops._ir.nest import Nest
 from jaxops._ir.reductions import ADD, Reduction
 from jaxops._ir.types import accumulator_dtype, arithmetic_dtype
 from jaxops._ops.formulas import evaluate
+from jaxops._ops.index.keys import clamped
 
 CHUNK_ELEMENTS = 1 << 23  # what an accelerator takes at once, to be worth a launch
 # A product with this many times more terms than its largest tensor has elements is worth a matmul.
@@ -45,9 +45,7 @@ def _largest_in_matmul(spec: Nest, sizes: dict[Label, int]) -> int:
 
 
 def _is_matrix_work(spec: Nest, sizes: dict[Label, Any]) -> bool:
-    if not spec.is_product or len(spec.factors) < 2:
-        return False
-    if not all(isinstance(size, int) for size in sizes.values()):
+    if not (spec.is_product and len(spec.factors) > 1 and are_fixed(sizes.values())):
         return False
     return volume((*spec.entries, *spec.window), sizes) >= MATMUL_REUSE * _largest_in_matmul(spec, sizes)
 
@@ -87,9 +85,8 @@ def _gathered(spec: Nest, term: Term, factor: Any, indices: Sequence[Any]) -> La
     """Padding reads some row, which a mask then hides."""
     if not (own := spec.indices_of(term, indices)):
         return Labelled(factor, term)
-    addressing = dataclasses.replace(spec.place(term), in_bounds=True, is_sorted=False, is_unique=False)
-    own = [jnp.clip(array, 0, factor.shape[addressing.picks.index(at)] - 1) for at, array in enumerate(own)]
-    return Labelled(index_xla.gather(addressing, factor, own), addressing.read)
+    addressing, own = clamped(spec.place(term), factor.shape, own)
+    return Labelled(gather(addressing, factor, own), addressing.read)
 
 
 def _masked(value: Labelled, mask: Labelled, reduction: Reduction = ADD) -> Labelled:
@@ -164,9 +161,9 @@ def at_once(problem: Problem[Nest], operands: Sequence[Any], is_hot: bool, total
     if total is None:
         total = jnp.full(spec.result(operands).shape, spec.reduction.identity(dtype))
     addressing, own = spec.place(spec.output), spec.indices_of(spec.output, indices)
-    places = index_xla.windows_of(problem, addressing, total, own)
+    places = windows_of(problem, addressing, total, own)
     if spec.reduction is not ADD:
         return places.write(total, updates, values.term, spec.reduction)
     if is_hot:
         return add_apart(total, updates, values.term, places)
-    return index_xla.accumulate(problem, total, updates, values.term, ADD, places)
+    return accumulate(problem, total, updates, values.term, ADD, places)
