@@ -100,6 +100,9 @@ KERNEL_CASES = {
     "scatter_sorted_pairs": KernelCase(
         "triton", _rows(functools.partial(segment_case, "softmax"), "sorted_zipf", rows_per_target=16)
     ),
+    "scatter_sorted_positions": KernelCase(
+        "triton", _rows(functools.partial(segment_case, "argmax"), "zipf", rows_per_target=16)
+    ),
     "products": KernelCase("triton", _bags),
     "products_atomic": KernelCase("triton", _rows(_edges, "zipf"), deterministic=False),
     "products_sorted": KernelCase("triton", _rows(_edges, "sorted_zipf")),

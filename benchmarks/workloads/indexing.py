@@ -98,6 +98,10 @@ def _jax_segments(reduction: str, count: int, is_sorted: bool, data: Any, ids: A
     if reduction == "softmax":
         weights = jnp.exp(data - jax.ops.segment_max(jax.lax.stop_gradient(data), **settings)[ids])
         return weights / jax.ops.segment_sum(weights, **settings)[ids]
+    if reduction == "argmax":
+        leads = data == jax.ops.segment_max(data, **settings)[ids]
+        rows = jnp.where(leads, jnp.arange(len(data), dtype=jnp.int32)[:, None], len(data))
+        return jnp.minimum(jax.ops.segment_min(rows, **settings), len(data))
     return getattr(jax.ops, f"segment_{reduction}")(data, **settings)
 
 
@@ -129,7 +133,7 @@ def segment_case(reduction: str, name: str, ids: Ids, width: int, dtype: str = "
         ids,
         (Input((*ids.input.shape, width), dtype), ids.input),
         functools.partial(function, num_segments=ids.targets, indices_are_sorted=ids.is_sorted),
-        jax=Implementation(plain if reduction == "max" else _in_float32(plain)),
+        jax=Implementation(plain if reduction in ("max", "argmax") else _in_float32(plain)),
         torch=_torch(functools.partial(_torch_segments, reduction, ids.targets)),
     )
 

@@ -1,6 +1,7 @@
 import fcntl
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -17,9 +18,12 @@ from benchmarks.gpu_check.journal import Journal
 from benchmarks.gpu_check.kernel_cases import KERNEL_CASES
 from benchmarks.gpu_check.processes import Job, run_jobs
 from benchmarks.gpu_check.stages import ON_GPU, Stage, stages
-from jaxops._core.backend import backends_for
-from jaxops._core.devices import Gpu
-from jaxops._core.primitive import OPERATIONS
+from jaxops._backends.pallas.launch import MosaicLaunch
+from jaxops._backends.triton.launch import Launch
+from jaxops._core.backend import BACKENDS, Family, backends_for
+from jaxops._core.devices import Gpu, named_target
+from jaxops._core.primitive import OPERATIONS, implementation
+from jaxops._tools.explain import sites, trace
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the GPU check is for Linux")
 
@@ -191,6 +195,28 @@ def test_every_kernel_has_a_case_past_two_to_the_31(pallas):
         covered
         >= {(operation, name) for operation, name, backend in served if backend.runs_on is Gpu} - lacking
     )
+
+
+def test_the_cases_launch_every_kernel_and_every_family(triton, pallas, monkeypatch):
+    launched, families = set(), set()
+    for kind in (Launch, MosaicLaunch):
+
+        def noting(launch, kernel, *others, make=kind.__init__, **named):
+            launched.add(kernel.__name__)
+            make(launch, kernel, *others, **named)
+
+        monkeypatch.setattr(kind, "__init__", noting)
+    for kernel in KERNEL_CASES.values():
+        case = kernel.build(ON_GPU.sanitizer)
+        way = on_backend(case, kernel.backend, deterministic=kernel.deterministic)
+        for site in sites(*trace(way.run, case.prepared_types(way)), named_target("H100")):
+            problem, choice = site.decision.problem, site.decision.choice
+            run = implementation(site.operation, problem, choice, interpret=True)
+            jax.eval_shape(run, *(jax.ShapeDtypeStruct(*operand) for operand in problem.operands))
+            families.add(BACKENDS[choice.backend].kernels[site.operation.work].family(problem, choice.tiles))
+    sources = (path.read_text() for path in (ROOT / "jaxops" / "_backends").rglob("*kernels.py"))
+    assert launched == set(re.findall(r"^def (jaxops_\w+)", "".join(sources), re.MULTILINE))
+    assert families == set(Family)
 
 
 def test_a_kernel_check_passes_on_equal_bits_and_fails_on_others(monkeypatch):
