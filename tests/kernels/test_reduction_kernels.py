@@ -60,7 +60,10 @@ def with_gradients(name, gpu="H100", **options):
 @pytest.mark.slow
 def test_kernels_fit(name, gpu):
     compiled, given = with_gradients(name, gpu, backend="triton")
-    assert sum("products" in kernel.name or "straight" in kernel.name for kernel in compiled.kernels) >= 3
+    assert (
+        sum(kernel.name.endswith(("products", "computed_rows", "straight")) for kernel in compiled.kernels)
+        >= 3
+    )
     assert all(k.shared_memory <= GPUS[gpu].shared_memory and not k.spilled_bytes for k in compiled.kernels)
     assert compiled.temporary_bytes <= 4 * given
 

@@ -45,6 +45,11 @@ class Launch:
     fuses: bool = True  # a multiplication and an addition may be rounded as one
 
     @property
+    def name(self) -> str:
+        """As a profile shows it: the kernel, and any functions that it is given."""
+        return "_".join(x.__name__ for x in (self.kernel, *self.constants.values()) if callable(x))
+
+    @property
     def results(self) -> list[jax.ShapeDtypeStruct | None]:
         return [output and jax.ShapeDtypeStruct(*output) for output in self.outputs]
 
@@ -73,8 +78,8 @@ def launch_on_gpu(gpu: Gpu, launch: Launch, inputs: Sequence[Any]) -> Sequence[A
         launch.constants,
         in_place=launch.in_place,
         fuses=launch.fuses,
-        kernel=entry_point(launch.kernel, pointers, arguments, list(launch.constants)),
-        name=launch.kernel.__name__,
+        kernel=entry_point(launch.name, launch.kernel, pointers, arguments, list(launch.constants)),
+        name=launch.name,
         grid=(launch.programs,),
         num_warps=launch.warps,
         num_stages=launch.stages,

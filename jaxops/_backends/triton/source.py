@@ -87,9 +87,9 @@ def reducer(reduction: Reduction) -> types.ModuleType:
 
 
 def entry_point(
-    kernel: Any, pointers: Sequence[str], arguments: Sequence[Any], constants: Sequence[str]
+    name: str, kernel: Any, pointers: Sequence[str], arguments: Sequence[Any], constants: Sequence[str]
 ) -> Any:
     """It takes `pointers` one by one, since jax-triton passes no tuple and no None. `arguments` nest them."""
-    name, given = kernel.__name__, ", ".join(map(str, [*arguments, *constants])).replace("'", "")
+    given = ", ".join(map(str, [*arguments, *constants])).replace("'", "")
     parameters = [*pointers, *(f"{constant}: tl.constexpr" for constant in constants)]
     return getattr(_module(_function(name, parameters, [f"kernel({given})"]), kernel), name)
