@@ -19,21 +19,21 @@ from benchmarks.gpu_check.kernel_cases import KERNEL_CASES
 from benchmarks.gpu_check.processes import Job
 
 STAGE_NAMES = ("tests", "deterministic", "large", "sanitizer", "benchmarks", "cores")
-REPEATS = 20
 PYTEST_JOB = "pytest"
 
 
 class Sizes(NamedTuple):
-    """The elements in each stage's largest array."""
+    """The elements in each stage's largest array, and the runs that must agree bit for bit."""
 
     deterministic: int
     large: int
     sanitizer: int
+    repeats: int
 
 
 # Far enough past 2^31 that a wrong tail shows in the norm of the error.
-ON_GPU = Sizes(deterministic=1 << 25, large=(1 << 31) + (1 << 27), sanitizer=1 << 19)
-REHEARSED = Sizes(deterministic=1 << 13, large=1 << 16, sanitizer=1 << 13)
+ON_GPU = Sizes(deterministic=1 << 25, large=(1 << 31) + (1 << 27), sanitizer=1 << 19, repeats=20)
+REHEARSED = Sizes(deterministic=1 << 13, large=1 << 16, sanitizer=1 << 13, repeats=3)
 REHEARSED_TESTS = 12
 REHEARSED_BENCHMARKS = 4  # of each suite
 REHEARSED_SCALE = 1e-4
@@ -109,7 +109,7 @@ def _kernel_stages(run: argparse.Namespace) -> list[Stage]:
         return checked if run.rehearse else _sanitized(checked)
 
     return [
-        Stage("deterministic", repeatable, functools.partial(job, "deterministic", runs=REPEATS)),
+        Stage("deterministic", repeatable, functools.partial(job, "deterministic", runs=sizes.repeats)),
         # Each fills much of the device's memory.
         Stage("large", kernels, functools.partial(job, "large", alone=True), largest_batch=2),
         Stage("sanitizer", kernels, sanitized, largest_batch=1),

@@ -115,9 +115,8 @@ class Scattering:
     def store(self, x: Any, source: Source, keys: Any, reads_x: bool) -> jax.Array:
         from jaxops._backends.triton.rows.kernels import jaxops_scatter_unique
 
-        return self._launch(jaxops_scatter_unique, source, [keys, x], total_dtype(x.dtype), reads_x=reads_x)[
-            0
-        ]
+        (x,) = self._launch(jaxops_scatter_unique, source, [keys, x], total_dtype(x.dtype), reads_x=reads_x)
+        return x
 
     def with_atomics(self, x: Any, source: Source, keys: Any) -> jax.Array:
         from jaxops._backends.triton.rows.kernels import jaxops_scatter_atomic
@@ -125,8 +124,8 @@ class Scattering:
         reduction, total = self.spec.reduction, total_dtype(x.dtype)
         if self.spec.old is Old.REPLACED:
             clearing = dataclasses.replace(self, tiles=copy_tilings(self.layout, STORES)[0])
-            everywhere = Rows(source.rows.length, (), (), 0, False)
-            x = clearing.store(x, _stored(jnp.asarray(reduction.identity(x.dtype)), everywhere), keys, False)
+            identity, everywhere = reduction.identity(x.dtype), Rows(source.rows.length, (), (), 0, False)
+            x = clearing.store(x, _stored(jnp.asarray(identity), everywhere), keys, reads_x=False)
         as_integers = reduction.compares and jnp.issubdtype(total, jnp.floating)
         shift = _nan_shift(total, reduction) if as_integers else 0
         wide = _ordered_bits(cast(x, total), shift) if as_integers else cast(x, total)
