@@ -31,9 +31,15 @@ class Index(NamedTuple):
     order: Term | None = None
     wraps: bool = False  # a negative index counts from the end
     known: tuple[int, ...] | None = None  # its values, where a kernel may be compiled for them
+    # In place of a permutation, that array holds where the entries of each class start, as in a CSR matrix.
+    has_pointers: bool = False
+
+    @property
+    def is_permuted(self) -> bool:
+        return self.order is not None and not self.has_pointers
 
     def __str__(self) -> str:
-        state = "" if self.sorted_along is None else " sorted" if self.order is None else " prepared"
+        state = "" if self.sorted_along is None else " prepared" if self.is_permuted else " sorted"
         return f"{show([self.label])}={state} index({show(self.term)})".replace("= ", "=")
 
 

@@ -18,6 +18,7 @@ class Hot(NamedTuple):
     is_sorted: bool = False
     is_prepared: bool = False
     known: tuple[int, ...] | None = None  # as `Index.known`
+    pointers: Term | None = None  # the term of any row pointers, which take the place of an order
 
     @property
     def term(self) -> Term:
@@ -63,7 +64,10 @@ class Loops:
                 )
                 indices.append(Index(label, self.behind(hot.term), 1))
             elif (term := self.behind(hot.entries)) == hot.entries and (hot.is_sorted or hot.is_prepared):
-                indices.append(Index(hot.label, term, hot.classes, term, term if hot.is_prepared else None))
+                order = term if hot.is_prepared else hot.pointers
+                indices.append(
+                    Index(hot.label, term, hot.classes, term, order, has_pointers=bool(hot.pointers))
+                )
             else:
                 indices.append(Index(hot.label, term, hot.classes))
             if (indices[-1].label, indices[-1].term) == (hot.label, hot.entries):

@@ -30,7 +30,7 @@ def _slice(value: Labelled | Selector, label: Label, start: Any, length: int) ->
     if isinstance(value, Labelled):
         return Labelled(cut(*value), value.term)
     hot, indices, order = value
-    hot = hot._replace(known=None) if label in hot.term else hot
+    hot = hot._replace(known=None, pointers=None) if label in hot.term else hot
     if label in hot.entries:
         hot, indices, order = hot._replace(is_prepared=False), cut(indices, hot.entries), None
     if label == hot.label:  # the other classes become padding

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxops._api.einsum import sparse_results
 from jaxops._api.einsum.evaluate import Request, check_addend, contraction_dtype, evaluate
-from jaxops._api.einsum.expand import known_indices, sized
+from jaxops._api.einsum.expand import given_hots, known_indices, sized
 from jaxops._api.einsum.function import folding, traced_combine
 from jaxops._api.einsum.parse import Equation, SizedEquation
 from jaxops._api.indexing.fill import fill_array
@@ -98,7 +98,7 @@ def call(
         _conj_flags(conj, len(arrays), equation),
         current_options(deterministic),
         reads_addend=isinstance(beta, jax.Array) or bool(beta != 0),
-        trusts_order=tuple(hot.is_vouched_for for array in arrays for hot in array.one_hots),
+        trusts_order=tuple(hot.is_vouched_for for hot in given_hots(arrays)),
         memory_limit=_byte_count(memory_limit, equation),
         algebra=algebra,
         function=body,

@@ -45,7 +45,7 @@ class Request:
     conj: tuple[bool, ...]
     options: Options
     reads_addend: bool
-    trusts_order: tuple[bool, ...]  # for each one-hot among the operands and their parts
+    trusts_order: tuple[bool, ...]  # for each one-hot that is given, alone or in a sparse array
     memory_limit: float | None = None
     algebra: Algebra = PLAIN
     function: Body | None = None  # of the dense values, and then of the scalars that it closes over

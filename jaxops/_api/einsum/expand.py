@@ -45,16 +45,21 @@ def sized(equation: Equation, operands: Sequence[Operand]) -> SizedEquation:
     return apply_shapes(equation, [operand.shape for operand in operands], bare)
 
 
+def given_hots(operands: Sequence[Operand]) -> list[OneHot]:
+    """Those that `jit` takes apart and rebuilds."""
+    parts = jax.tree.leaves(operands, lambda part: isinstance(part, OneHot))
+    return [part for part in parts if isinstance(part, OneHot)]
+
+
 def known_indices(operands: Sequence[Operand]) -> tuple[tuple[int, ...] | None, ...]:
-    """Each one-hot's indices, if they are few and are constants of a program that is being traced."""
-    hots = [hot for operand in operands for hot in operand.one_hots]
-    is_traced = hots and any(map(producer_of, jax.tree.leaves(operands)))
+    """Each given one-hot's indices, if they are few and are constants of a program that is being traced."""
+    is_traced = (hots := given_hots(operands)) and any(map(producer_of, jax.tree.leaves(operands)))
     return tuple(hot.constant() if is_traced else None for hot in hots)
 
 
-def _selector(operand: OneHot, term: Term, sizes: dict[Label, Any], known: Any) -> Selector:
+def _selector(given: OneHot, term: Term, sizes: dict[Label, Any], is_trusted: bool, known: Any) -> Selector:
     """A single class that broadcasts gets a label of its own, which is added to `sizes`."""
-    label = term[-1]
+    operand, label = given.checked(is_trusted), term[-1]
     if sizes[label] != operand.num_classes:
         sizes[label := fresh_label("class", sizes)] = 1
     indices, entries = drop_broadcast_axes(Labelled(operand.indices, term[:-1]), sizes)
@@ -62,15 +67,18 @@ def _selector(operand: OneHot, term: Term, sizes: dict[Label, Any], known: Any) 
     is_prepared = operand.is_prepared and not is_sharded([indices])
     order = operand.order.reshape(indices.shape) if is_prepared else None
     hot = Hot(entries, label, operand.num_classes, operand.is_sorted, is_prepared, known if entries else None)
+    if is_trusted and given.pointers is not None and entries:
+        sizes[along := fresh_label("pointer", sizes)] = len(given.pointers)
+        hot, order = hot._replace(pointers=(along,)), given.pointers
     return Selector(hot, indices, order)
 
 
 def expand(
     operands: Sequence[Operand], equation: SizedEquation, trusts_order: Sequence[bool], known: Sequence[Any]
 ) -> Expanded:
-    """`trusts_order` and `known` have an item for each one-hot. New labels are added to the sizes."""
-    sizes, trusted, expanded = equation.sizes, iter(trusts_order), Expanded([], [])
-    constants = iter(known)
+    """`trusts_order` and `known` have an item for each given one-hot. New labels are added to the sizes."""
+    sizes, expanded = equation.sizes, Expanded([], [])
+    notes = dict(zip(map(id, given_hots(operands)), zip(trusts_order, known)))
     for position, (operand, term) in enumerate(zip(operands, equation.inputs)):
         entry = fresh_label("entry", sizes)
         arrays, hot_terms = operand.expand(term, entry)
@@ -80,7 +88,7 @@ def expand(
         parts: list[Labelled | Selector] = [
             *(drop_broadcast_axes(array, sizes) for array in arrays),
             *(
-                _selector(hot.checked(next(trusted)), labels, sizes, next(constants))
+                _selector(hot, labels, sizes, *notes.get(id(hot), (True, None)))
                 for hot, labels in zip(operand.one_hots, hot_terms)
             ),
         ]

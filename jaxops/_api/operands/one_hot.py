@@ -37,6 +37,8 @@ class OneHot(Multiplies):
     is_vouched_for = False
     # Under jit, `indices` are traced even if they were given as constants. These are such constants.
     _given = None
+    # The row pointers from which a compressed matrix has just made these indices.
+    pointers = None
 
     def __post_init__(self) -> None:
         vars(self).update(num_classes=_class_count(self.num_classes))

@@ -10,16 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._api.indices import as_indices, narrowed
+from jaxops._api.operands.compressed import Compressed
 from jaxops._api.operands.coo import COO
 from jaxops._api.operands.one_hot import OneHot, TransposedOneHot, one_hot
 from jaxops._api.operands.operand import Dense, Operand
 from jaxops._core.arrays import as_operand
 from jaxops._core.options import check_flag, current_options
 from jaxops._core.primitive import bind
+from jaxops._ir.patterns import MOST_KNOWN
 from jaxops._ops.pointers import RowIds, row_ids_p
 
 # For SciPy's formats that keep their entries in order, the axis along which they do.
 _SORTED_AXES = {"csr": 0, "csc": 1}
+_SCIPY = "a SciPy sparse array"
 
 
 def _assembled(
@@ -51,17 +54,25 @@ def _from_bcoo(matrix: Any) -> COO:
     return jax.tree.map(lambda leaf: leaf, assembled)
 
 
-def _from_bcsr(matrix: Any) -> COO:
+def _from_bcsr(matrix: Any) -> COO | Compressed:
+    pointers, options = narrowed(matrix.indptr, matrix.nse, "coo"), current_options()
+    if not matrix.n_batch:
+        columns = narrowed(matrix.indices, matrix.shape[1], "coo")
+        return Compressed(matrix.data, columns, pointers, matrix.shape, 0, options)
     spec = RowIds(tuple(f"batch{axis}" for axis in range(matrix.n_batch)), matrix.nse)
-    rows = bind(row_ids_p, [narrowed(matrix.indptr, matrix.nse, "coo")], spec, current_options())
+    rows = bind(row_ids_p, [pointers], spec, options)
     return _assembled(matrix.data, [rows, matrix.indices], matrix.shape, 0, matrix.n_batch)
 
 
-def _from_scipy(matrix: Any) -> COO:
+def _from_scipy(matrix: Any) -> COO | Compressed:
+    axis = _SORTED_AXES.get(matrix.format) if matrix.ndim == 2 else None
+    # A kernel may be compiled for the coordinates of a small one.
+    if axis is not None and MOST_KNOWN < len(matrix.data) < 2**31:
+        indices = narrowed(matrix.indices, matrix.shape[1 - axis], "coo")
+        values, pointers = as_operand(matrix.data, _SCIPY), narrowed(matrix.indptr, len(indices), "coo")
+        return Compressed(values, indices, pointers, matrix.shape, axis, current_options())
     entries = matrix.tocoo(copy=False)  # this keeps their order, stored zeros and repeats
-    values = as_operand(entries.data, "a SciPy sparse array")
-    sorted_axis = _SORTED_AXES.get(matrix.format) if matrix.ndim == 2 else None
-    return _assembled(values, entries.coords, matrix.shape, sorted_axis)
+    return _assembled(as_operand(entries.data, _SCIPY), entries.coords, matrix.shape, axis)
 
 
 _FORMATS = (
@@ -72,12 +83,18 @@ _FORMATS = (
 )
 
 
-def _converted(matrix: Any) -> COO | None:
+def _recognised(matrix: Any) -> COO | Compressed | None:
     """Whoever holds another library's sparse array has imported that library, so it is only looked up."""
     for module, name, convert in _FORMATS:
         if isinstance(matrix, getattr(sys.modules.get(module), name, ())):
             return convert(matrix)
-    return matrix if isinstance(matrix, COO) else None
+    return matrix if isinstance(matrix, COO | Compressed) else None
+
+
+def _converted(matrix: Any) -> COO | None:
+    if isinstance(found := _recognised(matrix), Compressed):
+        return COO(jnp.asarray(found.values), found.one_hots, found.ndim - 2)
+    return found
 
 
 def as_sparse(value: Any) -> COO | None:
@@ -96,7 +113,7 @@ def as_einsum_operand(value: Any, name: str) -> Operand:
         return Dense(value)
     if isinstance(value, OneHot | TransposedOneHot | Dense):
         return value
-    return _converted(value) or Dense(as_operand(value, name))
+    return _recognised(value) or Dense(as_operand(value, name))
 
 
 def _checked_shape(shape: Any) -> tuple[Any, ...]:

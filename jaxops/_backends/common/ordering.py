@@ -51,7 +51,7 @@ class Ordering:
         """The index whose known order serves."""
         if len(self._varying) != 1 or (along := (index := self._varying[0]).sorted_along) is None:
             return None
-        is_cut_up = index.order is not None and set(along) & set(self._own)
+        is_cut_up = index.is_permuted and set(along) & set(self._own)
         return index if set(index.term) <= {*self._own, *along} and not is_cut_up else None
 
     @property
@@ -77,9 +77,19 @@ class Ordering:
     def keys(self, indices: Sequence[Any]) -> jax.Array:
         return self.space.keys(self.spec.indices_of(self.term, indices), self.entries)
 
+    @property
+    def pointed(self) -> int | None:
+        """The position of the index whose pointers say where the entries of each key start, if one does."""
+        if (leader := self._leader) is None or not leader.has_pointers or len(leader.order or ()) > 1:
+            return None
+        is_key = self.entries == leader.term and [self.term[axis] for axis, _ in self.space.axes] == [
+            leader.label
+        ]
+        return self.spec.indices.index(leader) if is_key else None
+
     def known_order(self, orders: Sequence[Any]) -> jax.Array | None:
         """Where nothing `needs_sort`: the entry at each rank, or None if none has moved."""
-        if (leader := self._leader) is None or leader.order is None:
+        if (leader := self._leader) is None or leader.order is None or leader.has_pointers:
             return None
         leading = (*self._own, *(leader.sorted_along or ()))
         outer, inner = volume(self._own, self.sizes), self.length // volume(leading, self.sizes)

@@ -32,11 +32,12 @@ from jaxops._backends.llvm.joins import kernel as join
 from jaxops._backends.llvm.joins import places, starts
 from jaxops._backends.llvm.joins.work import JoinWork, PlacesWork
 from jaxops._backends.llvm.pointers import kernel as pointers
+from jaxops._backends.llvm.pointers import starts as pointer_starts
 from jaxops._backends.llvm.program import Program
 from jaxops._backends.llvm.rows import kernel as rows
 from jaxops._backends.llvm.rows import sort
 from jaxops._backends.llvm.rows.work import RowWork
-from jaxops._backends.llvm.tables import RowsOfEntries, Sort, Starts
+from jaxops._backends.llvm.tables import RowsOfEntries, Sort, Starts, StartsOfPointers
 from jaxops._compat.versions import installed_version
 
 # The number changes when an old description would be misread.
@@ -51,6 +52,7 @@ GENERATORS: dict[type, Callable[[Any, Processor], Program]] = {
     RowWork: rows.generate,
     Sort: sort.generate,
     Starts: starts.generate,
+    StartsOfPointers: pointer_starts.generate,
 }
 
 _lock = threading.Lock()

@@ -31,7 +31,8 @@ def _with_stored_orders(
     """The kernels' own sort is quicker than to compute or check an order, and XLA then drops that work."""
     nest = problem.spec
     orders = nest.unpack(range(len(nest.inputs)))[2]
-    if not (dropped := problem.computed.intersection(orders)):
+    permutations = (at for x, at in zip(nest.indices, orders) if x.is_permuted)
+    if not (dropped := problem.computed.intersection(permutations)):
         return problem, list(operands)
     indices = (
         x._replace(sorted_along=None, order=None) if at in dropped else x
@@ -47,12 +48,15 @@ def _with_stored_orders(
 
 
 def _tilings(given: Problem[Nest], cpu: Cpu) -> list[Any] | str:
-    """Where cells serve they come first, and the tuner may still try the others."""
+    """Cells come first, unless row pointers spare the row kernel its keys. The tuner tries both."""
     if is_join((problem := _with_stored_orders(given)[0]).spec.indices):
         return joins.tilings(problem)
     found: Any = [work] if (work := grouped.work_of(problem)) else rows.tilings(problem)
     in_cells = cells.work_of(problem)
-    return found if in_cells is None else [in_cells, *([] if isinstance(found, str) else found)]
+    if in_cells is None or isinstance(found, str):
+        return [in_cells] if in_cells else found
+    has_pointers = isinstance(found[0], RowWork) and found[0].schedule.follows_pointers
+    return [*found, in_cells] if has_pointers else [in_cells, *found]
 
 
 def _verdict(problem: Problem[Nest], cpu: Cpu) -> Verdict:

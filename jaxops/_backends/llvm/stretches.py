@@ -21,6 +21,7 @@ class Path(NamedTuple):
     # Each target has a step of its own, before its rows, so that tasks also share out those with no rows.
     counts_targets: bool = False
     pooled: int = 0  # if not 0, every target has so many rows, which are in order and have no table
+    is_in_order: bool = False  # the table has only the starts
 
     @property
     def stretches(self) -> int:
@@ -55,7 +56,7 @@ class Stretches:
         return self.code.load(self._table + target * 4, I32)
 
     def row(self, rank: Int) -> Int:
-        return rank if self.path.pooled else self.start(rank + self.path.targets + 1)
+        return rank if self.path.pooled or self.path.is_in_order else self.start(rank + self.path.targets + 1)
 
     def row_near(self, rank: Int) -> Int:
         """For a look ahead, which may go past the end."""

@@ -25,8 +25,15 @@ class Starts(NamedTuple):
     keys: int
 
 
+class StartsOfPointers(NamedTuple):
+    """The same, from the row pointers of a compressed matrix, which are not trusted."""
+
+    pointers: int
+    entries: int
+
+
 class RowsOfEntries(NamedTuple):
-    """The inverse of `Starts`, for each of some compressed matrices."""
+    """The inverse of that, for each of some compressed matrices."""
 
     matrices: int
     pointers: int

@@ -26,9 +26,7 @@ def _entries(nest: Nest, run: Term) -> Term:
 def mergeable(problem: Problem[Nest]) -> Term:
     """Neighbouring labels of one tensor, which indices give and no other tensor has."""
     nest, sizes = problem.spec, problem.sizes
-    is_plain = (nest.is_gather or nest.reduction is ADD) and not any(
-        x.order is not None for x in nest.indices
-    )
+    is_plain = (nest.is_gather or nest.reduction is ADD) and not any(x.is_permuted for x in nest.indices)
     is_fixed = all(isinstance(size, int) and size for size in sizes.values())
     if not (is_plain and is_fixed and problem.platform == "cpu") or problem.partitioned:
         return ()

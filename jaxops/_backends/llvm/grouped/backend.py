@@ -23,7 +23,7 @@ from jaxops._ir.patterns import grouping_of
 
 MOST_COUNTED = 2**31 - 2  # rows are numbered and sorted in int32
 # With fewer, XLA gathers a matrix for each row, which is as quick as a kernel and quicker to compile.
-FEWEST_PRODUCTS = 1 << 17
+FEWEST_PRODUCTS = 1 << 15
 
 
 def _layout(problem: Problem[Nest]) -> GroupedOperands | None:

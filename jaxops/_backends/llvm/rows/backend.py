@@ -17,7 +17,7 @@ from jaxops._backends.llvm.rows.operations import lacking
 from jaxops._backends.llvm.rows.sinks import plans
 from jaxops._backends.llvm.rows.verdicts import verdict as verdict
 from jaxops._backends.llvm.rows.work import Array, RowWork
-from jaxops._backends.llvm.tables import Launcher, sorted_table
+from jaxops._backends.llvm.tables import Launcher, StartsOfPointers, sorted_table, table
 from jaxops._backends.xla.shifted import through_matmul
 from jaxops._core.arrays import cast
 from jaxops._core.operation import Problem
@@ -79,6 +79,11 @@ def _launch(problem: Problem[Nest], work: RowWork, launch: Launcher, given: Sequ
     arrays += [_handed_over(indices[at], array) for at, array in zip(read, work.indices)]
     if work.schedule.copies:
         arrays, work = [*arrays, _keys(ordering, indices)], work._replace(key_wrap=key_wrap)
+    elif work.schedule.follows_pointers:
+        pointers = cast(orders[ordering.pointed or 0], jnp.int32)
+        arrays.append(
+            table(launch, StartsOfPointers(len(pointers), ordering.length), len(pointers), pointers)
+        )
     elif work.targets is not None:
         order = None if ordering.needs_sort else ordering.known_order(orders)
         arrays.append(sorted_table(launch, _keys(ordering, indices), ordering.space.count, order, key_wrap))

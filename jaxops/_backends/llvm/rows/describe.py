@@ -155,7 +155,9 @@ def work_of(given: Problem[Nest]) -> RowWork:
     )
     is_long = work.terms_a_place > LONGEST_FLOAT32_SUM and nest.reduction is ADD
     work = work.scheduled(
-        copies_old=work.keeps_old and is_rewritten, sums_in_float64=is_long and total.kind in "fc"
+        follows_pointers=layout.rows_meet and ordering.pointed is not None,
+        copies_old=work.keeps_old and is_rewritten,
+        sums_in_float64=is_long and total.kind in "fc",
     )
     if nest.indices or nest.old or nest.is_gather or work.is_product:
         return with_rows_as_lanes(with_masked_lanes(work), processor().vectors)

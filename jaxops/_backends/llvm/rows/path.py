@@ -7,7 +7,14 @@ from llvmlite import ir
 from jaxops._backends.llvm.code import Int
 from jaxops._backends.llvm.cpus import Processor
 from jaxops._backends.llvm.program import Program, StageCode
-from jaxops._backends.llvm.rows.effort import TASK_BYTES, bytes_a_row, result_bytes, rows_ahead, threads_for
+from jaxops._backends.llvm.rows.effort import (
+    PREFETCHED_FROM_BYTES,
+    TASK_BYTES,
+    bytes_a_row,
+    result_bytes,
+    rows_ahead,
+    threads_for,
+)
 from jaxops._backends.llvm.rows.narrow import source_of
 from jaxops._backends.llvm.rows.source import Adder, Source
 from jaxops._backends.llvm.rows.work import RowWork
@@ -26,6 +33,10 @@ class _SortedRows:
 
     def _prefetch(self, rank: Int) -> None:
         ahead = rows_ahead(self.work)
+        if self.work.schedule.follows_pointers:
+            if self.work.row_bytes * extent(self.work.depth) >= PREFETCHED_FROM_BYTES:
+                self.source.prefetch(self.stretches.row_near(rank + ahead), everything=False)
+            return
         if self.work.indices:
             self.source.prefetch_indices(self.stretches.row_near(rank + 2 * ahead))
         self.source.prefetch(self.stretches.row_near(rank + ahead), everything=True)
@@ -81,7 +92,9 @@ def generate(work: RowWork, processor: Processor, length: int | None) -> Program
     module, rows, targets = ir.Module(), extent(work.rows), extent(work.targets)
     shortest = max(min(work.row_bytes // UNFINISHED_BYTES, rows // WANTED_TASKS), SHORTEST_TASK)
     length = length or min(max(4 * TASK_BYTES // bytes_a_row(work), shortest), LONGEST_TASK)
-    path = Path(rows, targets, length, work.row_bytes, counts_targets=True)
+    path = Path(
+        rows, targets, length, work.row_bytes, counts_targets=True, is_in_order=work.schedule.follows_pointers
+    )
     _SortedRows(source_of(code := StageCode(module, "reduce"), work, processor), path).reduce()
     stages = [code.stage(path.stretches, threads_for(rows * bytes_a_row(work) + targets * work.row_bytes))]
     if path.can_split:

@@ -47,7 +47,7 @@ def plans(work: RowWork) -> list[RowWork] | str:
         return f"the kernel sums up to {LONGEST_SUM:,} terms for one entry"
     if len(work.arrays) > MOST_ARRAYS:
         return f"a step has at most {MOST_ARRAYS - 1} operands"
-    if work.targets is None or not (copied := _in_copies(work)):
+    if work.targets is None or work.schedule.follows_pointers or not (copied := _in_copies(work)):
         return [work]
     widest = max(width for fewest, width in WIDEST_COPIED_BYTES.items() if copied.schedule.copies >= fewest)
     is_starved = copied.schedule.copies == 1 and effort(work.body) >= 1

@@ -5,15 +5,19 @@ from llvmlite import ir
 from jaxops._backends.llvm.code import Int
 from jaxops._backends.llvm.cpus import Processor
 from jaxops._backends.llvm.program import Program, StageCode
-from jaxops._backends.llvm.rows.effort import TASK_BYTES, bytes_a_row, result_bytes, rows_ahead, threads_for
+from jaxops._backends.llvm.rows.effort import (
+    PREFETCHED_FROM_BYTES,
+    TASK_BYTES,
+    bytes_a_row,
+    result_bytes,
+    rows_ahead,
+    threads_for,
+)
 from jaxops._backends.llvm.rows.narrow import source_of
 from jaxops._backends.llvm.rows.source import Adder
 from jaxops._backends.llvm.rows.work import RowWork
 from jaxops._core.arrays import ceil_div
 from jaxops._ir.axes import extent
-
-# The CPU runs far enough ahead by itself over narrower rows.
-PREFETCHED_FROM_BYTES = 32
 
 
 def generate(work: RowWork, processor: Processor, length: int | None) -> Program:

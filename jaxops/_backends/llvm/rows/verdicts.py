@@ -100,7 +100,7 @@ def _terms(problem: Problem[Nest], work: RowWork) -> Verdict:
 def _fewest_terms(nest: Nest, work: RowWork) -> int:
     if (nest.is_gather and not _looks_up_numbers(nest, work)) or (nest.old and not work.pair):
         return FEWEST_MOVED // min(max(work.schedule.copies, 1), 4)
-    if not (nest.indices or nest.old or nest.is_product):
+    if work.schedule.follows_pointers or not (nest.indices or nest.old or nest.is_product):
         return FEWEST_SCORED
     return FEWEST_COMPUTED if work.factors or work.pair else FEWEST_MOVED
 

@@ -33,6 +33,7 @@ class Schedule(NamedTuple):
 
     # If not 0, rows are not sorted: so many stretches of them are each reduced into a copy of the targets.
     copies: int = 0
+    follows_pointers: bool = False  # rows are in order, and row pointers say where each target's start
     # If not 0, a copy's row is moved into a second sum after so many additions, so that neither drifts.
     longest_sum: int = 0
     sums_in_float64: bool = False
@@ -144,4 +145,5 @@ class RowWork(NamedTuple):
             return f"{rows}, stored"
         if self.schedule.copies:
             return f"{rows}, reduced into {self.schedule.copies} x {extent(self.targets):,}"
-        return f"{rows}, sorted and reduced into {extent(self.targets):,}"
+        how = "taken by their pointers" if self.schedule.follows_pointers else "sorted"
+        return f"{rows}, {how} and reduced into {extent(self.targets):,}"
