@@ -23,7 +23,7 @@ _STORING = (
     "cond",
 )
 _OWN_STORING = ("jaxops_einsum", "jaxops_scatter", "jaxops_sparse_einsum")
-_VIEWS = ("reshape", "squeeze")
+_VIEWS = ("reshape", "squeeze", "jaxops_replan")
 
 
 def _maker(value: Any) -> str:

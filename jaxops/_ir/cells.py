@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jaxops._ir.labels import Label, Term, distinct, volume
 from jaxops._ir.nest import Nest, Old
-from jaxops._ir.patterns import grouping_of, written_out
+from jaxops._ir.patterns import written_out
 from jaxops._ir.reductions import ADD
 
 WIDEST = 15  # a wider row fills vectors by itself
@@ -25,7 +25,10 @@ class Cell(NamedTuple):
 def cell_of(spec: Nest, sizes: Mapping[Label, int]) -> Cell | None:
     # The row kernels would need the several indices of a scatter as one key.
     is_sum = spec.old is Old.BLANK and spec.reduction is ADD and len(spec.indices) > 1
-    if not (spec.indices and spec.factors and (spec.is_product or is_sum)) or spec.slices:
+    if (
+        not ((spec.factors[2:] or (spec.indices and spec.factors)) and (spec.is_product or is_sum))
+        or spec.slices
+    ):
         return None
     labels = [x for x in distinct(spec.entries, spec.window) if sizes[x] > 1]
     lasts = {x for term in spec.tensors for x in [x for x in term if sizes[x] > 1][-1:]}
@@ -49,6 +52,6 @@ def cell_of(spec: Nest, sizes: Mapping[Label, int]) -> Cell | None:
     is_long = not spec.scatters and shares and bool(set(outer) & set(kept))
     if not (inner or spec.scatters) or volume(outer, sizes) < FEWEST_CELLS or is_sparse or is_long:
         return None
-    if written_out(spec, sizes) or (len(spec.factors) > 1 and grouping_of(spec, sizes)):
+    if written_out(spec, sizes):
         return None
     return Cell(tuple(outer), tuple(x for x in distinct(largest, labels) if x in inner), shares)

@@ -31,6 +31,7 @@ from jaxops._ops.index.softmax import softmax_p
 from jaxops._ops.nest import sparse_p
 from jaxops._ops.pattern import pattern_p
 from jaxops._ops.pointers import row_ids_p
+from jaxops._ops.replan import replan_p
 from jaxops._ops.tangents import with_tangent_p
 from jaxops._ops.unless_finite import unless_finite_p
 
@@ -134,6 +135,7 @@ for _primitive in (
 ):
     _rules[_primitive] = functools.partial(_rule, _primitive)
 _rules[einsum_p] = _einsum_rule
+_rules[replan_p] = lambda primals, series, **_: (primals[0], series[0])
 _rules[with_tangent_p] = lambda primals, series: (primals[0], [cast(x, primals[0].dtype) for x in series[1]])
 _rules[unless_finite_p] = lambda x, series, **params: (unless_finite_p.bind(*x, **params), series[0])
 # A sliced plan is a loop of checkpoints, for which jet has no rules of its own.

@@ -7,12 +7,17 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
+from jaxops._core.arrays import Labelled
 from jaxops._core.sharding import is_sharded, mesh_of
 from jaxops._core.tuned_plans import chosen_plan
+from jaxops._ir.cells import cell_of
 from jaxops._ir.labels import Label, Term, distinct, show_equation, volume
+from jaxops._ir.nest import Nest
 from jaxops._ir.types import accumulator_dtype
-from jaxops._plan.algebra import Algebra
+from jaxops._plan.algebra import PLAIN, Algebra
 from jaxops._plan.applied import Applied
 from jaxops._plan.batches import Batches
 from jaxops._plan.indexed_steps import arrays_of, hots_of
@@ -23,6 +28,7 @@ from jaxops._plan.rewrites import Rewrite, rewrites, unchanged
 from jaxops._plan.search import SPLIT, promising_paths
 from jaxops._plan.steps import Step, known_sizes
 
+MOST_DENSE_TERMS = 256  # of a cell, beyond which matmuls are quicker
 TRIED = 4  # plans, by the tuner
 MOST_DOUBT = 4  # how many times dearer than the best a plan may seem, and still be tried
 
@@ -105,6 +111,19 @@ class Planner:
         name = chosen_plan(question, lambda: list(offers()))
         return offers()[name] if name else best
 
+    def _in_cells(self, form: Rewrite) -> list[Offer]:
+        """A dense equation as one step, if it is a long batch of tiny ones, as for 3 x 3 matrices."""
+        terms, hots, output = self._as_mapped(form.values)
+        is_real = (
+            isinstance(x, Labelled) and jnp.issubdtype(x.array.dtype, jnp.floating) for x in form.values
+        )
+        if self.algebra != PLAIN or len(terms) < 3 or not all(is_real):
+            return []
+        sizes, step = known_sizes(self._sizes), Step(tuple(range(len(terms))), output)
+        cell = cell_of(Nest.sum_of_products(terms, (), output, np.dtype("float32")), sizes)
+        is_small = cell and volume(cell.inner, sizes) <= MOST_DENSE_TERMS
+        return [Offer(Plan(terms, hots, sizes, [step]), form)] if is_small else []
+
     def best(self, values: list[Any], optimize: Hashable, limit: Limit) -> Offer:
         """One that does not fit is returned only if none does."""
         # A path counts the operands as they were given.
@@ -115,6 +134,7 @@ class Planner:
             [*hots_of(values).values()], self.sizes
         ):  # a long search may miss this
             offers.append(self._offer(forms[0], (tuple(range(len(values))),), limit))
+        offers += self._in_cells(forms[0]) if optimize == "auto" else []
         if len(offers) > 1:
             offers.sort(key=lambda offer: (not offer.plan.fits(limit), offer.time))
         is_open = not is_fixed and 2 < len(values) <= SPLIT and (optimize == "auto" or bool(hots_of(values)))

@@ -156,7 +156,7 @@ class Contractor:
                     scorer.masked(inputs, presence.filled(number), used), step.output, dtype, placed
                 )
             # Steps that are no work for matrix units stay with the primitive that the one-hots need anyway.
-            elif factors < len(inputs) or (hots and (dtype.itemsize == 1 or not is_smooth)):
+            elif not factors == len(inputs) == 2 or (hots and (dtype.itemsize == 1 or not is_smooth)):
                 result = stepper.contract(inputs, step.output, dtype, placed, masks)
             else:
                 spec = Contraction(

@@ -160,6 +160,10 @@ def plan_steps(
         uses.subtract(label for term in given for label in term)
         # A batched matmul leaves shared labels first, and indices move rows that are contiguous.
         leading = [values[at] for at in inputs if at in hots] or [tuple(x for x in given[0] if x in given[1])]
+        if not hots.keys() & inputs:  # a product with no sum is quickest in the order of its larger operand
+            leading = [
+                x for x in given if set(x) == set(distinct(*given)) and all(map(uses.get, x))
+            ] or leading
         values.append(tuple(label for label in distinct(*leading, *given) if uses[label]))
         uses.update(values[-1])
         steps.append(Step(inputs, values[-1]))

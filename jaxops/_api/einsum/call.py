@@ -25,15 +25,30 @@ from jaxops._core.producers import jit_inline
 from jaxops._core.sharding import as_named_sharding
 from jaxops._ir.labels import Term
 from jaxops._ir.reductions import MUL
+from jaxops._ops.replan import open_to_vmap
 from jaxops._plan.algebra import PLAIN, Algebra
 from jaxops._plan.batches import Mapped
 from jaxops._plan.steps import freeze_optimize
 
 
 @jit_inline(static=1)
-def _einsum(request: Request, operands: Sequence[Any], *scalars: Any) -> jax.Array:
+def _einsum(request: Request, *given: Any) -> jax.Array:
     with jax.named_scope(str(request.equation)):
-        return evaluate(request, *jax.tree.map(jax.numpy.asarray, (operands, *scalars)))
+        result = evaluate(request, *(arguments := jax.tree.map(jax.numpy.asarray, given)))
+    leaves, structure = jax.tree.flatten(arguments)
+    if len(jax.tree.leaves(arguments[0])) < 3 and request.memory_limit is None:  # there is only one plan
+        return result
+    return open_to_vmap(result, _OfLeaves(request, structure), leaves, len(request.mapped.sizes))
+
+
+@dataclasses.dataclass(frozen=True)
+class _OfLeaves:
+    request: Request
+    structure: Any
+
+    def __call__(self, *leaves: Any) -> jax.Array:
+        request = dataclasses.replace(self.request, mapped=Mapped.of(leaves))
+        return _einsum(request, *jax.tree.unflatten(self.structure, leaves))
 
 
 def _scalar(value: Any, name: str, equation: Equation) -> Any:
@@ -89,6 +104,7 @@ def call(
         (None, [], False) if function is None else traced_combine(function, arrays, equation)
     )
     alpha, beta = _scalar(alpha, "alpha", equation), _scalar(beta, "beta", equation)
+    beta, addend = (None, None) if addend is None else (beta, as_operand(addend, "addend"))
     request = Request(
         equation,
         freeze_optimize(_path_of_tree(optimize)),
@@ -104,13 +120,11 @@ def call(
         function=body,
         function_is_weak=is_weak,
         known=known_indices(arrays),
-        mapped=Mapped.of(arrays),
+        mapped=Mapped.of((arrays, alpha, beta, addend, fill_value, captured)),
     )
     if fill_value is not None:
         fill_value = fill_array(str(equation), fill_value, contraction_dtype(request, arrays)[0])
-    if addend is None:
-        return _einsum(request, arrays, alpha, None, None, fill_value, captured)
-    return _einsum(request, arrays, alpha, beta, as_operand(addend, "addend"), fill_value, captured)
+    return _einsum(request, arrays, alpha, beta, addend, fill_value, captured)
 
 
 def _sampled_addend(equation: Equation, addend: Any, output: Term, pattern: COO) -> jax.Array:

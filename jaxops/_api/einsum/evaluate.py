@@ -201,7 +201,8 @@ def evaluate(
     )
     if is_plain:
         plan, values = contractor.plan(values, sizes, request.optimize, limit, request.equation.error)
-        if plan.lengths:  # each slice would add the addend
+        # Each slice would add the addend, and only a pair's primitive takes one.
+        if plan.lengths or any(len(step.inputs) > 2 for step in plan.steps):
             contractor = dataclasses.replace(contractor, epilogue=(epilogue := None))
         labels = distinct(output) if plan.steps else values[0].term
         result = spread_to(Labelled(contractor.run(plan, values, sizes), labels), output)

@@ -12,9 +12,11 @@ from jaxops._backends.llvm.grouped import backend as grouped
 from jaxops._backends.llvm.grouped.work import GroupedWork
 from jaxops._backends.llvm.joins import backend as joins
 from jaxops._backends.llvm.joins.work import JoinWork
+from jaxops._backends.llvm.layouts import with_rows_last
 from jaxops._backends.llvm.rows import backend as rows
 from jaxops._backends.llvm.rows.work import RowWork
 from jaxops._backends.llvm.tables import Launcher
+from jaxops._core.arrays import align
 from jaxops._core.backend import Kernel, Verdict
 from jaxops._core.devices import Cpu
 from jaxops._core.operation import Problem
@@ -49,7 +51,7 @@ def _with_stored_orders(
 
 def _tilings(given: Problem[Nest], cpu: Cpu) -> list[Any] | str:
     """Cells come first, unless row pointers spare the row kernel its keys. The tuner tries both."""
-    if is_join((problem := _with_stored_orders(given)[0]).spec.indices):
+    if is_join((problem := with_rows_last(_with_stored_orders(given)[0])).spec.indices):
         return joins.tilings(problem)
     found: Any = [work] if (work := grouped.work_of(problem)) else rows.tilings(problem)
     in_cells = cells.work_of(problem)
@@ -61,12 +63,17 @@ def _tilings(given: Problem[Nest], cpu: Cpu) -> list[Any] | str:
 
 def _verdict(problem: Problem[Nest], cpu: Cpu) -> Verdict:
     work = _tilings(problem, cpu)[0]
-    return _BY_WORK[type(work)].verdict(_with_stored_orders(problem)[0], work)
+    return _BY_WORK[type(work)].verdict(with_rows_last(_with_stored_orders(problem)[0]), work)
 
 
 def _run(problem: Problem[Nest], work: Any, launch: Launcher, *given: Any) -> jax.Array:
     rest, operands = _with_stored_orders(problem, given)
-    return _BY_WORK[type(work)].run(rest, work, launch, *operands)
+    rest = with_rows_last(rest)
+    for at, (old, new) in enumerate(zip(problem.spec.factors, rest.spec.factors)):
+        operands[at] = operands[at] if old == new else align(operands[at], old, new)
+    return align(
+        _BY_WORK[type(work)].run(rest, work, launch, *operands), rest.spec.output, problem.spec.output
+    )
 
 
 KERNEL: Kernel[Nest, Any, Cpu] = Kernel(_tilings, _verdict, _run)

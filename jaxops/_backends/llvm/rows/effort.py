@@ -8,7 +8,7 @@ from jaxops._ir.body import STACK, Body
 
 TASK_BYTES = 1 << 18
 THREAD_BYTES = 1 << 19  # less work than this does not repay waking a thread
-AHEAD_BYTES = 4096  # are read in the time of one trip to memory
+AHEAD_BYTES = 8192  # are read in the time of one trip to memory
 NEAREST, FARTHEST = 4, 48
 PREFETCHED_FROM_BYTES = 32  # over narrower rows that are in order, the CPU runs far enough ahead by itself
 COSTLY = 12  # instructions: an operation with so many hides the loads around it
