@@ -15,6 +15,7 @@ from benchmarks.libraries import Library, load_library, on_gpu
 
 MOST_CALLS = 500  # in a batch
 MOST_COPIES = 24
+LONG_CALL_SECONDS = 8
 
 
 class Schedule(NamedTuple):
@@ -65,7 +66,8 @@ class Contender:
     latest: float  # the seconds a call, at first those of the first call
 
     def __post_init__(self) -> None:
-        self.spent = self.latest
+        # A first call also pays for pages that are new to the process, so it stands only if it is very long.
+        self.spent = self.latest if self.latest >= LONG_CALL_SECONDS else 0
 
     def sample(self, batch_seconds: float) -> float:
         """A batch that ends far too soon counts as a warm-up, and sets the length of the next."""
@@ -80,7 +82,7 @@ class Contender:
 def time_in_turn(contenders: Mapping[str, Contender], schedule: Schedule) -> dict[str, list[float]]:
     """The seconds a call in each round. The order rotates, so that drift in the clocks falls on all alike.
 
-    A first call counts only where it took all of the schedule's seconds.
+    A first call counts only where it was very long, and took all of the schedule's seconds.
     """
     names = list(contenders)
     samples: dict[str, list[float]] = {name: [] for name in names}

@@ -91,7 +91,7 @@ class Fallback(NamedTuple):
     """The lowerings that always work. Each takes the problem and the operands."""
 
     lowerings: Mapping[str, Callable[..., jax.Array]]  # by the kind of work
-    # Takes the problem, any lowering of it, the terms of some masks, the operands and then those masks.
+    # Takes the problem, any lowering of it, the recipes of some masks, the operands and then their sources.
     with_masks: Callable[..., jax.Array]
 
 

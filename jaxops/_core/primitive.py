@@ -13,15 +13,15 @@ from jax.sharding import NamedSharding
 
 from jaxops._compat.versions import Primitive
 from jaxops._core import sharding
-from jaxops._core.arrays import Labelled
 from jaxops._core.backend import BACKENDS, FALLBACK, FALLBACKS
 from jaxops._core.devices import Target, gpu_target, platform_target
 from jaxops._core.dispatch import Choice, choose, first_line, warn_of_fallback
+from jaxops._core.masks import Mask, Recipe, batched_masks, split_masks
 from jaxops._core.operation import Operation, Problem, Spec
 from jaxops._core.options import Options
 from jaxops._core.producers import computed_positions
 from jaxops._core.recording import Sighting, is_recording, record
-from jaxops._ir.labels import Label, Term, fresh_label, with_label
+from jaxops._ir.labels import fresh_label
 from jaxops._ir.nest import Nest
 from jaxops._ir.types import types_of
 
@@ -99,7 +99,7 @@ def lower_operation(
     *operands: Any,
     spec: Spec,
     options: Options,
-    masks: tuple[Term, ...],
+    masks: tuple[Recipe, ...],
     computed: tuple[tuple[int, bool], ...],
     **_: Any,
 ) -> Any:
@@ -128,7 +128,7 @@ def _lower_as_decided(
     ctx: Any,
     operands: Sequence[Any],
     options: Options,
-    masks: tuple[Term, ...],
+    masks: tuple[Recipe, ...],
     decision: Decision,
 ) -> Any:
     choice, (result,) = decision.choice, ctx.avals_out
@@ -139,7 +139,9 @@ def _lower_as_decided(
     if masks:
         run = functools.partial(FALLBACKS[FALLBACK].with_masks, problem, run, masks)
     if decision.partition:
-        run = decision.partition.per_shard(run, masks, operation.across_shards, result.sharding)
+        run = decision.partition.per_shard(
+            run, [x.term for x in masks], operation.across_shards, result.sharding
+        )
     else:
         run = _unsharded(run, result.sharding.mesh, result.sharding.spec)
     if choice.backend == FALLBACK:
@@ -217,7 +219,7 @@ def bind(
     options: Options,
     out_sharding: NamedSharding | None = None,
     weak_type: bool = False,
-    masks: Sequence[Labelled] = (),
+    masks: Sequence[Mask] = (),
     computed: Any = None,
 ) -> jax.Array:
     """A product may have `masks`, which follow its operands. A term counts only where they all hold.
@@ -225,7 +227,10 @@ def bind(
     They only keep out infinities and NaNs: the caller promises that they change no finite value that is used.
     `computed` is found anew, and is here so that a rule can pass on all its parameters.
     """
-    operands, terms = [*operands, *(mask.array for mask in masks)], tuple(mask.term for mask in masks)
+    operands, recipes = (
+        [*operands, *(x for mask in masks for x in mask.sources)],
+        tuple(x.recipe for x in masks),
+    )
     name = OPERATIONS[primitive].name
     for dtype in (x.dtype for x in map(jax.typeof, operands) if x.dtype.name in _FATAL_DTYPES):
         raise TypeError(
@@ -234,26 +239,9 @@ def bind(
     operands = sharding.vary_together([sharding.fully_summed(name, operand) for operand in operands])
     placed = out_sharding and sharding.only_splits(out_sharding)
     result = primitive.bind(
-        *operands, spec=spec, options=options, out_sharding=placed, weak_type=weak_type, masks=terms
+        *operands, spec=spec, options=options, out_sharding=placed, weak_type=weak_type, masks=recipes
     )
     return result if placed is out_sharding else jax.reshard(result, out_sharding)
-
-
-def split_masks(operands: Sequence[Any], terms: Sequence[Term]) -> tuple[Sequence[Any], list[Labelled]]:
-    count = len(operands) - len(terms)
-    return operands[:count], list(map(Labelled, operands[count:], terms))
-
-
-def batched_masks(masks: Sequence[Labelled], axes: Sequence[Any], label: Label | None) -> list[Labelled]:
-    """`axes` ends with theirs. With no `label` only masks are mapped, so one product serves every member."""
-    return [
-        Labelled(array, term)
-        if axis is None
-        else Labelled(array, with_label(term, axis, label))
-        if label
-        else Labelled(array.any(axis), term)
-        for (array, term), axis in zip(masks, axes[len(axes) - len(masks) :])
-    ]
 
 
 def batch_by_label(

@@ -13,8 +13,9 @@ from jax import lax
 from jax.interpreters import ad, batching
 
 from jaxops._core.arrays import Labelled, align, cast, cotangent_dtype, with_weak_type
+from jaxops._core.masks import split_masks
 from jaxops._core.operation import NEST, Operation
-from jaxops._core.primitive import batch_by_label, bind, define_primitive, split_masks
+from jaxops._core.primitive import batch_by_label, bind, define_primitive
 from jaxops._core.sharding import cotangent_sharding, restricted_sharding
 from jaxops._ir.body import Body
 from jaxops._ir.labels import Label, distinct, volume

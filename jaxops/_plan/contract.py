@@ -142,12 +142,13 @@ class Contractor:
                 placed = passing_sharding(arrays_of(inputs), step.output, placed)
             is_smooth, factors = jnp.issubdtype(dtype, jnp.inexact), len(set(step.inputs) - set(hots))
             multiplies = hots and is_smooth and factors > 1 and not self.algebra.reduction.compares
-            masks = presence.masks(number) if multiplies else ()
             if len(inputs) == 2 and not hots.keys() & step.inputs and not self.algebra.reduction.compares:
                 inputs = [
                     self._for_matmul(x, y, step, scorer, presence, number) for x, y in (inputs, inputs[::-1])
                 ]
-            if any(isinstance(value, Applied) for value in inputs):
+            has_function = any(isinstance(value, Applied) for value in inputs)
+            masks = presence.for_product(number) if multiplies and not has_function else ()
+            if has_function:
                 present = map(scorer.selector_of, presence.masks(number))
                 result = scorer.contract([*inputs, *present], step.output, dtype, placed)
             elif self.algebra.reduction.compares:

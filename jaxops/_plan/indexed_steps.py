@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxops._core.arrays import Labelled, align, cast
+from jaxops._core.masks import Mask
 from jaxops._core.options import Options
 from jaxops._core.primitive import bind
 from jaxops._core.sharding import in_agreement, infer_sharding, is_sharded
@@ -38,6 +39,10 @@ class Selector(NamedTuple):
     def term(self) -> Term:
         return self.hot.term
 
+    def of_indices(self, indices: Any) -> "Selector":
+        """Without any order."""
+        return Selector(self.hot._replace(is_prepared=False, pointers=None), indices, None)
+
 
 def arrays_of(values: Sequence[Any]) -> list[Labelled]:
     parts = (part for value in values for part in parts_of(value))
@@ -54,10 +59,10 @@ def joined(selectors: Sequence[Selector], options: Options) -> tuple[tuple[Index
     return join_indices([selector.hot for selector in selectors]), [x.array for x in diagonals]
 
 
-def _masked_join(spec: Nest, operands: Sequence[Any], masks: Sequence[Labelled]) -> tuple[Nest, list[Any]]:
+def _masked_join(spec: Nest, operands: Sequence[Any], masks: Sequence[Mask]) -> tuple[Nest, list[Any]]:
     """Each mask becomes an index of a single class."""
     arrays = list(operands)
-    for array, term in masks:
+    for array, term in map(Mask.made, masks):
         index = Index(fresh_label("mask", spec.given, *spec.inputs), term, 1)
         spec = dataclasses.replace(spec, indices=(index, *spec.indices))
         arrays.insert(len(spec.factors), cast(array, jnp.int32) - 1)
@@ -116,9 +121,7 @@ class Stepper:
         orders = (selector.order for selector, index in zip(selectors, indices) if index.order is not None)
         return indices, [*self._index_arrays(selectors, loops), *orders]
 
-    def bind(
-        self, spec: Nest, operands: Sequence[Any], placed: Any, masks: Sequence[Labelled] = ()
-    ) -> jax.Array:
+    def bind(self, spec: Nest, operands: Sequence[Any], placed: Any, masks: Sequence[Mask] = ()) -> jax.Array:
         """The nest keeps only the constants that a kernel would be compiled for."""
         if is_join(spec.indices):
             spec, operands = _masked_join(spec, operands, masks)
@@ -156,7 +159,7 @@ class Stepper:
         output: Term,
         dtype: np.dtype,
         placed: Any = None,
-        masks: Sequence[Labelled] = (),
+        masks: Sequence[Mask] = (),
     ) -> jax.Array:
         selectors = [value for value in values if isinstance(value, Selector)]
         factors = [value for value in values if isinstance(value, Labelled)]

@@ -7,6 +7,7 @@ The plan is a tree. So what the other one-hots say of a step passes along its br
 labels of the arrays between steps.
 """
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,12 +17,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core.arrays import Labelled, align, cast
+from jaxops._core.backend import FALLBACK
+from jaxops._core.masks import Mask, deferred
 from jaxops._core.sharding import in_agreement, mesh_of, passing_sharding
 from jaxops._ir.labels import Term, distinct
 from jaxops._plan.indexed_steps import Selector, Stepper, arrays_of
 from jaxops._plan.steps import Step
 
 Condition = Labelled | Selector  # a mask of bools, or a one-hot
+# In a longer plan, steps share the masks that they pass on. Each would otherwise compile the whole chain.
+MOST_DEFERRING_STEPS = 3
 
 
 def _connected(conditions: Sequence[Condition], kept: Term) -> Iterator[list[Condition]]:
@@ -94,7 +99,7 @@ class Presence:
     """Values are numbered as in `Step`. Nothing is computed until it is asked for."""
 
     def __init__(self, stepper: Stepper, given: Sequence[Any], steps: Sequence[Step]) -> None:
-        self._stepper, self._given = stepper, given
+        self._stepper, self._given, self._steps = stepper, given, steps
         self._makers = dict(enumerate(steps, len(given)))
         self._users = {at: number for number, step in self._makers.items() for at in step.inputs}
         self._made_of, self.used = functools.cache(self._made_of), functools.cache(self.used)  # type: ignore[method-assign]
@@ -119,3 +124,20 @@ class Presence:
 
     def masks(self, result: int) -> list[Labelled]:
         return _merged([*self.filled(result), *self.used(result)])
+
+    def for_product(self, result: int) -> list[Mask]:
+        """The masks of a step that needs them only where its data are not finite."""
+        arrays = [x.indices for x in self._given if isinstance(x, Selector)]
+        if not 1 < len(self._steps) <= MOST_DEFERRING_STEPS or not mesh_of(map(jax.typeof, arrays)).empty:
+            return list(map(Mask.given, self.masks(result)))
+        # They seldom run, and XLA's operations are the quickest to compile.
+        options = dataclasses.replace(self._stepper.options, backend=FALLBACK)
+
+        def masks(*indices: Any) -> list[Labelled]:
+            rest = iter(indices)
+            given = [x.of_indices(next(rest)) if isinstance(x, Selector) else x for x in self._given]
+            return Presence(dataclasses.replace(self._stepper, options=options), given, self._steps).masks(
+                result
+            )
+
+        return deferred(masks, arrays)

@@ -32,7 +32,7 @@ def _slice(value: Labelled | Selector, label: Label, start: Any, length: int) ->
     hot, indices, order = value
     hot = hot._replace(known=None, pointers=None) if label in hot.term else hot
     if label in hot.entries:
-        hot, indices, order = hot._replace(is_prepared=False), cut(indices, hot.entries), None
+        hot, indices, order = Selector(hot, indices, order).of_indices(cut(indices, hot.entries))
     if label == hot.label:  # the other classes become padding
         hot, indices = hot._replace(classes=length), indices - jnp.asarray(start, indices.dtype)
     return Selector(hot, indices, order)

@@ -208,6 +208,44 @@ def test_row_ids_ascend_whatever_the_pointers(backend, rng, monkeypatch, entries
     assert_close(backend.run(jax.vmap(rows, 1), pointers.T), expected)
 
 
+@pytest.mark.parametrize("width", [(), (3,), (40,)])
+@pytest.mark.parametrize("are_valid", [False, True])
+def test_csr_times_dense_follows_its_pointers(backend, rng, width, are_valid):
+    entries, shape = 9000 if backend.name != "triton" else 90, (23, 17)
+    pointers = rng.integers(-3, entries + 4, shape[0] + 1, "int32")
+    pointers[:4] = -(2**31), 2**31 - 1, 7, 7
+    pointers = np.sort(pointers // 50).clip(2, entries - 3) if are_valid else pointers
+    values, columns = normal(rng, (entries,)), rng.integers(-1, shape[1] + 1, entries, "int32")
+    rows = (pointers <= np.arange(entries)[:, None]).sum(-1) - 1
+    dense = np.einsum(
+        "e,ei,ej->ij",
+        np.float64(values),
+        *(x[:, None] == np.arange(n) for x, n in zip((rows, columns), shape)),
+    )
+    x, cotangent = normal(rng, (shape[1], *width)), normal(rng, (shape[0], *width))
+
+    def with_gradient(values, columns, pointers, x):
+        value, back = jax.vjp(lambda x: jaxops.matmul(BCSR((values, columns, pointers), shape=shape), x), x)
+        return value, *back(cotangent)
+
+    assert_close(backend.run(with_gradient, values, columns, pointers, x), (dense @ x, dense.T @ cotangent))
+    if backend.name == "llvm":
+        with backend.options():
+            assert "pointers" in str(jaxops.explain(with_gradient, values, columns, pointers, x))
+
+
+@pytest.mark.parametrize("kind", ["csr", "csc"])
+def test_a_large_scipy_matrix_is_taken_as_it_lies(rng, kind):
+    matrix = scipy.sparse.random_array((150, 170), density=0.2, format=kind, rng=rng, dtype="float32")
+    matrix.indices, matrix.indptr = np.int64(matrix.indices), np.int64(matrix.indptr)
+    dense, x, y = np.float64(matrix.toarray()), normal(rng, (170, 2)), normal(rng, (3, 150))
+    assert_close(jaxops.matmul(matrix, x), dense @ x)
+    assert_close(jax.vmap(lambda y: jaxops.matmul(y, matrix))(y), y @ dense)
+    assert_close(einsum("bi,ij,jf->bf", y, matrix, x, memory_limit=600), y @ dense @ x)
+    assert_close(einsum("ij,kj->ik", matrix, matrix), dense @ dense.T)
+    assert_close(einsum("ij,ij->ij", matrix, matrix, sparse_like=matrix).todense(), dense * dense)
+
+
 def test_nothing_stored():
     x = np.full((3, 2), np.nan, "float32")
     for matrix in (coo(np.zeros(0), ([], []), (4, 3)), scipy.sparse.csr_array((4, 3))):

@@ -51,6 +51,7 @@ def in_one_step(rng, name, dtype="float32", index_dtype="int32"):
 def test_cells_touch_nothing_outside(x64, rng, monkeypatch, vectors, name, dtype, index_dtype, copy_dtype):
     monkeypatch.setattr(kernel, "TASK_TERMS", 50)
     monkeypatch.setattr(totals, "PAGE", 32)
+    monkeypatch.setattr(kernel, "FAR_BYTES", 100)
     example, path = in_one_step(rng, name, dtype, index_dtype)
     *_, site = sites(
         *trace(lambda *xs: example.ours(*xs, **path), (example.indices, example.data)), target_of("cpu")
@@ -98,3 +99,18 @@ def test_many_small_terms_at_one_place_are_not_lost(llvm):
 
     found = jax.jit(total)(ids, weights, np.ones(1 << 17, "float32"))
     assert_close(found[0], weights.sum(dtype="float64"))
+
+
+@pytest.mark.parametrize("queries", [5, 40])
+def test_a_small_table_whose_last_axis_is_indexed_is_read_in_rows(llvm, rng, queries):
+    codes, tables = rng.integers(-1, 7, (300, 8), "int32"), normal(rng, (queries, 8, 6))
+    dense, cotangent = np.float64(codes[..., None] == np.arange(6)), normal(rng, (queries, 300))
+
+    def with_gradient(codes, tables):
+        value, back = jax.vjp(lambda x: jaxops.einsum("nmc,qmc->qn", jaxops.one_hot(codes, 6), x), tables)
+        return value, *back(cotangent)
+
+    expected = np.einsum("nmc,qmc->qn", dense, tables), np.einsum("nmc,qn->qmc", dense, cotangent)
+    assert_close(llvm.run(with_gradient, codes, tables), expected)
+    with llvm.options():
+        assert f"tensor<8x6x{queries}xf32>" in jax.jit(with_gradient).lower(codes, tables).as_text()

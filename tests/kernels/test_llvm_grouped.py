@@ -29,7 +29,7 @@ EQUATIONS = {
     "experts": ("tk,tkr,ti,rio->to", "-1--", "bfloat16"),
     "unpooled": ("tkr,ti,roi->kto", "1--", "float64"),
     "heads_with_gathered_scales": ("es,er,ed,s,eh,shi,rhio->dho", "111----", "complex64"),
-    "scattered_features": ("er,es,jsi,iproj->poe", "11--", "float32"),
+    "scattered_features": ("er,es,jso,oprij->pie", "11--", "float32"),
 }
 
 
@@ -262,7 +262,7 @@ def test_temporaries_are_a_few_words_a_row(form, rows, groups, side, pooled):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "dtype", "is_taken"), [(4096, "float32", True), (4096, "int32", False), (16, "float32", False)]
+    ("tokens", "dtype", "is_taken"), [(4096, "float32", True), (4096, "int32", False), (4, "float32", False)]
 )
 def test_what_auto_takes(tokens, dtype, is_taken):
     def experts(ids, x, matrices):

@@ -36,8 +36,11 @@ def of_example(*problem):
         (jax.vmap(CHAIN, SHARED), (8192,), 1),
         (jax.vmap(jax.vmap(CHAIN, SHARED), SHARED), (90, 91), 1),
         (jax.vmap(jax.grad(lambda *xs: (CHAIN(*xs) ** 2).sum()), SHARED), (8192,), 2),
+        (jax.vmap(jax.jit(CHAIN), SHARED), (8192,), 1),
+        (jax.vmap(jax.checkpoint(jax.vmap(CHAIN, SHARED)), SHARED), (4096, 2), 1),
+        (jax.vmap(lambda x, *ms: jax.lax.fori_loop(0, 2, lambda _, x: CHAIN(x, *ms), x), SHARED), (8192,), 1),
     ],
-    ids=["alone", "vmap", "twice", "of_grad"],
+    ids=["alone", "vmap", "twice", "of_grad", "of_jit", "inside_and_outside", "of_a_loop"],
 )
 def test_shared_matrices_are_multiplied_first_only_for_a_batch(mapped, batch, passes):
     found = steps(mapped, abstract((*batch, 96)), *[abstract((96, 96))] * 4)
@@ -51,14 +54,49 @@ def test_the_plan_of_a_batch_gives_each_member_its_value(rng):
     assert_close(jax.vmap(CHAIN, (1, *SHARED[1:]))(x, *matrices), expected)
 
 
-def test_a_limit_holds_for_the_whole_batch(rng):
+def test_a_plan_that_is_made_anew_keeps_every_argument(rng):
+    x, matrices, addend = normal(rng, (3, 5, 40)), normal(rng, (4, 5, 5)), normal(rng, (40, 5))
+
+    def member(x, addend):
+        return CHAIN(x, *matrices, alpha=x[0], addend=addend)
+
+    mapped = jax.vmap(jax.jit(jax.vmap(jax.jit(member), (1, 0), 1)), (0, None))
+    expected = np.einsum("aib,ij,jk,kl,lm,ab->amb", np.float64(x), *np.float64(matrices), x[:, 0]) + addend.T
+    assert_close(mapped(x, addend), expected)
+    assert_close(jax.grad(lambda addend: mapped(x, addend).sum())(addend), np.full(addend.shape, 3))
+
+
+def test_a_chain_can_be_transposed(rng):
+    x, matrices = normal(rng, (5,)), normal(rng, (4, 5, 5))
+    (found,) = jax.linear_transpose(jax.jit(lambda x: CHAIN(x, *matrices)), x)(x)
+    assert_close(found, np.einsum("m,ij,jk,kl,lm->i", np.float64(x), *np.float64(matrices)))
+
+
+@pytest.mark.backends("xla", "llvm", "triton")
+def test_a_long_batch_of_tiny_products_is_one_step(backend, rng):
+    rotations, tensors = normal(rng, (2, 700, 3, 3))
+    tensors[5, 1, 1] = np.nan
+
+    def rotated(r, t):
+        return jaxops.einsum("nij,njk,nlk->nil", r, t, r, alpha=2.0, addend=r)
+
+    assert len(steps(rotated, rotations, tensors)) == 1
+    value, (_, moved) = backend.run(
+        lambda *xs: (lambda y, back: (y, back(xs[0])))(*jax.vjp(rotated, *xs)), rotations, tensors
+    )
+    wide = np.float64(rotations)
+    assert_close((value, moved), (2 * wide @ tensors @ wide.mT + wide, 2 * wide.mT @ wide @ wide))
+
+
+@pytest.mark.parametrize("around", [lambda f: f, jax.jit], ids=["plain", "jit"])
+def test_a_limit_holds_for_the_whole_batch(rng, around):
     ids, x, w = rng.integers(-1, 9, (6, 20), "int32"), normal(rng, (9, 8)), normal(rng, (8, 2))
 
     def layer(ids, limit):
         hot = jaxops.one_hot(ids, 9)
         return jaxops.einsum("es,si,io->eo", hot, x, w, optimize=[(0, 1), (0, 1)], memory_limit=limit)
 
-    limited = jax.vmap(functools.partial(layer, limit=4 * 20 * 8))
+    limited = jax.vmap(around(functools.partial(layer, limit=4 * 20 * 8)))
     assert largest(limited, ids) <= 4 * 20 * 8
     assert_close(jax.jit(limited)(ids), (ids[..., None] == np.arange(9)) @ np.float64(x) @ w)
     with pytest.raises(ValueError, match="mapped by vmap"):

@@ -121,3 +121,9 @@ def test_the_masked_copy_is_made_only_in_a_branch():
     entry = jax.jit(layer).lower(*types).compile().as_text().partition("ENTRY")[2]
     made = [line for line in entry.splitlines() if "= f32[1024,512]" in line and "parameter(" not in line]
     assert "conditional(" in entry and not made
+
+
+def test_no_step_only_makes_a_mask():
+    types = abstract((1024, 512)), abstract((512, 8)), abstract((9000,), "int32")
+    gradient = jax.value_and_grad(lambda *xs: (layer(*xs) ** 2).sum(), (0, 1))
+    assert all("float32" in step.plan for step in jaxops.explain(gradient, *types, device="cpu").operations)

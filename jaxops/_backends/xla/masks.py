@@ -6,6 +6,7 @@ matmul, the product is taken without them for as long as its data are finite.
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,12 +16,14 @@ from jax import lax
 
 from jaxops._backends.xla.sparse import contract
 from jaxops._core.arrays import Labelled, align, are_fixed
+from jaxops._core.masks import Recipe, split_masks
 from jaxops._core.operation import Problem
 from jaxops._ir.labels import Term
 from jaxops._ir.nest import Nest
 from jaxops._ops.tracing import traced
 
 CACHED_ELEMENTS = 1 << 17  # a smaller array is masked in less time than a branch takes
+MARKING = 32  # elements are masked in the time that it takes to mark the place of one index
 
 
 def _as_nest(problem: Problem) -> Nest:
@@ -65,14 +68,16 @@ def _is_finite(arrays: Sequence[Any]) -> jax.Array:
 
 
 def with_masks(
-    problem: Problem, run: Callable[..., jax.Array], terms: Sequence[Term], *given: Any
+    problem: Problem, run: Callable[..., jax.Array], recipes: Sequence[Recipe], *given: Any
 ) -> jax.Array:
-    """`given` holds the problem's operands, and then a mask for each of `terms`."""
-    spec, operands = _as_nest(problem), given[: len(problem.operands)]
-    masks, factors = list(map(Labelled, given[len(operands) :], terms)), operands[: len(spec.factors)]
-    spanning = [mask for mask in masks if len(_lacking(spec, mask.term)) > 1]
+    """`given` holds the problem's operands, and then the sources of the masks."""
+    spec, (operands, unmade) = _as_nest(problem), split_masks(given, recipes)
+    factors, terms = operands[: len(spec.factors)], [recipe.term for recipe in recipes]
+    spans = [len(_lacking(spec, term)) > 1 for term in terms]
 
     def exactly() -> jax.Array:
+        masks = [mask.made() for mask in unmade]
+        spanning = list(itertools.compress(masks, spans))
         zeroed = [
             *map(functools.partial(_zeroed, masks=masks), factors, spec.factors),
             *operands[len(factors) :],
@@ -81,9 +86,12 @@ def with_masks(
         return _zeroed(total, spec.output, masks)
 
     sizes = [array.size for array in (*factors, problem.result)]
-    is_fixed = are_fixed(sizes)
+    marked = [MARKING * x.size for mask in unmade if mask.recipe.make for x in mask.sources]
+    is_fixed = are_fixed((*sizes, *marked))
     # On a GPU a branch waits for the host, and XLA fuses a mask with its neighbours.
-    if not spanning and not (is_fixed and problem.platform == "cpu" and max(sizes) >= CACHED_ELEMENTS):
+    if not any(spans) and not (
+        is_fixed and problem.platform == "cpu" and max(*sizes, *marked) >= CACHED_ELEMENTS
+    ):
         return exactly()
     suspects = {at for term in terms for at in _suspects(spec, term)}
     if is_fixed and sum(sizes[at] for at in suspects) <= sizes[-1]:

@@ -10,8 +10,9 @@ import jax
 from jax.interpreters import ad, batching
 
 from jaxops._core.arrays import align, cast, sum_to, with_weak_type
+from jaxops._core.masks import batched_masks, split_masks
 from jaxops._core.operation import Operation
-from jaxops._core.primitive import batched_masks, bind, define_primitive, split_masks
+from jaxops._core.primitive import bind, define_primitive
 from jaxops._core.sharding import MeshAxes, batched_sharding, cotangent_sharding, on_first_shard
 from jaxops._ir.contraction import Contraction
 from jaxops._ir.labels import fresh_label, with_label
@@ -102,7 +103,7 @@ def _contract_transpose(cotangent: Any, *given: Any, spec: Contraction, options:
         if ad.is_undefined_primal(operand)
         else None
         for rule, operand in zip(rules, operands)
-    ] + [None] * len(masks)
+    ] + [None] * (len(given) - len(operands))
 
 
 def _contract_batch(

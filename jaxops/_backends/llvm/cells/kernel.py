@@ -22,6 +22,8 @@ from jaxops._core.arrays import ceil_div
 from jaxops._ir.axes import extent
 
 TASK_TERMS, THREAD_TERMS = 1 << 15, 1 << 16
+# The places that indices choose within so many bytes are fetched early, by about so many places.
+FAR_BYTES, AHEAD_PLACES = 4 << 20, 64
 
 
 class _Cells:
@@ -30,7 +32,8 @@ class _Cells:
         self.vector = processor.vectors.nbytes // np.dtype(work.total).itemsize
         dtypes = [x.dtype for x in work.tensors] + [x.dtype for x in work.indices]
         dtypes[work.result] = work.copy_dtype or dtypes[work.result]
-        self.walk = Walk(code, [jnp.dtype(dtype).itemsize for dtype in dtypes])
+        self.dtypes = list(map(jnp.dtype, dtypes))
+        self.walk = Walk(code, [dtype.itemsize for dtype in self.dtypes])
 
     def _terms(self, addresses: Sequence[Int], free: frozenset[int]) -> Terms:
         return Terms(self.code, self.work, addresses, free, self.vector)
@@ -69,6 +72,15 @@ class _Cells:
             with padded:
                 self._with_padding(addresses)
 
+    def _visit(self, bases: Sequence[Int], number: Int) -> None:
+        work, sizes = self.work, self.walk.itemsizes
+        if far := [at for at in range(len(work.tensors)) if work.span(at) * sizes[at] >= FAR_BYTES]:
+            ahead = ceil_div(AHEAD_PLACES, sum(work.volume(work.reach(at) & work.entries) for at in far))
+            later = self.walk.moved(bases, work.outer, (number + ahead).at_most(extent(work.outer) - 1))
+            for at in far:
+                self._terms(later, self.inner).prefetch(at, self.dtypes[at])
+        self._cell(self.walk.moved(bases, work.outer, number))
+
     def emit(self, tasks: int, copy_bytes: int) -> None:
         code, work, result = self.code, self.work, self.code.result
         operands = [code.operand(at) for at in range(work.result + len(work.indices))]
@@ -80,10 +92,10 @@ class _Cells:
             if work.ways > 1:
                 with code.counting(0, length := (stop - start) // work.ways) as turn:
                     for way in range(work.ways):
-                        self._cell(self.walk.moved(bases, work.outer, start + length * way + turn))
+                        self._visit(bases, start + length * way + turn)
                 start += length * work.ways
             with code.counting(start, stop) as number:
-                self._cell(self.walk.moved(bases, work.outer, number))
+                self._visit(bases, number)
 
 
 def generate(work: CellWork, processor: Processor) -> Program:

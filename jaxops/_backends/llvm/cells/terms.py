@@ -56,17 +56,17 @@ class Terms:
     def _width(self, axes: frozenset[int]) -> int:
         return self.work.inner[self.lane].size if self.lane is not None and self.lane in axes else 1
 
-    def _pieces(self, tensor: int, at: Position, dtype: np.dtype) -> list[Int]:
-        def address(at: Position) -> Int:
-            place = self.addresses[tensor] + self._offset(tensor, at) * dtype.itemsize
-            for number, step in enumerate(self.work.tensors[tensor].steps):
-                place += self._index(number, at) * (step * dtype.itemsize) if step else 0
-            return place
+    def _address(self, tensor: int, at: Position, dtype: np.dtype) -> Int:
+        place = self.addresses[tensor] + self._offset(tensor, at) * dtype.itemsize
+        for number, step in enumerate(self.work.tensors[tensor].steps):
+            place += self._index(number, at) * (step * dtype.itemsize) if step else 0
+        return place
 
+    def _pieces(self, tensor: int, at: Position, dtype: np.dtype) -> list[Int]:
         lane, width = self.lane, self._width(self.work.reach(tensor))
         if lane is None or width == 1 or self.work.is_contiguous(tensor, lane):
-            return [address(at)]
-        return [address({**at, lane: count}) for count in range(width)]
+            return [self._address(tensor, at, dtype)]
+        return [self._address(tensor, {**at, lane: count}, dtype) for count in range(width)]
 
     def _spread(self, value: Value, width: int) -> Value:
         return value if value.type.count == width else self._arithmetic.repeated(value, width)
@@ -127,3 +127,8 @@ class Terms:
             for number, piece in enumerate(pieces):  # one after another, since two may be the same
                 part = wide.take(total, None, range(number * width, (number + 1) * width))
                 wide.store(builder.fadd(wide.load([piece], dtype, width), part), [piece], dtype)
+
+    def prefetch(self, tensor: int, dtype: np.dtype) -> None:
+        """The places that indices choose in a tensor. No index need be in range."""
+        for at in self._positions(self.work.reach(tensor) & self.work.entries):
+            self.code.prefetch(self._address(tensor, at, dtype))

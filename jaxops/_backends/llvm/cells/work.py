@@ -54,6 +54,10 @@ class CellWork(NamedTuple):
         """The inner axes along which indices vary."""
         return frozenset().union(*(self.reach(len(self.tensors) + at) for at in range(len(self.indices))))
 
+    def span(self, tensor: int) -> int:
+        """The elements among which indices choose."""
+        return max((step * x.classes for step, x in zip(self.tensors[tensor].steps, self.indices)), default=0)
+
     def is_contiguous(self, tensor: int, axis: int) -> bool:
         indices = (len(self.tensors) + at for at, step in enumerate(self.tensors[tensor].steps) if step)
         return self.inner[axis].strides[tensor] == 1 and not any(axis in self.reach(x) for x in indices)
