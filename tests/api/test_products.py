@@ -165,3 +165,19 @@ def test_a_product_among_too_many_places_is_refused():
     shapes = ((2**16, 2**16), "float32"), ((4,), "int32"), ((4,), "float32")
     with pytest.raises(ValueError, match="unique_indices=True or jax_enable_x64"):
         multiply.lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
+
+
+@pytest.mark.parametrize("length", [3, 400, 4000])
+def test_zeros_beside_underflows(rng, length):
+    """A 0 in the result may come from a factor, or from a partial product. Long runs of 1.4 overflow too."""
+    half = np.exp(rng.uniform(0.32, 0.34, (length, 4))) * [1, -1, 2.0**40, 2.0**-40]
+    data = np.float32(np.concatenate([half, 1 / half, [[0, 3, 3, 3]], np.ones((1, 4))]))
+    ids, old = (
+        np.append(np.zeros(2 * length + 1, int), 1),
+        np.float32([[2, 2, 2, 2], [0, 2, 0, 2], [np.nan] * 4]),
+    )
+    expected = old * [
+        np.append(0, 3 * (np.float64(data[:length]) * data[length:-2]).prod(0)[1:]),
+        *[[1] * 4] * 2,
+    ]
+    assert_rounds_to(jaxops.at(old)[ids].mul(data), expected, 1e-5)

@@ -69,6 +69,11 @@ class Extended(NamedTuple):
         first, second = (_scaled(term.mantissa, term.exponent - top) for term in (self, other))
         return self.of(first + second, top, top == _ABSENT)
 
+    def centred(self) -> "Extended":
+        """With a mantissa within a factor of sqrt(2) of 1, so that a product of many seldom drifts far."""
+        is_high = magnitude(self.mantissa) > 2**0.5
+        return Extended(jnp.where(is_high, self.mantissa / 2, self.mantissa), self.exponent + is_high)
+
     def rounded(self) -> jax.Array:
         return _scaled(self.mantissa, self.exponent)
 

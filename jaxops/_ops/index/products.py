@@ -3,10 +3,13 @@
 A backend multiplies in any order. Unless it can be shown that no partial product leaves the range, the places
 that are touched are multiplied with extended exponents instead. At lowering, `vmap` has become a label, so
 that choice stays a branch.
+
+Where subnormals are flushed, the result itself shows it: an overflow leaves an infinity or a NaN for good,
+and an underflow leaves 0.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,13 +18,15 @@ from jax import lax
 from jax.interpreters import mlir
 
 from jaxops._core.arrays import align, cast
+from jaxops._core.backend import FALLBACK, FALLBACKS
+from jaxops._core.operation import NEST, Problem
 from jaxops._core.options import Options
 from jaxops._core.primitive import OPERATIONS, lower_operation, lower_with_xla
 from jaxops._ir.addressing import Addressing
 from jaxops._ir.labels import volume
-from jaxops._ir.nest import Nest
-from jaxops._ir.reductions import MUL, UPDATE
-from jaxops._ir.types import accumulator_dtype
+from jaxops._ir.nest import Nest, Old
+from jaxops._ir.reductions import ADD, MAX, MUL, UPDATE, Reduction
+from jaxops._ir.types import accumulator_dtype, types_of
 from jaxops._ops.index.factors import Extended, is_normal
 from jaxops._ops.index.keys import clamped, is_inside
 from jaxops._ops.index.primitive import Places, scatter_p
@@ -62,6 +67,11 @@ def _spread(spec: Nest, places: Places, x: Any, updates: Any) -> jax.Array:
     )
 
 
+def _only_shrinks(old: Any, updates: Any) -> jax.Array:
+    """Then a product that has underflowed would never have come back."""
+    return (abs(updates) <= 1).all() & (abs(old) <= 1).all()
+
+
 def _stays_in_range(spec: Nest, places: Places, x: jax.Array, updates: jax.Array) -> jax.Array:
     """Whether it is certain that the order of multiplication changes only the rounding."""
     addressing, updates = spec.addressing, _spread(spec, places, x, updates)
@@ -75,8 +85,7 @@ def _stays_in_range(spec: Nest, places: Places, x: jax.Array, updates: jax.Array
     keys = jnp.where((keys >= 0) & (keys < space.count), keys % rows, rows)
     sums = jnp.zeros((rows, *steps.shape[1:]), steps.dtype).at[keys].add(steps, mode="drop")
     limit = (-jnp.finfo(accumulator_dtype(x.dtype)).minexp - 2) * _STEPS_PER_BIT
-    only_shrinks = (abs(updates) <= 1).all() & (abs(old) <= 1).all()
-    return only_shrinks | ((sums + _steps_from_one(old).max()) < limit).all()
+    return _only_shrinks(old, updates) | ((sums + _steps_from_one(old).max()) < limit).all()
 
 
 def _products(spec: Nest, places: Places, x: jax.Array, updates: jax.Array) -> jax.Array:
@@ -92,31 +101,86 @@ def _places(spec: Nest, indices: Sequence[Any]) -> Places:
     return plain_places(spec.addressing, Places.of(spec, (None, None, *indices), Options()).indices)
 
 
+def _mended_unless(is_right: jax.Array, mend: Callable[..., jax.Array], array: Any, *rest: Any) -> jax.Array:
+    """A loop of one step or none: for a `cond`, XLA would copy the array."""
+
+    def step(number: jax.Array, array: jax.Array) -> jax.Array:
+        # Tied to the step, or XLA would move the work out of the loop, where it always runs.
+        return mend(array, *lax.optimization_barrier((number, rest))[1])
+
+    return lax.fori_loop(is_right.astype(jnp.int32), 1, step, array)
+
+
 def _before_backend(spec: Nest, x: Any, updates: Any, *indices: Any) -> list[jax.Array]:
     """An x and updates with the same product, which any order gets right."""
     places = _places(spec, indices)
     is_right = _stays_in_range(spec, places, x, updates)
 
-    def mend(step: jax.Array, x: jax.Array) -> jax.Array:
-        # Tied to the step, or XLA would move the sort out of the loop, where it always runs.
-        _, tied = lax.optimization_barrier((step, indices))
-        places = _places(spec, tied)
-        return places.write(x, _products(spec, places, x, updates), spec.addressing.read, UPDATE)
+    def mend(x: Any, updates: Any, *indices: Any) -> jax.Array:
+        return _by_sorting(spec, _places(spec, indices), x, x, updates)
 
-    # A loop of one step or none: for a `cond`, jax 0.10 would copy x.
-    return [lax.fori_loop(is_right.astype(jnp.int32), 1, mend, x), jnp.where(is_right, updates, 1)]
+    return [_mended_unless(is_right, mend, x, updates, *indices), jnp.where(is_right, updates, 1)]
+
+
+def _by_sorting(spec: Nest, places: Places, result: Any, x: Any, updates: Any) -> jax.Array:
+    return places.write(result, _products(spec, places, x, updates), spec.addressing.read, UPDATE)
+
+
+def _by_parts(spec: Nest, places: Places, result: Any, x: Any, updates: Any) -> jax.Array:
+    """Several times quicker than sorting: keep the zeros that a factor explains, and else multiply the
+    mantissas apart from the exponents. Only in a long segment can those leave the range too."""
+
+    def reduced(values: jax.Array, reduction: Reduction) -> jax.Array:
+        blank = jnp.full(x.shape, reduction.identity(values.dtype))
+        nest, operands = places.scatter(blank, values, spec.factors[0], reduction, Old.BLANK)
+        # The primitive would check a product in its turn.
+        problem = Problem(nest, types_of(operands), platform="cpu/tpu")
+        return FALLBACKS[FALLBACK].lowerings[NEST](problem, *operands)
+
+    landed = reduced(jnp.where(updates == 0, jnp.uint8(2), jnp.uint8(1)), MAX)  # 0 where nothing lands
+    has_zero = (landed == 2) | (spec.reads_old & (x == 0))
+
+    def is_right(product: jax.Array) -> jax.Array:
+        return is_normal(product) | (landed == 0) | (has_zero & (product == 0))
+
+    def mend() -> jax.Array:
+        wide = jnp.promote_types(accumulator_dtype(x.dtype), accumulator_dtype(updates.dtype))
+        mantissas, exponents = Extended.of(cast(updates, wide)).centred()
+        product = reduced(mantissas, MUL)
+        whole = Extended.of(product, reduced(jnp.where(updates == 0, 0, exponents), ADD))
+        whole = whole.times(Extended.of(cast(x, wide))) if spec.reads_old else whole
+        return lax.cond(
+            is_right(product).all(),
+            lambda: jnp.where(is_right(result), result, cast(whole.rounded(), x.dtype)),
+            lambda: _by_sorting(spec, places, result, x, updates),
+        )
+
+    def unless_it_shrinks() -> jax.Array:
+        return lax.cond(_only_shrinks(x if spec.reads_old else jnp.ones(()), updates), lambda: result, mend)
+
+    return lax.cond(is_right(result).all(), lambda: result, unless_it_shrinks)
+
+
+def _by_bounds(spec: Nest, places: Places, result: Any, x: Any, updates: Any) -> jax.Array:
+    by_sorting = functools.partial(_by_sorting, spec, places, result, x, updates)
+    return lax.cond(_stays_in_range(spec, places, x, updates), lambda: result, by_sorting)
 
 
 def _after_backend(spec: Nest, flushes: bool, result: Any, x: Any, updates: Any, *indices: Any) -> Any:
-    places = _places(spec, indices)
-    # An overflow leaves an infinity or a NaN for good. Where subnormals are flushed, an underflow leaves 0.
-    is_plain = flushes and is_normal(_covering(places, result)).all()
-    is_right = lax.cond(is_plain, lambda: True, lambda: _stays_in_range(spec, places, x, updates))
+    places, addressing = _places(spec, indices), spec.addressing
+    if not flushes:
+        return [_by_bounds(spec, places, result, x, updates)]
+    reach = volume(addressing.meeting, addressing.sizes(x, indices)) * jnp.finfo(updates.dtype).maxexp
+    sums_fit = isinstance(reach, int) and reach < 2**31  # those of the exponents
+    may_pass_over_x = spec.is_blank or not _is_sparse(addressing, x, indices)
+    method = _by_parts if sums_fit and may_pass_over_x else _by_bounds
 
-    def mend() -> jax.Array:
-        return places.write(result, _products(spec, places, x, updates), spec.addressing.read, UPDATE)
+    def mend(result: Any, x: Any, updates: Any, *indices: Any) -> jax.Array:
+        return method(spec, _places(spec, indices), result, result if x is None else x, updates)
 
-    return [lax.cond(is_right, lambda: result, mend)]
+    is_plain = is_normal(_covering(places, result)).all()
+    # An x that is not read need not be stored, and the result has its type.
+    return [_mended_unless(is_plain, mend, result, x if spec.reads_old else None, updates, *indices)]
 
 
 def _lower_scatter(ctx: Any, *operands: Any, spec: Nest, **params: Any) -> Any:
