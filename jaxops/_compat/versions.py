@@ -1,6 +1,7 @@
 """What depends on the versions installed."""
 
 import importlib.metadata
+import inspect
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -47,6 +48,38 @@ def bind_with_rules(equation: Any, operands: Sequence[Any], wrap: Callable[..., 
     wrapped = (linear_util.wrap_init(wrap(rule.call_wrapped), debug_info=rule.debug_info) for rule in rules)
     with equation.ctx.manager:
         return equation.primitive.bind(*operands, **params | {"subfuns": (function, *wrapped)})
+
+
+# The closures in which JAX stages a rule or binds it again, each with its variable that holds the rule.
+_RULE_HOLDERS = {
+    "memoized": "fn",
+    "jvp_jaxpr_thunk": "jvp",
+    "jvp": "jvp_jaxpr_fun",
+    "fwd_jaxpr_from_zeros": "fwd",
+    "fwd": "fwd_jaxpr_thunk",
+}
+
+
+def _origin(rule: Any) -> list[Any]:
+    function, found = getattr(rule, "f", rule), []
+    for transform, arguments in getattr(rule, "transforms", ()):
+        found += [x for x in arguments if isinstance(x, jax.tree_util.PyTreeDef)]
+        if transform.__name__ in ("_prepend_static_args", "_argnums_partial"):
+            found += [id(getattr(x, "val", x)) for x in arguments[-1]]
+    if inspect.isfunction(function) and function.__module__.startswith("jax._src"):
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+        if cell := cells.get(_RULE_HOLDERS.get(function.__name__, "")):
+            return [*found, *_origin(cell.cell_contents)]
+    return [*found, getattr(function, "jaxops_origin", id(function))]
+
+
+def rule_origin(equation: Any) -> list[Any]:
+    """For two equations with custom derivatives that are both alive, equal only if they have the same rules.
+
+    JAX wraps the user's functions anew in every trace. A wrapper that is not known here only makes equal
+    rules look different. A rule that stands in for another gives that one's origin as `jaxops_origin`.
+    """
+    return [_origin(x) for x in equation.params.values() if isinstance(x, linear_util.WrappedFun)]
 
 
 def with_jaxpr(old: Any, closed: Any) -> Any:

@@ -17,6 +17,9 @@ class Options:
     interpret: bool = False
     deterministic: bool = False
     tiles: str | None = None  # those of the named backend that print as this; set by the tuner alone
+    # Set by `accelerate` alone: how JAX drops the derivative of a term that loses an extreme. That is by
+    # "mul" with 0, or by "select_n", which a gradient follows with a product. Either lets a NaN through.
+    losers: str | None = None
 
     def __str__(self) -> str:
         flags = [name for name in ("interpret", "deterministic") if getattr(self, name)]
@@ -24,7 +27,7 @@ class Options:
 
 
 # Unlike a ContextVar, a user context is part of jit's cache key.
-_active = jax.make_user_context(Options())
+active_options = jax.make_user_context(Options())
 
 
 def backend_names() -> tuple[str, ...]:
@@ -40,8 +43,8 @@ def check_flag(name: str, value: Any) -> bool:
 def current_options(deterministic: bool | None = None) -> Options:
     """The options in force, overridden by one call's `deterministic` argument."""
     if deterministic is None:
-        return _active.value
-    return dataclasses.replace(_active.value, deterministic=check_flag("deterministic", deterministic))
+        return active_options.value
+    return dataclasses.replace(active_options.value, deterministic=check_flag("deterministic", deterministic))
 
 
 @contextlib.contextmanager
@@ -69,5 +72,5 @@ def options(
         chosen = dataclasses.replace(chosen, backend=backend)
     if interpret is not None:
         chosen = dataclasses.replace(chosen, interpret=check_flag("interpret", interpret))
-    with _active(chosen):
+    with active_options(chosen):
         yield

@@ -15,15 +15,16 @@ from jax.interpreters import ad, batching
 from jaxops._core.arrays import Labelled, align, cast, cotangent_dtype, with_weak_type
 from jaxops._core.masks import split_masks
 from jaxops._core.operation import NEST, Operation
+from jaxops._core.options import Options
 from jaxops._core.primitive import batch_by_label, bind, define_primitive
 from jaxops._core.sharding import cotangent_sharding, restricted_sharding
-from jaxops._ir.body import Body
+from jaxops._ir.body import Body, Ops, constant
 from jaxops._ir.labels import Label, distinct, volume
 from jaxops._ir.nest import PART, Nest
 from jaxops._ir.reductions import ADD
 from jaxops._ops.derivatives import slope, tangent, transposed, value_under_jvp
 from jaxops._ops.index.shards import join_shards
-from jaxops._ops.scores import ties
+from jaxops._ops.scores import census, is_reproducible, pinned, ties
 
 FEWEST_FOR_SLOPES = 12  # terms for each element of a result, which repay storing its derivative
 
@@ -61,20 +62,34 @@ def _sharing_a_walk(nest: Nest, positions: Iterable[int], operands: Sequence[Any
     return list(map(tuple, groups.values()))
 
 
+def _if_best(body: Body, is_best: Body, options: Options) -> Body:
+    if not options.losers:
+        return body.where(is_best)
+    ops = Ops()
+    (holds,), (value,) = ops.include(is_best), ops.include(body)
+    zero, one = (ops.add(constant(number, body.dtype)) for number in (0, 1))
+    if options.losers == "select_n":
+        return ops.finished(ops.apply("select_n", holds, zero, value))
+    return ops.finished(ops.apply("mul", ops.apply("select_n", holds, zero, one), value))
+
+
 def _tangent_parts(
-    nest: Nest, best: jax.Array, primals: Sequence[Any], tangents: dict[int, Any], params: dict[str, Any]
+    nest: Nest,
+    best: Sequence[Labelled],
+    is_best: Body | None,
+    primals: Sequence[Any],
+    tangents: dict[int, Any],
+    params: dict[str, Any],
 ) -> Iterator[jax.Array]:
     """A sum moves by the sum of its body's tangents, and an extreme by that of the terms that tie for it."""
     if nest.is_product:
         yield from (bind(sparse_p, _replaced(primals, at, x), nest, **params) for at, x in tangents.items())
         return
-    count = len(nest.factors)
-    reference = [] if nest.reduction is ADD else [Labelled(lax.stop_gradient(best), nest.output)]
     for group in _sharing_a_walk(nest, tangents, primals):
-        if body := tangent(nest.body, group, count + len(reference)):
+        if body := tangent(nest.body, group, len(nest.factors) + len(best)):
             moves = [Labelled(tangents[at], nest.factors[at]) for at in group]
-            body = body.where(ties(nest.body, count)) if reference else body
-            yield _sum_of(nest, body, primals, [*reference, *moves], params)
+            body = _if_best(body, is_best, params["options"]) if is_best else body
+            yield _sum_of(nest, body, primals, [*best, *moves], params)
 
 
 def _stacked_sums(
@@ -118,25 +133,53 @@ def _term_counts(nest: Nest, operands: Sequence[Any], params: dict[str, Any]) ->
     return align(counts, output, nest.output)
 
 
+def _best_sums(
+    nest: Nest, result: jax.Array, slopes: Iterable[Body], primals: Sequence[Any], params: dict[str, Any]
+) -> tuple[list[Labelled], Sequence[jax.Array]]:
+    """The further factors of `ties`. Then the number of best terms, and their sum of each slope."""
+    count, best = len(nest.factors), [Labelled(lax.stop_gradient(result), nest.output)]
+
+    def counted(condition: Body) -> list[Body]:
+        ones = Body.product(0, nest.body.dtype).where(condition)
+        return [ones, *(_if_best(each, condition, params["options"]) for each in slopes)]
+
+    if is_reproducible(nest.body.plain):
+        return best, _stacked_sums(nest, counted(ties(nest.body, count)), primals, best, params)
+    is_equal, is_near, closeness = census(nest.body, count)
+    *sums, close = _stacked_sums(
+        nest, [*counted(is_equal), *counted(is_near), closeness], primals, best, params
+    )
+    equal, near = sums[: len(sums) // 2], sums[len(sums) // 2 :]
+    # Where none is equal, this kernel rounds otherwise than the one that found the extreme.
+    is_contested = (equal[0] > 0) & (near[0] > equal[0])
+    slack = Labelled(jnp.where(is_contested, 0.5 / lax.stop_gradient(close), jnp.inf), nest.output)
+    return [*best, slack], [jnp.where(is_contested, *pair) for pair in zip(equal, near)]
+
+
 def _jvp(primals: Sequence[Any], all_tangents: Sequence[Any], *, spec: Nest, **params: Any) -> Any:
-    primals, params["masks"] = split_masks(primals, params["masks"])
+    primals, params["masks"] = split_masks(list(map(jnp.asarray, primals)), params["masks"])
     is_smooth, count = jnp.issubdtype(spec.dtype, jnp.inexact), len(spec.factors)
     tangents = {at: x for at, x in enumerate(all_tangents) if type(x) is not ad.Zero and is_smooth}
     body = value_under_jvp(spec.body, tuple(tangents), count)
-    slopes, terms = _own_slopes(spec, tangents, spec.sizes(primals)), None
+    # A selection lets a loser's NaN into a gradient and not into a tangent, which no sum of slopes can do.
+    slopes = (
+        {} if params["options"].losers == "select_n" else _own_slopes(spec, tangents, spec.sizes(primals))
+    )
+    terms = None
+    valued = dataclasses.replace(spec, body=body if spec.reduction is ADD or not tangents else pinned(body))
     if spec.reduction is ADD and slopes:
         result, *sums = _stacked_sums(spec, [body, *slopes.values()], primals, (), params)
         terms = _term_counts(spec, primals, params) if spec.indices else None
     else:
-        result, sums = bind(sparse_p, primals, dataclasses.replace(spec, body=body), **params), []
+        result, sums = bind(sparse_p, primals, valued, **params), []
+    best, is_best = list[Labelled](), None
     if spec.reduction is not ADD and tangents:
-        is_best, best = ties(spec.body, count), [Labelled(lax.stop_gradient(result), spec.output)]
-        counted = [each.where(is_best) for each in (Body.product(0, spec.body.dtype), *slopes.values())]
-        terms, *sums = _stacked_sums(spec, counted, primals, best, params)
+        best, (terms, *sums) = _best_sums(valued, result, slopes.values(), primals, params)
+        is_best = ties(valued.body, count)
     moves = (cast(tangents.pop(at), spec.dtype) for at in slopes)
     # An element that has no term passes on nothing, not even a NaN.
     parts = [total * (x if terms is None else jnp.where(terms != 0, x, 0)) for total, x in zip(sums, moves)]
-    if not (parts := [*parts, *_tangent_parts(spec, result, primals, tangents, params)]):
+    if not (parts := [*parts, *_tangent_parts(spec, best, is_best, primals, tangents, params)]):
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
     total = functools.reduce(operator.add, parts)
     if terms is None or spec.reduction is ADD:

@@ -1,6 +1,8 @@
 """The bodies of which max, min, logsumexp and softmax are made. JAX derives those of their derivatives.
 
-A gradient computes each score again to find the best terms, perhaps on another backend.
+A gradient computes each score again to find the best terms. `pinned` makes a backend round it alike each
+time. Another backend may still differ a little, so a term is best if it is within some slack of the extreme.
+That is never more than half the way to the runner-up, which `census` finds.
 """
 
 import functools
@@ -14,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jaxops._core.arrays import cast
-from jaxops._ir.body import CONSTANT, OPERAND, Body, Call, Op
+from jaxops._ir.body import CONSTANT, MARKERS, OPERAND, Body, Call, Op, Ops
 from jaxops._ir.reductions import Reduction
 from jaxops._ops.formulas import evaluate, results_of
 from jaxops._ops.index.exponentials import weight_against
@@ -22,21 +24,8 @@ from jaxops._ops.tangents import with_tangent_of
 from jaxops._ops.tracing import composed, traced
 
 # These round nothing.
-_EXACT = [
-    "neg",
-    "abs",
-    "sign",
-    "max",
-    "min",
-    "clamp",
-    "select_n",
-    "floor",
-    "ceil",
-    "round_to_even",
-    "round_away",
-    "operand",
-    "constant",
-]
+_EXACT = (OPERAND, CONSTANT, "neg", "abs", "sign", "max", "min", "clamp", "select_n")
+_EXACT += ("floor", "ceil", "round_to_even", "round_away")  # type: ignore[assignment]
 DOUBTED_ULPS = 8  # by which two backends may differ in one operation
 
 
@@ -71,7 +60,7 @@ def _rounds(op: Op) -> bool:
     return op.dtype in ("float32", "float64") and op.name not in _EXACT
 
 
-def _is_reproducible(body: Body) -> bool:
+def is_reproducible(body: Body) -> bool:
     """Whether every backend rounds it alike: no compiler could fuse two operations or regroup constants."""
 
     def has_constant(op: Op) -> bool:
@@ -108,16 +97,57 @@ def _doubt(body: Body, factors: Sequence[Any]) -> jax.Array:
 
 
 @functools.lru_cache(1024)
+def pinned(scores: Body) -> Body:
+    """The same, but no product can be fused with a sum, as it might be in one kernel and not in another."""
+    if is_reproducible(scores.plain):
+        return scores
+    (still, with_tangent), ops, moved = MARKERS, Ops(), list[int]()
+    for op in scores.plain.ops:
+        at = ops.add(op._replace(arguments=tuple(moved[at] for at in op.arguments)))
+        if op.name == OPERAND:
+            at = ops.apply(still, at)
+        elif op.name == "mul" and _rounds(op):
+            at = ops.apply("select_n", ops.add(Op("ne", "bool", (at, at))), at, ops.apply("add", at, at))
+        moved.append(at)
+    return ops.finished(ops.apply(with_tangent, ops.cast(moved[-1], scores.dtype.name), *ops.include(scores)))
+
+
+def _compared(scores: Body, count: int, more: int, function: Any) -> Body:
+    """`function` of a score's gap to the next factor, of whether that is mere rounding, and of `more`."""
+    plain = scores.plain
+
+    def whole(*factors: Any) -> Any:
+        score, (best, *rest) = evaluate(plain, factors := lax.stop_gradient(factors)), factors[count:]
+        gap = jnp.where((score == best) | (score != score), 0, abs(score - best))
+        return function(gap, gap <= _doubt(plain, factors), *rest)
+
+    return traced(
+        whole, [*(scores.operands.get(at, bool) for at in range(count)), *[plain.dtype] * (1 + more)]
+    )
+
+
+@functools.lru_cache(1024)
+def census(scores: Body, count: int) -> list[Body]:
+    """Whether a score is the next factor, whether it is near that, and 1 / gap if it is only near."""
+    return [
+        _compared(scores, count, 0, function)
+        for function in (
+            lambda gap, _: gap == 0,
+            lambda _, is_near: is_near,
+            lambda gap, is_near: jnp.where(is_near & (gap != 0), 1 / gap, 0),
+        )
+    ]
+
+
+@functools.lru_cache(1024)
 def ties(scores: Body, count: int) -> Body:
-    """Whether a score is the one that the next factor holds. A NaN extreme comes from the NaNs."""
-    if _is_reproducible(plain := scores.plain):
+    """Whether a score is the one that the next factor holds. A NaN extreme comes from the NaNs.
+
+    Unless it `is_reproducible`, one more factor holds the slack.
+    """
+    if is_reproducible(scores.plain):
         return _against_next(lambda score, best: (score == best) | (score != score), scores, count)
-
-    def is_near(*factors: Any) -> jax.Array:
-        score, best = evaluate(plain, factors), factors[count]
-        return (score == best) | (score != score) | (abs(score - best) <= _doubt(plain, factors))
-
-    return traced(is_near, [*(scores.operands.get(at, bool) for at in range(count)), plain.dtype])
+    return _compared(scores, count, 1, lambda gap, is_near, slack: is_near & (gap <= slack))
 
 
 @functools.lru_cache(1024)

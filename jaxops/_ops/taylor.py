@@ -25,6 +25,8 @@ from jaxops._ops.check import check_p
 from jaxops._ops.dense.epilogue import apply_epilogue
 from jaxops._ops.dense.primitive import einsum_p
 from jaxops._ops.dense.unary import unary_p
+from jaxops._ops.index.compact import put_back_p, take_out_p
+from jaxops._ops.index.firsts import first_with_key_p
 from jaxops._ops.index.others import others_p
 from jaxops._ops.index.primitive import gather_p, scatter_p
 from jaxops._ops.index.softmax import softmax_p
@@ -35,6 +37,8 @@ from jaxops._ops.replan import replan_p
 from jaxops._ops.tangents import with_tangent_p
 from jaxops._ops.unless_finite import unless_finite_p
 
+_LINEAR = (unary_p, unless_finite_p, take_out_p, put_back_p)
+_OF_INTEGERS = (check_p, first_with_key_p, pattern_p, row_ids_p)
 Function = Callable[..., jax.Array]
 Series = Sequence[Any]  # x(t) = series[0] + series[1] t + series[2] t^2 + ...
 
@@ -86,7 +90,7 @@ def _multilinear(function: Function, *operands: Series) -> Series:
 def _method(primitive: Primitive, spec: Any) -> Callable[..., Series]:
     if primitive is einsum_p or (primitive is sparse_p and spec.is_product):
         return _multilinear
-    if primitive is unary_p:
+    if primitive in _LINEAR:
         return _piecewise_linear
     only_adds = isinstance(spec, Nest) and all(op.name in (OPERAND, "add") for op in spec.body.ops)
     return _piecewise_linear if only_adds and spec.reduction in (UPDATE, ADD, MIN, MAX) else _by_derivatives
@@ -122,22 +126,11 @@ def _einsum_rule(primals: Sequence[Any], series: Sequence[Any], /, *, spec: Any,
 
 
 _rules: dict[Any, Any] = jet.jet_rules
-for _primitive in (
-    check_p,
-    gather_p,
-    others_p,
-    pattern_p,
-    row_ids_p,
-    scatter_p,
-    softmax_p,
-    sparse_p,
-    unary_p,
-):
+for _primitive in (*_LINEAR, *_OF_INTEGERS, gather_p, scatter_p, others_p, softmax_p, sparse_p):
     _rules[_primitive] = functools.partial(_rule, _primitive)
 _rules[einsum_p] = _einsum_rule
 _rules[replan_p] = lambda primals, series, **_: (primals[0], series[0])
 _rules[with_tangent_p] = lambda primals, series: (primals[0], [cast(x, primals[0].dtype) for x in series[1]])
-_rules[unless_finite_p] = lambda x, series, **params: (unless_finite_p.bind(*x, **params), series[0])
 # A sliced plan is a loop of checkpoints, for which jet has no rules of its own.
 for _primitive in (jax.lax.scan_p, remat_p):
     _rules.setdefault(_primitive, functools.partial(_rule, _primitive))

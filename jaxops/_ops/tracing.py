@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._compat.versions import bind_equation
+from jaxops._compat.versions import bind_equation, rule_origin
 from jaxops._core.arrays import cast
 from jaxops._ir.body import CAST, CONSTANT, OPERAND, Body, Call, Op, Ops, constant
 from jaxops._ops.formulas import OPERATIONS, results_of
@@ -22,8 +22,10 @@ _INLINED = ("jit", "closed_call", "checkpoint", "remat2")
 CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 _BITCASTS = {(f"float{n}", f"int{n}"): "float_as_bits" for n in (32, 64)}
 _BITCASTS |= {(f"int{n}", f"float{n}"): "bits_as_float" for n in (32, 64)}
-# Functions with custom derivatives are equal if their values are, and so many orders of derivative.
-COMPARED_ORDERS = 2
+# A custom rule is followed through the other rules that it uses, until it ends or repeats, or is this deep.
+DEEPEST_RULE = 4
+# The custom rules around what is being read, outermost first. None where derivatives do not matter.
+Enclosing = tuple[Any, ...] | None
 
 
 class NotScalar(TypeError):
@@ -111,9 +113,10 @@ def _is_scalar(atoms: Sequence[Any]) -> bool:
 class _Reader:
     """A value is an `_At`, or else is known outside the function."""
 
-    def __init__(self, dtypes: Sequence[Any], orders: int, captures: bool = False) -> None:
+    def __init__(self, dtypes: Sequence[Any], enclosing: Enclosing = (), captures: bool = False) -> None:
         self.ops = Ops(Op(OPERAND, jnp.dtype(dtype).name, value=at) for at, dtype in enumerate(dtypes))
-        self.arguments, self.orders, self.captures = list(map(_At, range(len(dtypes)))), orders, captures
+        self.arguments = list(map(_At, range(len(dtypes))))
+        self.enclosing, self.captures = enclosing, captures
         self.captured: list[Any] = []
 
     def position(self, value: Any, dtype: Any) -> int:
@@ -206,25 +209,28 @@ class _Reader:
         return [Call(key, function, at, inner) for at, inner in enumerate(inners)]
 
     def _custom(self, equation: Any, function: Any, dtypes: list[Any]) -> tuple[Hashable, list[Body]] | None:
-        """JAX wraps a custom rule anew in every trace, so rules are told apart by what they trace to."""
-        reader, results = _Reader(dtypes, 0), [var.aval.dtype for var in equation.outvars]
+        """Rules are told apart by what they trace to, since each call may define its own."""
+        reader, results = _Reader(dtypes, None), [var.aval.dtype for var in equation.outvars]
         try:
             values = reader.read(_inner_jaxpr(equation), reader.arguments)
         except NotScalar:
             return None
         inners = [reader.ops.finished(reader.position(*pair)) for pair in zip(values, results)]
 
+        name, own = equation.primitive.name, (rule_origin(equation), [x.aval for x in equation.invars])
+        if self.enclosing is None or own in self.enclosing:  # a rule that uses itself adds nothing new
+            return (name, *inners, self.enclosing and self.enclosing.index(own)), inners
+        if len(self.enclosing) == DEEPEST_RULE:
+            return object(), inners
+
         def pulled_back(*scalars: Any) -> list[Any]:
-            cotangents = jax.vjp(lambda *x: list(function(*x)), *scalars[: len(dtypes)])[1](
-                [*scalars[len(dtypes) :]]
-            )
-            return [x for x in cotangents if x.dtype != jax.dtypes.float0]
+            values, pull = jax.vjp(lambda *x: list(function(*x)), *scalars[: len(dtypes)])
+            return [x for x in (*values, *pull([*scalars[len(dtypes) :]])) if x.dtype != jax.dtypes.float0]
 
         try:
-            rule = traced(pulled_back, [*dtypes, *results], self.orders - 1) if self.orders else None
+            return (name, *inners, traced(pulled_back, [*dtypes, *results], (*self.enclosing, own))), inners
         except Exception:  # whatever a rule raises is for the day on which it is used
             return object(), inners
-        return (equation.primitive.name, *inners, rule), inners
 
 
 def _outside(equation: Any, values: Sequence[Any]) -> Sequence[Any]:
@@ -251,13 +257,13 @@ def _staged(function: Callable[..., Any], scalars: Sequence[Any]) -> Any:
         return jax.make_jaxpr(functools.partial(function), return_shape=True)(*scalars)
 
 
-def traced(function: Callable[..., Any], dtypes: Sequence[Any], orders: int = COMPARED_ORDERS) -> Body:
+def traced(function: Callable[..., Any], dtypes: Sequence[Any], enclosing: Enclosing = ()) -> Body:
     """`function` takes a scalar of each dtype, and gives one or several of one dtype."""
     scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in dtypes]
     try:
-        return _Reader(dtypes, orders).body(_staged(function, scalars)[0])
+        return _Reader(dtypes, enclosing).body(_staged(function, scalars)[0])
     except NotScalar as fault:  # the gradient of a loop keeps an array
-        return _Reader(dtypes, orders).body(_staged(_as_one_call(function, fault.operation), scalars)[0])
+        return _Reader(dtypes, enclosing).body(_staged(_as_one_call(function, fault.operation), scalars)[0])
 
 
 class Closure(NamedTuple):
@@ -271,7 +277,7 @@ class Closure(NamedTuple):
 def _closure(function: Callable[..., Any], avals: Sequence[Any]) -> Closure:
     scalars = [jax.ShapeDtypeStruct((), aval.dtype, weak_type=aval.weak_type) for aval in avals]
     closed, result = _staged(function, scalars)
-    reader = _Reader([aval.dtype for aval in avals], COMPARED_ORDERS, captures=True)
+    reader = _Reader([aval.dtype for aval in avals], captures=True)
     results = reader.read(closed, reader.arguments)
     if not isinstance(result, jax.ShapeDtypeStruct) or result.shape:
         raise NotScalar(f"returns {jax.tree.map(lambda x: f'{x.dtype}{list(x.shape)}', result)}")

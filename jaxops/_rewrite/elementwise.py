@@ -7,15 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops._compat.versions import bind_equation
+from jaxops._compat.versions import bind_equation, rule_origin
 from jaxops._core.arrays import cast
-from jaxops._ops.tracing import table_name
+from jaxops._ops.tracing import DEEPEST_RULE, table_name
 from jaxops._rewrite.graph import Graph, Node, Value, graph_of
 
 _POWERS = ("integer_pow", "square", "one_minus_square")
 _CASTS = ("convert_element_type", "copy")
 _DTYPES = ("bool", "int32", "int64", "bfloat16", "float16", "float32", "float64")
-CHECKED_ORDERS = 2  # of a custom derivative, each of which must be elementwise too
 
 
 def _smooth(node: Node) -> list[int]:
@@ -41,15 +40,15 @@ def _only_spreads(node: Node) -> bool:
     return node.name == "broadcast_in_dim" and tuple(node.params["broadcast_dimensions"]) in ((), whole)
 
 
-def _is_of_scalars(graph: Graph, orders: int) -> bool:
+def _is_of_scalars(graph: Graph, enclosing: tuple[Any, ...]) -> bool:
     values = [*graph.outputs, *(value for node in graph.nodes for value in node.inputs)]
     return all(x.constant is None or (x.is_concrete and not x.shape) for x in values) and all(
-        _only_spreads(node) or is_elementwise(node, orders) for node in graph.nodes
+        _only_spreads(node) or is_elementwise(node, enclosing) for node in graph.nodes
     )
 
 
-def is_elementwise(node: Node, orders: int = CHECKED_ORDERS) -> bool:
-    """And made of operations that the kernels have."""
+def is_elementwise(node: Node, enclosing: tuple[Any, ...] = ()) -> bool:
+    """With all its derivatives, in operations that the kernels have. It lies in the `enclosing` rules."""
     if not node.is_ordinary or len(node.outputs) != 1:
         return False
     if any(value.dtype.name not in _DTYPES for value in (*node.inputs, node.result)):
@@ -63,10 +62,12 @@ def is_elementwise(node: Node, orders: int = CHECKED_ORDERS) -> bool:
             x not in (1, y) for x, y in zip(shape, node.result.shape)
         ):
             return False
-    if not _is_of_scalars(graph_of(node.params["call_jaxpr"]), orders):
+    if not _is_of_scalars(graph_of(node.params["call_jaxpr"]), enclosing):
         return False
+    if (own := (rule_origin(node.equation), [value.aval for value in node.inputs])) in enclosing:
+        return True
     try:
-        return not orders or _is_of_scalars(_rule_graph(node), orders - 1)
+        return len(enclosing) < DEEPEST_RULE and _is_of_scalars(_rule_graph(node), (*enclosing, own))
     except Exception:  # a rule may raise anything, and this program may never use it
         return False
 
@@ -91,8 +92,9 @@ def on_scalars(node: Node) -> Callable[..., Any]:
         return lambda *scalars: bind_equation(node.equation, scalars)[0]
     function = jax.custom_jvp(lambda *scalars: _run(graph_of(node.params["call_jaxpr"]), *scalars)[0])
 
-    @function.defjvp
-    def _(scalars: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    def rule(scalars: Sequence[Any], tangents: Sequence[Any]) -> Any:
         return tuple(_run(_rule_graph(node), *scalars, *(tangents[at] for at in _smooth(node))))
 
+    vars(rule).update(jaxops_origin=rule_origin(node.equation))
+    function.defjvp(rule)
     return function

@@ -1,6 +1,7 @@
 """Compute a region with einsums."""
 
 import collections
+import dataclasses
 import functools
 import itertools
 import operator
@@ -16,6 +17,7 @@ from jaxops._api.einsum.api import einsum
 from jaxops._api.indices import narrowed
 from jaxops._api.operands.one_hot import one_hot
 from jaxops._core.arrays import Labelled, align, cast
+from jaxops._core.options import active_options, current_options
 from jaxops._ir.labels import Label, Term, distinct
 from jaxops._plan.costs import LANES
 from jaxops._rewrite.expressions import Border, Leaf, Lookup, evaluated, multiplicands
@@ -144,8 +146,10 @@ class Emitter:
     def _result(self, region: Region) -> jax.Array:
         return self._piece(region) if isinstance(region, Piece) else self._joined(region)
 
-    def result(self) -> jax.Array:
-        return cast(self._result(self.region), self.dtype)
+    def result(self, losers: str | None = None) -> jax.Array:
+        """`losers` is as in `Options`."""
+        with active_options(dataclasses.replace(current_options(), losers=losers)):
+            return cast(self._result(self.region), self.dtype)
 
 
 def _laid_out(term: Term, piece: Piece) -> Term:

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxops._core.arrays import cast
 from jaxops._ir.labels import distinct, volume
-from jaxops._ir.reductions import MAX, MIN
+from jaxops._ops.tangents import with_tangent_of
+from jaxops._plan.algebra import REDUCTIONS
 from jaxops._rewrite.emit import Emitter, border_indices
 from jaxops._rewrite.expressions import Border, Expression
 from jaxops._rewrite.graph import Node, Value
@@ -97,6 +99,15 @@ def _scatter_labels(node: Node) -> list[str]:
     return [TARGET if axis == chosen else str(own.get(axis, f"unit{axis}")) for axis in range(len(old.shape))]
 
 
+def _update_counts(node: Node, indices: Any) -> jax.Array:
+    """For each place of a scatter, with axes of size 1 along its rows."""
+    (old, _, updates), numbers = node.inputs, node.params["dimension_numbers"]
+    chosen = (*numbers.scatter_dims_to_operand_dims, *numbers.operand_batching_dims)
+    zeros = jnp.zeros([size if axis in chosen else 1 for axis, size in enumerate(old.shape)], jnp.float32)
+    shape = [1 if axis in numbers.update_window_dims else size for axis, size in enumerate(updates.shape)]
+    return lax.scatter_add(zeros, indices, jnp.ones(shape, jnp.float32), numbers, mode=node.params["mode"])
+
+
 def scatter(node: Node, situation: Situation) -> Rewrite:
     (old, indices, updates), numbers = node.inputs, node.params["dimension_numbers"]
     _check(node, updates, situation)
@@ -107,7 +118,8 @@ def scatter(node: Node, situation: Situation) -> Rewrite:
         raise Left(f"its mode is {mode.name}")
     if updates.size < old.size and not situation.takes_all:
         raise Left("it has fewer updates than its result has places")
-    if not (is_sum or old.is_filled_with({"max": MAX, "min": MIN}[reduction].identity(old.dtype))):
+    identity = REDUCTIONS[reduction].identity(old.dtype)
+    if not (is_sum or old.is_filled_with(identity)):
         raise Left("its old values could tie with the updates")
 
     def term_of(puller: Puller) -> Expression:
@@ -123,10 +135,12 @@ def scatter(node: Node, situation: Situation) -> Rewrite:
         raise Left("its rows are narrow and stored already, which XLA scatters as quickly")
 
     def emit(read: Read) -> jax.Array:
-        total = Emitter(region, read, old.dtype, reduction).result()
+        total = Emitter(region, read, old.dtype, reduction).result(None if is_sum else "mul")
         low, total, high = lax.split(total, (border.width, rows, border.width), axis)
-        if not is_sum:  # in JAX no update ties with a NaN
-            return jnp.where(jnp.isnan(total), lax.stop_gradient(total), total)
+        if not is_sum:  # in JAX no update ties with a NaN, and the old value ties with infinite ones
+            counts = _update_counts(node, read(indices))
+            shares = jnp.where(total == identity, cast(counts / (counts + 1), old.dtype), 1)
+            return with_tangent_of(total, total * jnp.where(jnp.isnan(total), 0, shares))
         total = total if old.is_filled_with(0) else lax.add(read(old), total)
         if mode.name != "PROMISE_IN_BOUNDS":
             return total
@@ -165,6 +179,11 @@ def reduce(node: Node, situation: Situation) -> Rewrite | None:
         return None
 
     def emit(read: Read) -> jax.Array:
-        return Emitter(region, read, operand.dtype, reduction).result()
+        if reduction == "add":
+            return Emitter(region, read, operand.dtype).result()
+        total = Emitter(region, read, operand.dtype, reduction).result("select_n")
+        # In JAX no term ties with a NaN, and the sum of those that tie is divided by their number.
+        is_number = ~jnp.isnan(total)
+        return with_tangent_of(total, jnp.where(is_number, total, 0) / cast(is_number, total.dtype))
 
     return Rewrite(described(region, "a reduction"), nodes_of(region, node), inputs_of(region), emit)

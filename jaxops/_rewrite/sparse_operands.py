@@ -15,6 +15,7 @@ from jaxops._api.operands.one_hot import one_hot
 from jaxops._api.operands.sparse import coo
 from jaxops._compat.versions import bind_equation
 from jaxops._core.arrays import with_weak_type
+from jaxops._core.options import active_options, current_options
 from jaxops._ops.unless_finite import unless_finite
 from jaxops._rewrite.graph import Node, Value
 from jaxops._rewrite.rewrites import Read, Rewrite, Situation
@@ -98,7 +99,7 @@ def with_sparse_operand(node: Node, situation: Situation) -> Rewrite | None:
 
 def _emit(node: Node, side: int, sparse: Sparse, read: Read) -> jax.Array:
     """A dense 0 times an infinity or a NaN is NaN, so such data take the product as it was written."""
-    (summed, batch), own = node.params["dimension_numbers"], node.inputs[side].shape
+    (summed, batch), options = node.params["dimension_numbers"], current_options()
     equation = pair_equation("accelerate", [len(x.shape) for x in node.inputs], summed, batch)
 
     def in_order(first: Any, second: Any) -> list[Any]:
@@ -107,13 +108,9 @@ def _emit(node: Node, side: int, sparse: Sparse, read: Read) -> jax.Array:
     def densely(other: jax.Array, source: jax.Array) -> jax.Array:
         return with_weak_type(bind_equation(node.equation, in_order(sparse.dense(source), other))[0], False)
 
-    other, source = jnp.asarray(read(node.inputs[1 - side])), read(sparse.source)
-    precision = node.params["precision"] or lax.Precision.DEFAULT
-    product = with_weak_type(call(equation, in_order(sparse.operand(source), other), precision, None), False)
-    # In a derivative this spreads a NaN as the dense zeros would. Only zeros are summed, so none overflows.
-    shape = [size if axis in batch[side] else 1 for axis, size in enumerate(own)]
-    sums = jnp.sum(0 * other, tuple(summed[1 - side]), keepdims=True)
-    lhs, rhs = in_order(jnp.ones(shape, other.dtype), sums)
-    spread = lax.dot_general(lhs, rhs, (summed, batch))
-    moving = product + 0 * jnp.broadcast_to(spread, product.shape)
-    return unless_finite(moving, product, densely, other, source)
+    def sparsely(other: jax.Array, source: jax.Array) -> jax.Array:
+        operands, precision = in_order(sparse.operand(source), other), node.params["precision"]
+        with active_options(options):  # a transposition calls this later
+            return with_weak_type(call(equation, operands, precision or lax.Precision.DEFAULT, None), False)
+
+    return unless_finite(sparsely, densely, jnp.asarray(read(node.inputs[1 - side])), read(sparse.source))

@@ -5,6 +5,8 @@ import math
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxops._rewrite.elementwise import is_elementwise
 from jaxops._rewrite.graph import Graph, Node, Value
 
@@ -39,17 +41,9 @@ _COSTS = dict.fromkeys(
 )
 _COSTS["custom_jvp_call"] = 4  # between a relu and a softplus
 
-VIEWS = (
-    "broadcast_in_dim",
-    "squeeze",
-    "reshape",
-    "transpose",
-    "slice",
-    "split",
-    "unstack",
-    "concatenate",
-    "stack",
-)
+_CUTS = ("slice", "split", "unstack")
+VIEWS = (*_CUTS, "broadcast_in_dim", "squeeze", "reshape", "transpose", "concatenate", "stack")
+_LINEAR = (*VIEWS, "add", "add_any", "sub", "neg", "reduce_sum", "convert_element_type", "copy")
 MODES = ("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS")
 SINKS = ("scatter-add", "scatter-max", "scatter-min", "reduce_sum", "reduce_max", "reduce_min")
 
@@ -87,12 +81,29 @@ def gather_refusal(node: Node) -> str | None:
     return None
 
 
+def _is_all_read(value: Value) -> bool:
+    """Whether its readers together take each of its elements."""
+    slices = []
+    for user in value.users:
+        if user and user.name == "slice":
+            starts, stops, steps = (user.params[x] for x in ("start_indices", "limit_indices", "strides"))
+            slices.append(list(map(range, starts, stops, steps or [1] * len(starts))))
+        elif not user or user.name not in _CUTS or all(part.users for part in user.outputs):
+            return True
+    cut = [axis for axis, size in enumerate(value.shape) if any(len(x[axis]) < size for x in slices)]
+    is_read = np.zeros([value.shape[axis] for axis in cut], bool)
+    for ranges in slices:
+        is_read[tuple(slice(ranges[x].start, ranges[x].stop, ranges[x].step) for x in cut)] = True
+    return bool(is_read.all())
+
+
 class Source(NamedTuple):
     """What a value would be made from, were it computed on the fly."""
 
     stored: int  # the elements of the largest array
     has_gather: bool = False
     cost: int = 0  # of the longest chain of operations
+    has_slopes: bool = False  # that depend on the data, and so may be infinite or NaN
 
 
 class Survey:
@@ -115,9 +126,11 @@ class Survey:
             x.has_gather and EXPANSION * y.size > result.size for x, y in zip(sources, node.inputs)
         )
         cost = max((x.cost for x in sources), default=0) + _COSTS.get(node.name, node.name not in VIEWS)
-        source = Source(max((x.stored for x in sources), default=0), has_gather, cost)
+        has_slopes = node.name not in _LINEAR or any(x.has_slopes for x in sources)
+        source = Source(max((x.stored for x in sources), default=0), has_gather, cost, has_slopes)
         if node.name in VIEWS:
-            return source
+            # JAX multiplies the slopes of what is sliced away by 0, and a NaN among them stays one.
+            return None if has_slopes and node.name in _CUTS and not _is_all_read(node.inputs[0]) else source
         is_fixed = all(not x.shape and (x.is_concrete or x in self._sources) for x in node.inputs)
         if is_fixed and result.size == 1 and is_elementwise(node):
             self._elementwise.add(node)

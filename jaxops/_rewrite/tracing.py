@@ -45,7 +45,10 @@ def traced(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any
         results, rebuilt = arrays_apart(fn(*args, **kwargs), lambda leaf: isinstance(leaf, jax.Array))
         # It was given copies, so its caller would never see the change.
         if len(after := jax.tree.leaves(copies)) != len(before) or any(map(operator.is_not, before, after)):
-            raise TypeError("it changes an argument in place")
+            raise TypeError(
+                "accelerate takes a pure function, and this one changes an argument in place. Return the new "
+                "value instead; for an NNX model, pass its state in and out with nnx.split and nnx.merge"
+            )
         result_makers.append(rebuilt)
         return results
 

@@ -263,17 +263,19 @@ def test_arguments_and_results_are_any_pytrees(graph):
         jaxops.accelerate(graph)
 
 
-def test_what_cannot_be_traced_runs_as_it_is():
-    def count(state):
-        state["steps"] += 1
-
-    state, x = {"steps": jnp.zeros(())}, jnp.arange(3.0)
-    with pytest.warns(UserWarning, match="left count as it is.* in place"):
-        jaxops.accelerate(count)(state)
-    with pytest.warns(UserWarning, match="must be concrete"):
-        assert (len(jaxops.accelerate(lambda x: x[x > 0])(x)), state["steps"]) == (2, 1)
-    with pytest.raises(ZeroDivisionError):
-        jaxops.accelerate(lambda x: 1 / 0)(x)
+@pytest.mark.parametrize(
+    ("function", "error", "words"),
+    [
+        (lambda state: state.update(x=-state["x"]), TypeError, "changes an argument in place"),
+        (lambda state: state["x"][state["x"] > 0], IndexError, "accelerate traces"),
+        (lambda _: 1 / 0, ZeroDivisionError, "division by zero"),
+    ],
+)
+def test_what_cannot_be_traced_is_refused_after_one_call(function, error, words):
+    calls = []
+    with pytest.raises(error, match=words):
+        jaxops.accelerate(lambda state: calls.append(None) or function(state))({"x": jnp.arange(3.0)})
+    assert len(calls) == 1
 
 
 def test_a_numpy_result_stays_one():
@@ -357,6 +359,58 @@ def test_corners_keep_their_value_and_gradient(name):
     with jaxops.options(backend="xla"), np.printoptions(precision=2):
         found = both(jaxops.accelerate(CORNERS[name]))
     assert_close(found, both(CORNERS[name]))
+
+
+def _row(number, value):
+    table = TABLE.copy()
+    table[number] = value
+    return table
+
+
+_NEXT = (IDS + np.arange(24) // 12) % 5  # each segment gets two rows
+# A function, its argument, and a row of its cotangent and of its tangent, which are otherwise 1.
+NOT_FINITE = {
+    "a maximum of -inf": (lambda x: jax.ops.segment_max(x[IDS], IDS, 6), _row(1, -np.inf), 1),
+    "a minimum of inf": (lambda x: jax.ops.segment_min(2 * x[IDS], IDS, 6), _row(1, np.inf), 1),
+    "a loser's slope": (lambda x: jax.ops.segment_max(jnp.sqrt(x[IDS]), _NEXT, 5), _row(1, 0), 1),
+    "a loser's cotangent": (lambda x: jax.ops.segment_max(x[IDS], _NEXT, 5), TABLE, np.inf),
+    "a segment with NaN": (lambda x: jax.ops.segment_max(x[IDS], _NEXT, 5), _row(1, np.nan), 1),
+    "a loser in a reduction": (lambda x: jnp.sqrt(x[IDS.reshape(8, 3)]).max(1), _row(1, 0), 1),
+    "a reduction with NaN": (lambda x: x[IDS.reshape(8, 3)].max(1), _row(1, np.nan), 1),
+    "a slice": (lambda x: jax.ops.segment_sum(jnp.sqrt(x[IDS])[:, :1], IDS, 5), _row(1, [1, 0]), 1),
+    "a split": (
+        lambda x: jax.ops.segment_sum(jnp.split(jnp.sqrt(x[IDS]), 2, 1)[0], IDS, 5),
+        _row(1, [1, 0]),
+        1,
+    ),
+    "a one-hot": (lambda x: jax.nn.one_hot(IDS, 5) @ x, TABLE, np.inf),
+    "a constant": (lambda x: np.eye(5, k=1, dtype="float32") @ x, TABLE, np.inf),
+}
+
+
+@pytest.mark.parametrize("name", NOT_FINITE)
+def test_derivatives_that_are_not_finite_are_those_of_jax(name):
+    function, x, row = NOT_FINITE[name]
+
+    def derivatives(function, x):
+        value, pull_back = jax.vjp(function, x)
+        forward = jax.jvp(function, [x], [jnp.ones_like(x).at[0].set(row)])[1]
+        return value, pull_back(jnp.ones_like(value).at[0].set(row)), forward
+
+    with jaxops.options(backend="xla"):
+        assert rewritten(function, x)
+        found = jax.jit(derivatives, static_argnums=0)(jaxops.accelerate(function), x)
+    assert_close(found, jax.jit(derivatives, static_argnums=0)(function, x))
+
+
+def test_slices_that_cover_a_function_are_fused_with_it():
+    def program(x, src, dst):
+        gates = jnp.tanh(x[src])
+        return jax.ops.segment_sum(gates[:, :16] * gates[:, 16:], dst, NODES)
+
+    assert rewritten(program, *GRAPH, device="cpu") == [
+        "gathers, elementwise work and a scatter, as one einsum"
+    ]
 
 
 def test_a_sparse_product_can_be_transposed():

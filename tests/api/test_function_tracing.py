@@ -141,13 +141,25 @@ def test_the_elementwise_functions_of_jax_keep_their_derivatives(rng, name):
     assert_close(found, jax.jit(with_gradients(layer.plain))(*data))
 
 
-def _second_order(factor):
-    @jax.custom_jvp
-    def sine(x):
-        return jnp.sin(x)
-
-    sine.defjvp(lambda x, moves: (jnp.sin(*x), steeper(factor)(x[0] + np.pi / 2) * moves[0]))
+def _steeper_at(order, factor):
+    """The sine, whose derivative of this order is the first to be multiplied by `factor`."""
+    if order == 1:
+        return steeper(factor)
+    sine = jax.custom_jvp(lambda x: jnp.sin(x))
+    sine.defjvp(lambda x, moves: (jnp.sin(*x), _steeper_at(order - 1, factor)(x[0] + np.pi / 2) * moves[0]))
     return sine
+
+
+def _with_static(factor):
+    scaled = jax.custom_vjp(lambda _, x: x, nondiff_argnums=(0,))
+    scaled.defvjp(lambda n, x: (scaled(n, x), None), lambda n, _, cotangent: (n * cotangent,))
+    return functools.partial(scaled, factor)
+
+
+def _shifted_by_its_rule(shift):
+    identity = jax.custom_jvp(lambda x: x)
+    identity.defjvp(lambda x, moves: (x[0] + shift, moves[0]))
+    return identity
 
 
 MAKERS = {
@@ -158,7 +170,9 @@ MAKERS = {
     "an order": lambda n: lambda a, b: a - b if n == 2 else b - a,
     "a custom_jvp": lambda n: lambda a, b: steeper(n)(a + b),
     "a custom_vjp": lambda n: lambda a, b: clipping(n)(a + b),
-    "a second derivative": lambda n: lambda a, b: _second_order(n)(a + b),
+    "a third derivative": lambda n: lambda a, b: _steeper_at(3, n)(a + b),
+    "a static argument": lambda n: lambda a, b: _with_static(n)(a + b),
+    "the value of a rule": lambda n: lambda a, b: _shifted_by_its_rule(n)(a + b),
     "a table": lambda n: lambda a, b: jnp.polyval(np.array([1, n], np.float32), a + b),
     "a branch": lambda n: lambda a, b: lax.cond(a > b, lambda: a * n, lambda: b),
     "a choice": lambda n: lambda a, b: jnp.select([a > n, b > 0], [a, b]),
@@ -174,6 +188,18 @@ def test_equal_lambdas_compile_once_and_unequal_ones_apart(monkeypatch, name):
         jax.eval_shape(functools.partial(jaxops.einsum, "i,j->i", combine=MAKERS[name](number)), x, x)
         counts.append(len(traces))
     assert counts == [1, 1, 2]
+
+
+@pytest.mark.parametrize("order", [3, 6])
+def test_rules_that_differ_late_keep_their_own_derivatives(order):
+    def derivative(factor, x):
+        def along(x):
+            return jaxops.einsum(",->", x, x, combine=lambda a, _: _steeper_at(order, factor)(a))
+
+        return functools.reduce(lambda f, _: lambda x: jax.jvp(f, [x], [1.0])[1], range(order), along)(x)
+
+    found = jax.jit(lambda x: [derivative(factor, x) for factor in (2, 3)])(0.5)
+    assert_close(found, [factor * np.sin(0.5 + order * np.pi / 2) for factor in (2, 3)])
 
 
 def test_a_long_chain_of_squares_traces_at_once():

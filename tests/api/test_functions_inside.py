@@ -377,6 +377,20 @@ def test_the_gradient_of_a_maximum_finds_its_term_on_another_backend(rng, monkey
     assert_close(found, in_float64(with_gradients(layer.plain), *data))
 
 
+@pytest.mark.parametrize("function", [lambda x, y: x * y + y, lambda x, y: jnp.exp(4 * x) * y])
+def test_a_term_just_short_of_the_maximum_gets_no_gradient(backend, function):
+    """Each row has two equal best terms, and one that is a few units in the last place below them."""
+    best = np.linspace(0.55, 0.95, 16, dtype="float32")[:, None]
+    x, y = best - np.float32([0, 2**-21, 0, 0.5]), np.full(16, 1.3, "float32")
+
+    def gradients(maxima):
+        return jax.grad(lambda *data: maxima(*data).sum(), (0, 1))
+
+    ours = functools.partial(jaxops.einsum, "ij,i->i", combine=function, reduction="max")
+    expected = in_float64(gradients(lambda x, y: function(x, y[:, None]).max(1)), x, y)
+    assert_close(backend.run(gradients(ours), x, y), expected)
+
+
 @pytest.mark.parametrize("function", [lambda x, y: x * y + jnp.sin(y), lambda x, y: y * x + jnp.sin(y)])
 def test_a_derivative_that_is_a_product_keeps_a_label_that_one_factor_has(function):
     def slope(y):

@@ -352,6 +352,23 @@ def test_an_empty_integer_extreme_absorbs(backend, reduction, combine, dtype):
     assert_close(found, [np.array([empty, empty, reached, empty])] * 2)
 
 
+@pytest.mark.parametrize("wider", ["int32", "float32"])
+@pytest.mark.parametrize("reduction", ["min", "max"])
+def test_an_empty_extreme_stays_empty_in_a_wider_dtype(reduction, wider):
+    end = (np.iinfo("int16").max, np.iinfo("int32").max, np.inf)
+    own, *ends = end if reduction == "min" else (-end[0] - 1, -end[1] - 1, -np.inf)
+    distance, lengths = np.int16([[own, own], [own, 5]]), np.array([3, -2], wider)
+    step = functools.partial(jaxops.einsum, combine="add", reduction=reduction)
+    found = jax.jit(
+        lambda distance, lengths: [
+            step("ij,j->i", distance, lengths),
+            step("ij,j->i", distance, lengths.astype("int16"), preferred_element_type=wider),
+            step("ij->i", distance, addend=lengths),
+        ]
+    )(distance, lengths)
+    assert [x.tolist() for x in found] == [[ends[wider == "float32"], 3]] * 3
+
+
 @pytest.mark.parametrize(
     ("equation", "others"), [("ik,k->i", {"i": 1}), ("ki,k->i", {"i": 8}), ("ik,kj->ij", {"i": 24, "j": 24})]
 )

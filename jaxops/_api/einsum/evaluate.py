@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
+from jaxops._api.einsum.empties import absorbing, keeping_empties
 from jaxops._api.einsum.expand import expand, sized
 from jaxops._api.einsum.fitting import check_fits, could_be_sparse
 from jaxops._api.einsum.function import with_function
@@ -21,7 +22,6 @@ from jaxops._core.sharding import (
 )
 from jaxops._ir.body import Body
 from jaxops._ir.labels import distinct
-from jaxops._ir.reductions import MAX, MIN, Reduction
 from jaxops._ir.types import Precision, accumulator_dtype
 from jaxops._plan.algebra import PLAIN, Algebra
 from jaxops._plan.applied import Applied
@@ -113,15 +113,6 @@ def _by_algebra(
     return spread_to(Labelled(result, reducer.output), contractor.output, fill)
 
 
-def _absorbing(extreme: Any, scaled: Any, alpha: Any, reduction: Reduction, dtype: np.dtype) -> jax.Array:
-    """An empty integer extreme stands for an infinity, which `alpha` may turn round and no addend changes."""
-    if not (empty := reduction.identity(dtype)):
-        return scaled
-    own, other = (x.identity(scaled.dtype) for x in (reduction, MIN if reduction is MAX else MAX))
-    sign = 1 if alpha is None else alpha
-    return jnp.where((extreme == empty) & (sign != 0), jnp.where(sign > 0, own, other), scaled)
-
-
 def evaluate(
     request: Request,
     operands: Sequence[Operand],
@@ -166,7 +157,7 @@ def evaluate(
     unrounded = dtype if not extras else np.finfo(working).dtype if drops_imaginary else working
     if one_hots and request.algebra == PLAIN and jax.dtypes.itemsize_bits(working) < 8:
         working = np.dtype("int8")  # XLA lacks some narrower dots, and the low bits come out the same
-    values = _prepare(request, values, dtype, working)
+    values = _prepare(request, keeping_empties(values, request.algebra.reduction, dtype), dtype, working)
     epilogue = None
     in_kernel = len(values) > 1 and not (one_hots or has_function) and distinct(output) == output
     is_one_kind = any(
@@ -214,9 +205,10 @@ def evaluate(
         if addend is not None:
             result, addend = sharded_for(request.out_sharding, result, addend)
         scaled = scale_and_add(result, alpha, beta, addend, final) if extras else result
-        has_empty = request.algebra.reduction.compares and fill is None and jnp.issubdtype(final, jnp.integer)
+        has_empty = request.algebra.reduction.compares and fill is None and jnp.issubdtype(dtype, jnp.integer)
+        has_empty &= not jnp.issubdtype(final, jnp.complexfloating)
         result = (
-            _absorbing(result, scaled, alpha, request.algebra.reduction, dtype)
+            absorbing(result, scaled, alpha, request.algebra.reduction, dtype)
             if extras and has_empty
             else scaled
         )

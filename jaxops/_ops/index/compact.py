@@ -13,11 +13,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import jet
 from jax.interpreters import ad, batching, mlir, xla
 
 from jaxops._compat.versions import Primitive
-from jaxops._core.arrays import align, cast
+from jaxops._core.arrays import align
 from jaxops._core.backend import FALLBACK
 from jaxops._core.options import Options
 from jaxops._core.sharding import is_sharded, vary_together
@@ -128,17 +127,6 @@ def _batch(
     return results, [0] * len(results)
 
 
-def _jet(primitive: Primitive, primals: Sequence[Any], series: Sequence[Any], *, addressing: Any) -> Any:
-    (data, indices), results = _split(primals, addressing), _bind(primitive, *primals, addressing=addressing)
-    if not jnp.issubdtype(dtype := results[0].dtype, jnp.inexact):
-        return results, [jet.zero_series] * len(results)
-    terms = (
-        _bind(primitive, *(cast(jnp.asarray(term), dtype) for term in order), *indices, addressing=addressing)
-        for order in zip(*series[: len(data)])
-    )
-    return results, [list(each) for each in zip(*terms)]
-
-
 def _define(name: str, function: Any) -> Primitive:
     def types(*avals: Any, addressing: Addressing) -> Any:
         return jax.make_jaxpr(functools.partial(function, addressing=addressing))(*avals).out_avals
@@ -150,8 +138,6 @@ def _define(name: str, function: Any) -> Primitive:
     mlir.register_lowering(primitive, mlir.lower_fun(function), cacheable=False)
     ad.primitive_jvps[primitive] = functools.partial(_jvp, primitive)
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
-    rules: dict[Any, Any] = jet.jet_rules
-    rules[primitive] = functools.partial(_jet, primitive)
     return primitive
 
 

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import jet
 from jax.interpreters import batching, mlir, xla
 
 from jaxops._compat.versions import Primitive
@@ -36,5 +35,3 @@ first_with_key_p.def_impl(functools.partial(xla.apply_primitive, first_with_key_
 first_with_key_p.def_abstract_eval(lambda keys: keys.update(dtype=jnp.dtype("int32")))
 mlir.register_lowering(first_with_key_p, mlir.lower_fun(_first_with_key, multiple_results=False))
 batching.fancy_primitive_batchers[first_with_key_p] = _batch
-_rules: dict[Any, Any] = jet.jet_rules
-_rules[first_with_key_p] = lambda keys, _: (first_with_key_p.bind(*keys), jet.zero_series)
