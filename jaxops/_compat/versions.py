@@ -4,7 +4,7 @@ import importlib.metadata
 import inspect
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 from jax._src import linear_util, source_info_util
@@ -60,26 +60,42 @@ _RULE_HOLDERS = {
 }
 
 
-def _origin(rule: Any) -> list[Any]:
-    function, found = getattr(rule, "f", rule), []
-    for transform, arguments in getattr(rule, "transforms", ()):
-        found += [x for x in arguments if isinstance(x, jax.tree_util.PyTreeDef)]
+class Origin(NamedTuple):
+    """Two equations with custom derivatives have the same rules if these are equal."""
+
+    functions: tuple[Any, ...]
+    arguments: tuple[Any, ...]  # their types, their trees, and the values of those that are static
+
+
+def _as_key(value: Any) -> Any:
+    try:
+        return hash(value), repr(value), value  # 1 and 1.0 are equal, and so are 0.0 and -0.0
+    except TypeError:
+        return object()
+
+
+def _unwrapped(rule: Any, arguments: list[Any]) -> Any:
+    for transform, given in getattr(rule, "transforms", ()):
+        arguments += [x for x in given if isinstance(x, jax.tree_util.PyTreeDef)]
         if transform.__name__ in ("_prepend_static_args", "_argnums_partial"):
-            found += [id(getattr(x, "val", x)) for x in arguments[-1]]
-    if inspect.isfunction(function) and function.__module__.startswith("jax._src"):
+            arguments += [_as_key(getattr(x, "val", x)) for x in given[-1]]
+    function = getattr(rule, "f", rule)
+    if inspect.isfunction(function) and function.__globals__.get("__name__", "").startswith("jax._src"):
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
         if cell := cells.get(_RULE_HOLDERS.get(function.__name__, "")):
-            return [*found, *_origin(cell.cell_contents)]
-    return [*found, getattr(function, "jaxops_origin", id(function))]
+            return _unwrapped(cell.cell_contents, arguments)
+    return getattr(function, "jaxops_origin", None) or _as_key(function)
 
 
-def rule_origin(equation: Any) -> list[Any]:
-    """For two equations with custom derivatives that are both alive, equal only if they have the same rules.
+def rule_origin(equation: Any) -> Origin:
+    """The user's own functions, which JAX wraps anew in every trace.
 
-    JAX wraps the user's functions anew in every trace. A wrapper that is not known here only makes equal
-    rules look different. A rule that stands in for another gives that one's origin as `jaxops_origin`.
+    A wrapper that is not known here only makes equal rules look different. A rule that stands in for
+    another has that one's origin as its `jaxops_origin`.
     """
-    return [_origin(x) for x in equation.params.values() if isinstance(x, linear_util.WrappedFun)]
+    arguments = [atom.aval for atom in equation.invars]
+    rules = (x for x in equation.params.values() if isinstance(x, linear_util.WrappedFun))
+    return Origin(tuple(_unwrapped(rule, arguments) for rule in rules), tuple(arguments))
 
 
 def with_jaxpr(old: Any, closed: Any) -> Any:

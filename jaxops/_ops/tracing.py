@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._compat.versions import bind_equation, rule_origin
+from jaxops._compat.versions import Origin, bind_equation, rule_origin
 from jaxops._core.arrays import cast
 from jaxops._ir.body import CAST, CONSTANT, OPERAND, Body, Call, Op, Ops, constant
 from jaxops._ops.formulas import OPERATIONS, results_of
@@ -25,7 +25,7 @@ _BITCASTS |= {(f"int{n}", f"float{n}"): "bits_as_float" for n in (32, 64)}
 # A custom rule is followed through the other rules that it uses, until it ends or repeats, or is this deep.
 DEEPEST_RULE = 4
 # The custom rules around what is being read, outermost first. None where derivatives do not matter.
-Enclosing = tuple[Any, ...] | None
+Enclosing = tuple[Origin, ...] | None
 
 
 class NotScalar(TypeError):
@@ -217,11 +217,13 @@ class _Reader:
             return None
         inners = [reader.ops.finished(reader.position(*pair)) for pair in zip(values, results)]
 
-        name, own = equation.primitive.name, (rule_origin(equation), [x.aval for x in equation.invars])
+        name, own = equation.primitive.name, rule_origin(equation)
         if self.enclosing is None or own in self.enclosing:  # a rule that uses itself adds nothing new
             return (name, *inners, self.enclosing and self.enclosing.index(own)), inners
-        if len(self.enclosing) == DEEPEST_RULE:
-            return object(), inners
+        if (
+            len(self.enclosing) == DEEPEST_RULE
+        ):  # from here on only the very same functions are known to agree
+            return (name, *inners, own), inners
 
         def pulled_back(*scalars: Any) -> list[Any]:
             values, pull = jax.vjp(lambda *x: list(function(*x)), *scalars[: len(dtypes)])

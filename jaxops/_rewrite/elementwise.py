@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops._compat.versions import bind_equation, rule_origin
+from jaxops._compat.versions import Origin, bind_equation, rule_origin
 from jaxops._core.arrays import cast
 from jaxops._ops.tracing import DEEPEST_RULE, table_name
 from jaxops._rewrite.graph import Graph, Node, Value, graph_of
@@ -36,18 +36,20 @@ def _rule_graph(node: Node) -> Graph:
 
 
 def _only_spreads(node: Node) -> bool:
-    whole = tuple(range(len(node.result.shape)))
-    return node.name == "broadcast_in_dim" and tuple(node.params["broadcast_dimensions"]) in ((), whole)
+    if node.name != "broadcast_in_dim":
+        return False
+    keeps_axes = len(node.params["broadcast_dimensions"]) == len(node.result.shape)
+    return keeps_axes or not node.inputs[0].behind("broadcast_in_dim").shape
 
 
-def _is_of_scalars(graph: Graph, enclosing: tuple[Any, ...]) -> bool:
+def _is_of_scalars(graph: Graph, enclosing: tuple[Origin, ...]) -> bool:
     values = [*graph.outputs, *(value for node in graph.nodes for value in node.inputs)]
     return all(x.constant is None or (x.is_concrete and not x.shape) for x in values) and all(
         _only_spreads(node) or is_elementwise(node, enclosing) for node in graph.nodes
     )
 
 
-def is_elementwise(node: Node, enclosing: tuple[Any, ...] = ()) -> bool:
+def is_elementwise(node: Node, enclosing: tuple[Origin, ...] = ()) -> bool:
     """With all its derivatives, in operations that the kernels have. It lies in the `enclosing` rules."""
     if not node.is_ordinary or len(node.outputs) != 1:
         return False
@@ -64,10 +66,12 @@ def is_elementwise(node: Node, enclosing: tuple[Any, ...] = ()) -> bool:
             return False
     if not _is_of_scalars(graph_of(node.params["call_jaxpr"]), enclosing):
         return False
-    if (own := (rule_origin(node.equation), [value.aval for value in node.inputs])) in enclosing:
+    if (own := rule_origin(node.equation)) in enclosing:
         return True
+    if len(enclosing) == DEEPEST_RULE:  # that of sinc never repeats, since it counts the order
+        return any(own.functions == other.functions for other in enclosing)
     try:
-        return len(enclosing) < DEEPEST_RULE and _is_of_scalars(_rule_graph(node), (*enclosing, own))
+        return _is_of_scalars(_rule_graph(node), (*enclosing, own))
     except Exception:  # a rule may raise anything, and this program may never use it
         return False
 

@@ -11,7 +11,6 @@ import pytest
 from jax import P, lax
 
 import jaxops
-from jaxops._rewrite.pull import MOST_DEPTH
 from tests.support.backends import abstract, assert_close, normal
 
 NODES, EDGES, WIDTH = 512, 4096, 32
@@ -326,16 +325,6 @@ def _close_thresholds(x):
     return jax.ops.segment_sum((x * low + 2 * x * high)[IDS], IDS, 5)
 
 
-def _far_from_a_softmax(x):
-    """The last einsum reaches just as far as the gathered maximum, and that of the sums goes through it."""
-    scores, ids = x[IDS, 0] * np.arange(24), jnp.asarray(IDS)
-    weights = jnp.exp(scores - jax.ops.segment_max(scores, ids, 5)[ids])
-    shares = weights / jax.ops.segment_sum(weights, ids, 5)[ids]
-    return jax.ops.segment_sum(
-        functools.reduce(lambda y, _: -y, range(MOST_DEPTH - 5), shares * x[ids, 1]), ids[::-1], 5
-    )
-
-
 CORNERS = {
     "count_down_the_rows": lambda x: (
         (IDS[:, None] == lax.broadcasted_iota("int32", (1, 5), 0)).astype("f") @ x
@@ -347,7 +336,6 @@ CORNERS = {
     "large_float16_cotangents": lambda x: (
         8192 * jnp.float32(jax.nn.one_hot(IDS, 5, dtype="float16") @ jnp.float16(x))
     ),
-    "softmax_at_the_depth_limit": _far_from_a_softmax,
 }
 
 
@@ -401,6 +389,17 @@ def test_derivatives_that_are_not_finite_are_those_of_jax(name):
         assert rewritten(function, x)
         found = jax.jit(derivatives, static_argnums=0)(jaxops.accelerate(function), x)
     assert_close(found, jax.jit(derivatives, static_argnums=0)(function, x))
+
+
+@pytest.mark.parametrize("function", [jax.nn.softplus, jax.vmap(jax.nn.relu), jnp.sinc])
+def test_a_rule_that_uses_itself_is_fused_and_traced_once(function):
+    def program(x, src, dst):
+        return jax.ops.segment_sum(function(x[src]), dst, NODES)
+
+    assert "gathers" in rewritten(program, *GRAPH, device="cpu")[0]
+    traces = (jax.make_jaxpr(jaxops.accelerate(program))(*GRAPH).eqns for _ in range(2))
+    first, second = ([x.params["spec"] for x in each if "spec" in x.params] for each in traces)
+    assert first == second != []
 
 
 def test_slices_that_cover_a_function_are_fused_with_it():

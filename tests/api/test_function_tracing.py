@@ -10,9 +10,6 @@ from jax import lax
 from jax.scipy import special
 
 import jaxops
-from jaxops._api.einsum import call
-from jaxops._backends.llvm.rows.operations import lacking
-from jaxops._ops.tracing import closure_of
 from tests.support.backends import Backend, abstract, assert_close
 from tests.support.function_layers import (
     PAIRS,
@@ -117,14 +114,23 @@ def _of_two(name):
     return function if name.rpartition(".")[2] in BINARY.split() else lambda a, b: function(a * b)
 
 
+def _trace_of(function):
+    """A part of the program that is the same object only where jit has not traced it again."""
+    x = abstract((41,))
+    program = jax.make_jaxpr(functools.partial(jaxops.einsum, "i,j->i", combine=function))(x, x)
+    return [equation.params["spec"] for equation in program.eqns if "spec" in equation.params][-1]
+
+
 @pytest.mark.sample(12)
 @pytest.mark.parametrize("name", IN_KERNELS | ON_XLA)
 def test_the_elementwise_functions_of_jax_trace(name):
-    scalar = jax.typeof(np.float32(0))
-    closure = closure_of(_of_two(name), [scalar, scalar])
-    assert name in ON_XLA or lacking(closure.body.plain) is None
+    Backend.or_skip("llvm")
+    (step,) = steps_of(
+        functools.partial(jaxops.einsum, "i,j->i", combine=_of_two(name)), *[abstract((1000,))] * 2
+    )
+    assert name in ON_XLA or "the kernels have no" not in step.reason
     # A custom rule with arrays inside cannot be compared.
-    assert name.endswith(("zeta", "exp1")) or closure.body == closure_of(_of_two(name), [scalar, scalar]).body
+    assert name.endswith(("zeta", "exp1")) or _trace_of(_of_two(name)) is _trace_of(_of_two(name))
 
 
 @pytest.mark.sample(1)
@@ -180,14 +186,10 @@ MAKERS = {
 
 
 @pytest.mark.parametrize("name", MAKERS)
-def test_equal_lambdas_compile_once_and_unequal_ones_apart(monkeypatch, name):
+def test_equal_lambdas_compile_once_and_unequal_ones_apart(name):
     """What jit does not trace again, it does not compile again."""
-    traces, evaluate, x, counts = [], call.evaluate, abstract((41,)), []
-    monkeypatch.setattr(call, "evaluate", lambda *given: traces.append(None) or evaluate(*given))
-    for number in (2, 2, 3):
-        jax.eval_shape(functools.partial(jaxops.einsum, "i,j->i", combine=MAKERS[name](number)), x, x)
-        counts.append(len(traces))
-    assert counts == [1, 1, 2]
+    first, equal, unequal = (_trace_of(MAKERS[name](number)) for number in (2, 2, 3))
+    assert first is equal and first is not unequal
 
 
 @pytest.mark.parametrize("order", [3, 6])

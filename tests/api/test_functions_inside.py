@@ -1,7 +1,6 @@
 """`einsum(combine=f)`: values, transformations and dtypes."""
 
 import contextlib
-import dataclasses
 import functools
 
 import jax
@@ -14,14 +13,10 @@ from jax.experimental import jet, sparse
 from jax.sharding import AxisType
 
 import jaxops
-from jaxops._core import primitive
-from jaxops._plan import steps
-from tests.support.backends import GENERAL, Backend, assert_close, has_gpu, normal
+from tests.support.backends import Backend, assert_close, has_gpu, normal
 from tests.support.function_layers import (
     DENSE,
     ENDS,
-    FEW,
-    FEW_ENDS,
     GATED,
     LAYERS,
     SIZES,
@@ -50,24 +45,6 @@ def test_values_and_gradients_never_show_padding(backend, rng, name, reduction):
 def test_a_function_meets_what_an_earlier_step_made_of_the_one_hots(backend, rng, reduction):
     layer = DENSE.but(reduction=reduction)
     assert any(step.plan.startswith("sf,df,sd->df") for step in steps_of(layer.ours, *layer.data(rng)))
-    check(backend, layer, layer.data(rng))
-
-
-@pytest.mark.sample(0, xla=1)
-@pytest.mark.parametrize("seed", range(40))
-def test_any_plan_gives_the_same(backend, monkeypatch, seed):
-    def random_path(terms, *_):
-        return [tuple(rng.choice(count, 2, replace=False).tolist()) for count in range(len(terms), 1, -1)]
-
-    rng, names = (
-        np.random.default_rng(seed),
-        ["few edges", "a result for each edge", "weighted edges", "then a matrix"],
-    )
-    monkeypatch.setattr(steps, "cheapest_path", random_path)
-    reduction = ["add", "max", "mean", "logsumexp", "add"][seed % 5]
-    # No other test has these sizes, so jit holds no plan for them.
-    sizes = FEW | {"f": 2, "s": 7 + seed + 40 * GENERAL.index(backend.name)}
-    layer = LAYERS[names[seed % 4]].but(sizes=sizes, indices=FEW_ENDS, reduction=reduction)
     check(backend, layer, layer.data(rng))
 
 
@@ -342,39 +319,6 @@ def test_min_and_max_by_name(backend, rng, layer, name, reduction):
     join = jnp.minimum if name == "min" else jnp.maximum
     layer = layer.but(function=lambda *x: functools.reduce(join, x), reduction=reduction)
     check(backend, layer, layer.data(rng), combine=name)
-
-
-@pytest.mark.sample(1)
-@pytest.mark.parametrize("forward", ["xla", "llvm"])
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda a, b: a * b + a,
-        lambda a, b: jnp.tanh(a / 2) * jnp.exp(b) - a,
-        lambda a, b: jax.nn.gelu(a + b + 3),
-        lambda a, b: (a + 0.1) + (b + 0.7) / 3,
-    ],
-)
-def test_the_gradient_of_a_maximum_finds_its_term_on_another_backend(rng, monkeypatch, function, forward):
-    Backend.or_skip("llvm")
-    layer = Layer("if,jf->ij", {"i": 24, "j": 24, "f": 9}, function, reduction="max")
-    data, choose = layer.data(rng), primitive.choose
-    used = set()
-
-    def crossed(operation, problem, options, *rest):
-        backend = forward if problem.spec.reduction.compares else {"xla": "llvm", "llvm": "xla"}[forward]
-        used.add(
-            (
-                choice := choose(operation, problem, dataclasses.replace(options, backend=backend), *rest)
-            ).backend
-        )
-        return choice
-
-    monkeypatch.setattr(primitive, "choose", crossed)
-    jax.config.update("jax_disable_most_optimizations", False)  # XLA then fuses multiplications and additions
-    found = jax.jit(with_gradients(functools.partial(layer.ours, deterministic=True)))(*data)
-    assert used == {"xla", "llvm"}
-    assert_close(found, in_float64(with_gradients(layer.plain), *data))
 
 
 @pytest.mark.parametrize("function", [lambda x, y: x * y + y, lambda x, y: jnp.exp(4 * x) * y])

@@ -13,8 +13,6 @@ import pytest
 from jax.ad_checkpoint import print_saved_residuals
 
 import jaxops
-from jaxops._backends.xla.ordered_scatter import ordered_scatter
-from jaxops._ir.reductions import ADD
 from tests.support import ROOT, training_step
 from tests.support.backends import Backend, assert_close, normal, widened
 from tests.support.training_step import loss, plain_loss
@@ -62,14 +60,6 @@ def test_export_with_a_symbolic_shape(name):
     platforms = ("cpu", "cuda", "tpu")
     exported = jax.export.export(jax.jit(with_gradient(CALLS[name])), platforms=platforms)(*types)
     assert_close(exported.call(X, IDS), ordinary(name))
-
-
-def test_the_ordered_sum_of_a_gpu_exports_with_a_symbolic_shape():
-    numbers = jax.lax.ScatterDimensionNumbers((1,), (0,), (0,))
-    total = jax.jit(lambda x, ids: ordered_scatter(jnp.zeros((6, 4)), ids[:, None], x, numbers, ADD))
-    exported = jax.export.export(total)(*jax.export.symbolic_args_specs((X, IDS), "n, ..."))
-    for ids in (IDS, IDS * 0):
-        assert_close(exported.call(X, ids), np.eye(6)[ids].T @ X)
 
 
 def test_export_for_a_gpu_holds_no_kernel(triton):

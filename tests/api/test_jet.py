@@ -11,7 +11,6 @@ from jax.experimental import jet
 from jax.experimental.sparse import BCSR
 
 import jaxops
-from jaxops._core.primitive import OPERATIONS
 from tests.support.backends import assert_close, normal, widened
 
 IDS = np.array([2, 0, 2, 1, 1], "int32")
@@ -122,10 +121,6 @@ def test_the_gradient_of_a_series(rng):
     with jax.default_matmul_precision("highest"):
         found = gradient(series, lambda x: jaxops.matmul(jaxops.segment_logsumexp(x, IDS, 3), x.T))(path)
         assert_close(found, gradient(derivatives, lambda x: CALLS["logsumexp"][1](x) @ x.T)(path))
-
-
-def test_every_primitive_has_a_rule():
-    assert [primitive for primitive in OPERATIONS if primitive not in jet.jet_rules] == []
 
 
 def derivatives_along(fn, x, direction):

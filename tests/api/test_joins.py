@@ -1,5 +1,8 @@
 """Sparse arrays that share an index, against every term listed in NumPy."""
 
+import importlib
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,10 +11,6 @@ from jax import P
 
 import jaxops
 from jaxops import coo, einsum, one_hot
-from jaxops._backends.llvm.joins import route
-from jaxops._backends.xla import pairs
-from jaxops._ir.join import is_join
-from jaxops._tools.explain import sites, target_of, trace
 from tests.support.backends import abstract, assert_close, has_gpu, normal, widened
 from tests.support.join_oracle import Example
 
@@ -24,15 +23,16 @@ def in_one_step(example, values, coordinates=None, **keywords):
 
 
 def joins_in(function, *arguments):
-    specs = (site.decision.problem.spec for site in sites(*trace(function, arguments), target_of(None)))
-    return [spec for spec in specs if is_join(getattr(spec, "indices", ()))]
+    """The steps in which several indices give one label."""
+    plans = (step.plan for step in jaxops.explain(function, *arguments).operations)
+    return [plan for plan in plans if re.search(r" (\S+)=(\w+ )?index.* \1=(\w+ )?index", plan)]
 
 
 @pytest.fixture
 def short_chunks(monkeypatch):
     """So that loops make several trips, and rows straddle them."""
-    monkeypatch.setattr(pairs, "CPU_CHUNK", 256)
-    monkeypatch.setattr(pairs, "CHUNK", 256)
+    monkeypatch.setattr("jaxops._backends.xla.pairs.CPU_CHUNK", 256)
+    monkeypatch.setattr("jaxops._backends.xla.pairs.CHUNK", 256)
 
 
 @pytest.mark.sample(1, xla=0, triton=0)
@@ -74,7 +74,7 @@ def test_pairs_that_take_several_chunks(backend, rng, short_chunks):
 @pytest.mark.backends("llvm")
 def test_lists_that_outgrow_the_cache(backend, rng, monkeypatch):
     """Their rows are fetched ahead, the order of a sorted one is not read, and probes are hashed."""
-    monkeypatch.setattr(route, "CACHED_WORDS", 8)
+    monkeypatch.setattr(importlib.import_module("jaxops._backends.llvm.joins.route"), "CACHED_WORDS", 8)
     example = Example(rng, "IJ,JK,KL,LI->i", SIZES)
     order = np.argsort(example.coordinates[1][0].astype("uint32"))
     example.values[1], example.coordinates[1] = jax.tree.map(
@@ -96,7 +96,7 @@ def test_lists_that_are_promised_to_be_sorted(backend, rng):
         operands = (coo(*own, indices_are_sorted=True) for own in zip(values, example.coordinates, shapes))
         return einsum(example.equation, *operands, optimize=[(0, 1, 2)])
 
-    assert str(joins_in(triangles, example.values)[0]).count("sorted") == 3
+    assert joins_in(triangles, example.values)[0].count("sorted") == 3
     assert_close(backend.run(triangles, example.values), example.evaluate())
 
 

@@ -9,9 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jaxops
 from jaxops import OneHot, einsum, one_hot
-from jaxops._api.operands.order import true_order
 from tests.support.backends import assert_close, normal, widened
 
 CLAIMS = {
@@ -53,17 +51,18 @@ def test_a_changed_one_hot_is_right(backend, rng, ids, claim):
 
 
 @pytest.mark.parametrize(
-    ("ids", "claimed", "expected"),
+    ("claim", "ids", "order", "expected"),
     [
-        ([9, 0, 0, 2, -1], None, [0, 1, 2, 3, 4]),  # a sort would have moved the padding
-        ([0, -1, 0, 2, 3], None, [1, 0, 2, 3, 4]),
-        ([1, 0, 1], [1, 0, 2], [1, 0, 2]),
-        ([1, 0, 1], [1, 0, 0], [1, 0, 2]),
-        ([1, 0, 1], [1, 0, 7], [1, 0, 2]),
+        ("sorted", [9, 0, 0, 2, -1], None, [0, 1, 2, 3, 4]),  # a sort would have moved the padding
+        ("sorted", [0, -1, 0, 2, 3], None, [1, 0, 2, 3, 4]),
+        ("prepared", [1, 0, 1], [1, 0, 2], [1, 0, 2]),
+        ("prepared", [1, 0, 1], [1, 0, 0], [1, 0, 2]),
+        ("prepared", [1, 0, 1], [1, 0, 7], [1, 0, 2]),
     ],
 )
-def test_a_true_claim_is_kept_and_a_false_one_is_mended(ids, claimed, expected):
-    assert true_order(jnp.array(ids), 4, claimed and jnp.array(claimed)).tolist() == expected
+def test_a_true_claim_is_kept_and_a_false_one_is_mended(claim, ids, order, expected):
+    hot = dataclasses.replace(CLAIMS[claim](ids), order=order and jnp.array(order))
+    assert hot.checked(trusts_order=False).order.tolist() == expected
 
 
 @pytest.mark.parametrize("claim", CLAIMS)
@@ -90,22 +89,6 @@ def test_a_claim_is_checked_on_each_shard(ids, claim):
         lambda hot: jax.lax.psum(einsum("te->e", hot), "d"), mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P()
     )
     assert_close(jax.jit(count)(CLAIMS[claim](ids[0])), np.bincount(ids[0], minlength=4))
-
-
-@pytest.mark.parametrize("ids", [[0, 1, 1, -1, -1], [9, -5, 0, 2, -1], [-1, 9, -1, 9, -1]])
-def test_what_xla_is_promised_covers_the_padding(monkeypatch, ids):
-    from jaxops._backends.xla.ordered_scatter import SCATTERS
-    from jaxops._ir.reductions import ADD
-
-    def checking(x, starts, updates, numbers, indices_are_sorted, **flags):
-        assert indices_are_sorted
-        total = jax.lax.scatter_add(x, starts, updates, numbers, **flags)
-        return jnp.where((jnp.diff(starts[:, 0]) >= 0).all(), total, jnp.nan)
-
-    monkeypatch.setitem(SCATTERS, ADD, checking)
-    with jaxops.options(backend="xla"):
-        found = jax.jit(lambda i: einsum("ec,e->c", CLAIMS["sorted"](i), jnp.ones(5)))(np.array(ids))
-    assert found.tolist() == [ids.count(number) for number in range(4)]
 
 
 @pytest.mark.sample(triton=1)

@@ -9,8 +9,6 @@ from jax.experimental.sparse import BCOO
 
 import jaxops
 from jaxops import coo, einsum, matmul, one_hot
-from jaxops._api.einsum import fitting
-from jaxops._backends.xla import pairs
 from tests.support.backends import abstract, assert_close, normal, widened
 from tests.support.join_oracle import Example
 
@@ -39,7 +37,7 @@ def padded(arrays, length, fills):
     ],
 )
 def test_nse_gives_the_places_that_have_a_term(backend, rng, monkeypatch, equation, reduction):
-    monkeypatch.setattr(pairs, "CPU_CHUNK", 128)
+    monkeypatch.setattr("jaxops._backends.xla.pairs.CPU_CHUNK", 128)
     example = Example(rng, equation, SIZES)
     places, cotangent = example.places(), normal(rng, example.shape)
     nse = places.shape[1] + 3
@@ -63,7 +61,7 @@ def test_nse_gives_the_places_that_have_a_term(backend, rng, monkeypatch, equati
 
 @pytest.mark.backends("xla", "llvm")
 def test_columns_come_in_order_from_several_chunks_and_levels_of_summaries(backend, rng, monkeypatch):
-    monkeypatch.setattr(pairs, "CPU_CHUNK", 1024)
+    monkeypatch.setattr("jaxops._backends.xla.pairs.CPU_CHUNK", 1024)
     example = Example(rng, "IJ,JK->ik", {"i": 9, "j": 9, "k": 3000}, 600)
     example.sizes["k"], (j, k) = 300_000, example.coordinates[1]
     example.coordinates[1] = j, np.where(k < 200, k, k * 100)
@@ -79,7 +77,7 @@ def test_columns_come_in_order_from_several_chunks_and_levels_of_summaries(backe
 @pytest.mark.sample(1, xla=0)
 @pytest.mark.backends("xla", "llvm")
 def test_too_small_an_nse_gives_the_number_of_places(backend, rng, monkeypatch):
-    monkeypatch.setattr(pairs, "CPU_CHUNK", 128)
+    monkeypatch.setattr("jaxops._backends.xla.pairs.CPU_CHUNK", 128)
     example = Example(rng, "IJ,JK->ik", SIZES)
     count = example.places().shape[1]
     with pytest.raises(jax.errors.JaxRuntimeError, match=f"{count} places have a term, but nse=5"):
@@ -237,7 +235,7 @@ def test_a_dense_result_that_cannot_fit_is_refused(monkeypatch):
         jax.eval_shape(square, *arguments)
     assert jax.eval_shape(lambda *xs: square(*xs, nse=7), *arguments)[0].shape == (7,)
     size = 20_000
-    monkeypatch.setattr(fitting, "available_bytes", lambda mesh: 4 * size**2)
+    monkeypatch.setattr("jaxops._api.einsum.fitting.available_bytes", lambda mesh: 4 * size**2)
     assert jax.eval_shape(lambda *xs: square(*xs), *arguments)[0].shape == (size, size)
 
 
@@ -248,7 +246,7 @@ def test_what_is_traced_for_a_larger_machine_is_not_refused(monkeypatch):
     def lookup(ids, table):
         return einsum("blv,vd->bld", one_hot(ids, 1000), table)
 
-    monkeypatch.setattr(fitting.os, "sysconf", lambda name: 1 << 14, raising=False)
+    monkeypatch.setattr("os.sysconf", lambda name: 1 << 14, raising=False)
     assert jax.eval_shape(lookup, abstract((4096, 8192), "int32"), abstract((1000, 4096))).size == 2**37
     arguments = abstract((10,)), abstract((10,), "int32")
     assert jaxops.explain(square, *arguments, device="H200").operations

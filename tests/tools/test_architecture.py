@@ -5,9 +5,11 @@ import graphlib
 import pathlib
 
 import pytest
+from jax.experimental import jet
 
 import jaxops
 from jaxops._core.backend import BACKENDS, FALLBACK
+from jaxops._core.primitive import OPERATIONS
 from tests.support import ROOT
 
 PACKAGE = pathlib.Path(jaxops.__file__).parent
@@ -118,9 +120,21 @@ def test_no_frame_is_read_and_lowering_keeps_no_notes():
     assert not banned & {node.attr for node in nodes if isinstance(node, ast.Attribute)}
 
 
+def test_every_primitive_has_a_rule_for_jet():
+    assert [primitive for primitive in OPERATIONS if primitive not in jet.jet_rules] == []
+
+
+def imported_by_tests(pattern):
+    for path in (ROOT / "tests").rglob(pattern):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                yield from ((path.name, name) for name in imports(node))
+
+
 def test_no_test_imports_another():
-    for path in (ROOT / "tests").rglob("*.py"):
-        nodes = ast.walk(ast.parse(path.read_text("utf-8")))
-        statements = (node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom))
-        names = [name for statement in statements for name in imports(statement)]
-        assert not [name for name in names if name.startswith("tests.") and ".test_" in name], path
+    assert [x for x in imported_by_tests("*.py") if x[1].startswith("tests.") and ".test_" in x[1]] == []
+
+
+def test_the_tests_of_the_api_import_nothing_private():
+    names = list(imported_by_tests("api/*.py"))
+    assert names and [x for x in names if x[1].startswith("jaxops._")] == []
