@@ -1,6 +1,7 @@
 """Accept index arrays of any integer dtype without ever truncating one."""
 
 import numbers
+import operator
 from typing import Any
 
 import jax
@@ -40,6 +41,13 @@ def stacked(items: Any, name: str) -> Any:
         return array
     _check_nested(items, name, 8 * jax.dtypes.canonicalize_dtype(int).itemsize if is_traced else 64)
     raise fault
+
+
+def static_integer(value: Any, name: str, may_be_symbolic: bool = False) -> Any:
+    try:
+        return value if may_be_symbolic and jax.export.is_symbolic_dim(value) else operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a Python integer (static under jit), not {value!r}") from None
 
 
 def as_indices(indices: Any, name: str) -> Any:

@@ -169,6 +169,10 @@ def batched_sharding(sharding: NamedSharding | None, axis_data: Any) -> NamedSha
     )
 
 
+def placed_as(array: Any, sharding: Any) -> jax.Array:
+    return jax.reshard(array, sharding) if sharding else array
+
+
 def cotangent_sharding(aval: Any) -> NamedSharding | None:
     return aval.sharding if aval.sharding.mesh.explicit_axes else None
 

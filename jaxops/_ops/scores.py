@@ -24,8 +24,8 @@ from jaxops._ops.tangents import with_tangent_of
 from jaxops._ops.tracing import composed, traced
 
 # These round nothing.
-_EXACT = (OPERAND, CONSTANT, "neg", "abs", "sign", "max", "min", "clamp", "select_n")
-_EXACT += ("floor", "ceil", "round_to_even", "round_away")  # type: ignore[assignment]
+_ROUNDINGS = ("floor", "ceil", "round_to_even", "round_away")
+_EXACT = (OPERAND, CONSTANT, "neg", "abs", "sign", "max", "min", "clamp", "select_n", *_ROUNDINGS)
 DOUBTED_ULPS = 8  # by which two backends may differ in one operation
 
 

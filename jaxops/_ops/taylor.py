@@ -4,7 +4,6 @@ One rule, built from JVPs, is right for every primitive that has those. Its cost
 so linear and multilinear operations take a shorter way.
 """
 
-import dataclasses
 import functools
 import itertools
 import operator
@@ -20,13 +19,10 @@ from jaxops._core.arrays import cast
 from jaxops._ir.body import OPERAND
 from jaxops._ir.nest import Nest
 from jaxops._ir.reductions import ADD, MAX, MIN, UPDATE
-from jaxops._ir.types import accumulator_dtype
 from jaxops._ops.check import check_p
-from jaxops._ops.dense.epilogue import apply_epilogue
-from jaxops._ops.dense.primitive import einsum_p
+from jaxops._ops.dense.primitive import einsum_p, unfused
 from jaxops._ops.dense.unary import unary_p
 from jaxops._ops.index.compact import put_back_p, take_out_p
-from jaxops._ops.index.firsts import first_with_key_p
 from jaxops._ops.index.others import others_p
 from jaxops._ops.index.primitive import gather_p, scatter_p
 from jaxops._ops.index.softmax import softmax_p
@@ -38,7 +34,7 @@ from jaxops._ops.tangents import with_tangent_p
 from jaxops._ops.unless_finite import unless_finite_p
 
 _LINEAR = (unary_p, unless_finite_p, take_out_p, put_back_p)
-_OF_INTEGERS = (check_p, first_with_key_p, pattern_p, row_ids_p)
+_OF_INTEGERS = (check_p, pattern_p, row_ids_p)
 Function = Callable[..., jax.Array]
 Series = Sequence[Any]  # x(t) = series[0] + series[1] t + series[2] t^2 + ...
 
@@ -116,13 +112,7 @@ def _rule(primitive: Primitive, primals: Sequence[Any], series: Sequence[Any], *
 def _einsum_rule(primals: Sequence[Any], series: Sequence[Any], /, *, spec: Any, **params: Any) -> Any:
     if not spec.has_epilogue:
         return _rule(einsum_p, primals, series, spec=spec, **params)
-    product = dataclasses.replace(spec, dtype=accumulator_dtype(spec.dtype), scaled=False, addend=None)
-
-    def unfused(lhs: Any, rhs: Any, *rest: Any) -> jax.Array:
-        total = einsum_p.bind(lhs, rhs, spec=product, **params)
-        return apply_epilogue(spec, total, *spec.unpack([lhs, rhs, *rest])[2:])
-
-    return jet.jet2(unfused, primals, series)
+    return jet.jet2(functools.partial(unfused, spec=spec, **params), primals, series)
 
 
 _rules: dict[Any, Any] = jet.jet_rules

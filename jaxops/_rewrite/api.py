@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from jaxops._core.devices import Target, current_target
-from jaxops._rewrite.tracing import traced
+from jaxops._rewrite.tracing import traced_call
 from jaxops._rewrite.walk import Finding, run
 
 Arguments = ParamSpec("Arguments")
@@ -53,7 +53,7 @@ def accelerate(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     @functools.wraps(fn, updated=())
     def accelerated(*args: Any, **kwargs: Any) -> Any:
         try:
-            program = traced(fn, args, kwargs)
+            program = traced_call(fn, args, kwargs)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             error.add_note("accelerate traces its function, as jax.jit does. Wrap only the part that can be.")
             raise

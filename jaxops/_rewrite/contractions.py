@@ -22,7 +22,7 @@ from jaxops._rewrite.graph import Node
 from jaxops._rewrite.positions import labels_of
 from jaxops._rewrite.pull import Context, Puller
 from jaxops._rewrite.reductions import described, is_expansion, nodes_of
-from jaxops._rewrite.regions import Left, Piece, Region, inputs_of, pieces_of, region_of
+from jaxops._rewrite.regions import NotRewritten, Piece, Region, inputs_of, pieces_of, region_of
 from jaxops._rewrite.rewrites import SIZEABLE, Rewrite, Situation
 from jaxops._rewrite.sparse_operands import with_sparse_operand
 from jaxops._rewrite.survey import extents, is_matmul
@@ -83,7 +83,7 @@ def _check_pair(region: Region, node: Node, situation: Situation) -> None:
     """One contraction is rewritten only if a kernel would take it."""
     piece, leaves = next(pieces_of(region)), _stored_factors(region)
     if len(leaves) != 2:
-        raise Left("an operand is a broadcast, which XLA need not store")
+        raise NotRewritten("an operand is a broadcast, which XLA need not store")
     terms, precision = [labels_of(leaf.index) for leaf in leaves], piece.dots[0].params["precision"]
     output = tuple(x for x in piece.output if x in piece.labels)
     spec = Contraction(
@@ -97,7 +97,7 @@ def _check_pair(region: Region, node: Node, situation: Situation) -> None:
     problem = Problem(spec, tuple(types), platform=situation.target.platform, computed=computed)
     choice = _choice(problem, situation.options, situation.target)
     if choice.backend == FALLBACK:
-        raise Left(choice.reason)
+        raise NotRewritten(choice.reason)
 
 
 def _saves_matmul_work(region: Region) -> bool:
@@ -112,9 +112,9 @@ def contraction(node: Node, situation: Situation) -> Rewrite | None:
     if not (dot := source.node) or dot.name != "dot_general" or not dot.is_ordinary:
         return None
     if any(x.dtype.name not in _DTYPES for x in (*dot.inputs, dot.result)):
-        raise Left("only contractions of floats and complex numbers are rewritten")
+        raise NotRewritten("only contractions of floats and complex numbers are rewritten")
     if source.size * extents(dot)[1] < SIZEABLE and not situation.takes_all:
-        raise Left("it is too small to repay a kernel")
+        raise NotRewritten("it is too small to repay a kernel")
     if dot is node and (rewrite := with_sparse_operand(node, situation)):
         return rewrite
 
@@ -133,7 +133,7 @@ def contraction(node: Node, situation: Situation) -> Rewrite | None:
         if _saves_matmul_work(region) or (is_fused and fuses_well):
             return as_rewrite(region, described(region, "a contraction"))
         if is_fused:
-            raise Left("on this device XLA already fuses it with the work that makes its operands")
+            raise NotRewritten("on this device XLA already fuses it with the work that makes its operands")
     if chain := _chain(node, situation):
         return as_rewrite(
             chain, f"a chain of {len(next(pieces_of(chain)).dots)} contractions, in a cheaper order"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jaxops._ir.labels import Label
 from jaxops._rewrite.graph import Value
-from jaxops._rewrite.positions import Index
+from jaxops._rewrite.positions import Subscript
 
 
 class Border(NamedTuple):
@@ -26,7 +26,7 @@ class Border(NamedTuple):
 @dataclasses.dataclass(eq=False)
 class Leaf:
     value: Value
-    index: Index
+    index: Subscript
     border: Border | None = None
 
 

@@ -29,10 +29,10 @@ class Position(NamedTuple):
         return 1 + sum((sizes[label] - 1) * stride for label, stride in self.strides)
 
 
-Index = tuple[Position, ...]  # one for each axis
+Subscript = tuple[Position, ...]  # one for each axis
 
 
-def labels_of(index: Index) -> Term:
+def labels_of(index: Subscript) -> Term:
     return tuple(label for position in index for label, _ in position.strides)
 
 
@@ -93,7 +93,7 @@ class Domain:
             raise Refine(label, [Digits(digit)])
         return None
 
-    def reshaped(self, index: Index, shape: Sequence[int], old: Sequence[int]) -> Index | None:
+    def reshaped(self, index: Subscript, shape: Sequence[int], old: Sequence[int]) -> Subscript | None:
         """The index into an array of the shape `old`, before it was given `shape`."""
         flat, found = Position(), list[Position]()
         for position, stride in zip(index, row_major_strides(shape)):

@@ -12,7 +12,7 @@ from jaxops._ir.labels import Label, volume
 from jaxops._rewrite.elementwise import on_scalars
 from jaxops._rewrite.expressions import Apply, Border, Expression, Leaf, Lookup
 from jaxops._rewrite.graph import Node, Value
-from jaxops._rewrite.positions import Digits, Domain, Index, Position, Range, labels_of
+from jaxops._rewrite.positions import Digits, Domain, Position, Range, Subscript, labels_of
 from jaxops._rewrite.survey import EXPANSION, VIEWS, Survey, is_matmul, is_short_sum
 
 # These bound the work for each einsum, so that a program takes time in proportion to its length.
@@ -51,7 +51,7 @@ class Puller:
     def dots(self) -> list[Node]:
         return [node for node in self.nodes if node.name == "dot_general"]
 
-    def leaf(self, value: Value, index: Index, border: Border | None = None) -> Leaf:
+    def leaf(self, value: Value, index: Subscript, border: Border | None = None) -> Leaf:
         return self._leaves.setdefault((value, index, repr(border)), Leaf(value, index, border))
 
     def lookup(
@@ -64,7 +64,7 @@ class Puller:
         self.domain.sizes[label] = rows + 2 * width
         return Position(0, ((label, 1),))
 
-    def _uses(self, index: Index) -> float:
+    def _uses(self, index: Subscript) -> float:
         """The terms that each element serves."""
         given = {lookup.label for lookup in self.lookups.values()}
         loops = volume((label for label in self.domain.sizes if label not in given), self.domain.sizes)
@@ -77,7 +77,7 @@ class Puller:
             return False
         return node in self.nodes or self.survey.is_lazy(value) or len(self.dots) < self.dense_dots
 
-    def _goes_through(self, node: Node, value: Value, index: Index, context: Context) -> bool:
+    def _goes_through(self, node: Node, value: Value, index: Subscript, context: Context) -> bool:
         is_lazy = self.survey.is_lazy(value)
         if node.name in ("broadcast_in_dim", "squeeze"):
             return True
@@ -95,7 +95,7 @@ class Puller:
         is_read = value in self.stored or uses >= EXPANSION or self.survey.is_better_read(value, uses)
         return value.size == 1 or not (is_read or context.in_matmul)
 
-    def pull(self, value: Value, index: Index, context: Context) -> Expression:
+    def pull(self, value: Value, index: Subscript, context: Context) -> Expression:
         index = tuple(position if size > 1 else Position() for position, size in zip(index, value.shape))
         if value.is_concrete and not value.shape and not context.is_factor:
             return Apply(lambda: value.scalar, ())
@@ -115,7 +115,7 @@ class Puller:
             self._known[key] = found or self.leaf(value, index)
         return self._known[key]
 
-    def through(self, value: Value, index: Index, context: Context) -> Expression | None:
+    def through(self, value: Value, index: Subscript, context: Context) -> Expression | None:
         """The element, in terms of the operands of the equation that makes it."""
         node = value.node
         assert node is not None
@@ -123,30 +123,30 @@ class Puller:
         return RULES.get(node.name, _elementwise)(self, node, node.outputs.index(value), index, context)
 
 
-def _broadcast(puller: Puller, node: Node, _: int, index: Index, context: Context) -> Expression:
+def _broadcast(puller: Puller, node: Node, _: int, index: Subscript, context: Context) -> Expression:
     own = tuple(index[axis] for axis in node.params["broadcast_dimensions"])
     return puller.pull(node.inputs[0], own, context)
 
 
-def _reshape(puller: Puller, node: Node, _: int, index: Index, context: Context) -> Expression | None:
+def _reshape(puller: Puller, node: Node, _: int, index: Subscript, context: Context) -> Expression | None:
     if node.name == "reshape" and node.params["dimensions"] is not None:
         return None
     own = puller.domain.reshaped(index, node.result.shape, node.inputs[0].shape)
     return None if own is None else puller.pull(node.inputs[0], own, context)
 
 
-def _transpose(puller: Puller, node: Node, _: int, index: Index, context: Context) -> Expression:
+def _transpose(puller: Puller, node: Node, _: int, index: Subscript, context: Context) -> Expression:
     own = dict(zip(node.params["permutation"], index))
     return puller.pull(node.inputs[0], tuple(own[axis] for axis in sorted(own)), context)
 
 
-def _slice(puller: Puller, node: Node, _: int, index: Index, context: Context) -> Expression:
+def _slice(puller: Puller, node: Node, _: int, index: Subscript, context: Context) -> Expression:
     steps = zip(index, node.params["start_indices"], node.params["strides"] or itertools.repeat(1))
     own = tuple(position.times(int(step)).plus(Position(int(start))) for position, start, step in steps)
     return puller.pull(node.inputs[0], own, context)
 
 
-def _split(puller: Puller, node: Node, part: int, index: Index, context: Context) -> Expression:
+def _split(puller: Puller, node: Node, part: int, index: Subscript, context: Context) -> Expression:
     axis, own = node.params["axis"], list(index)
     if node.name == "unstack":
         own.insert(axis, Position(part))
@@ -155,7 +155,7 @@ def _split(puller: Puller, node: Node, part: int, index: Index, context: Context
     return puller.pull(node.inputs[0], tuple(own), context.inside_function)
 
 
-def _concatenate(puller: Puller, node: Node, _: int, index: Index, context: Context) -> Expression | None:
+def _concatenate(puller: Puller, node: Node, _: int, index: Subscript, context: Context) -> Expression | None:
     stacks = node.name == "stack"
     axis = node.params["axis" if stacks else "dimension"]
     if not (
@@ -166,7 +166,7 @@ def _concatenate(puller: Puller, node: Node, _: int, index: Index, context: Cont
     return puller.pull(node.inputs[found[0]], own, context)
 
 
-def _gather(puller: Puller, node: Node, _: int, index: Index, context: Context) -> Expression:
+def _gather(puller: Puller, node: Node, _: int, index: Subscript, context: Context) -> Expression:
     (table, indices), numbers = node.inputs, node.params["dimension_numbers"]
     entry = [position for axis, position in enumerate(index) if axis not in numbers.offset_dims]
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
@@ -180,7 +180,7 @@ def _gather(puller: Puller, node: Node, _: int, index: Index, context: Context) 
     return puller.leaf(table, tuple(own.get(axis, Position()) for axis in range(len(table.shape))), border)
 
 
-def _short_sum(puller: Puller, node: Node, _: int, index: Index, context: Context) -> Expression:
+def _short_sum(puller: Puller, node: Node, _: int, index: Subscript, context: Context) -> Expression:
     assert is_short_sum(node)
     (operand,), axes, terms = node.inputs, node.params["axes"], []
     for counts in itertools.product(*(range(operand.shape[axis]) for axis in axes)):
@@ -190,7 +190,7 @@ def _short_sum(puller: Puller, node: Node, _: int, index: Index, context: Contex
     return Apply(lambda *terms: functools.reduce(lax.add, terms), terms)
 
 
-def _dot(puller: Puller, node: Node, _: int, index: Index, context: Context) -> Expression:
+def _dot(puller: Puller, node: Node, _: int, index: Subscript, context: Context) -> Expression:
     (summed, batch), number = node.params["dimension_numbers"], puller.survey.numbers[node]
     loops = [
         puller.domain.loop(f"sum{number}.{at}", node.inputs[0].shape[x]) for at, x in enumerate(summed[0])
@@ -209,7 +209,7 @@ def _dot(puller: Puller, node: Node, _: int, index: Index, context: Context) -> 
     return Apply(jnp.multiply, factors, is_product=True)
 
 
-def _elementwise(puller: Puller, node: Node, _: int, index: Index, context: Context) -> Expression | None:
+def _elementwise(puller: Puller, node: Node, _: int, index: Subscript, context: Context) -> Expression | None:
     if not puller.survey.is_elementwise(node):
         return None
     is_product = node.name == "mul" and context.is_factor
@@ -217,7 +217,7 @@ def _elementwise(puller: Puller, node: Node, _: int, index: Index, context: Cont
     return Apply(on_scalars(node), [puller.pull(x, index, inner) for x in node.inputs], is_product)
 
 
-RULES: dict[str, Callable[[Puller, Node, int, Index, Context], Expression | None]] = {
+RULES: dict[str, Callable[[Puller, Node, int, Subscript, Context], Expression | None]] = {
     "broadcast_in_dim": _broadcast,
     "reshape": _reshape,
     "squeeze": _reshape,

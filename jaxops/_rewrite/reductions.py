@@ -16,7 +16,7 @@ from jaxops._rewrite.expressions import Border, Expression
 from jaxops._rewrite.graph import Node, Value
 from jaxops._rewrite.positions import labels_of
 from jaxops._rewrite.pull import Context, Puller
-from jaxops._rewrite.regions import Left, Parts, Piece, Region, inputs_of, pieces_of, region_of
+from jaxops._rewrite.regions import NotRewritten, Parts, Piece, Region, inputs_of, pieces_of, region_of
 from jaxops._rewrite.rewrites import SIZEABLE, Read, Rewrite, Situation
 from jaxops._rewrite.survey import EXPANSION, MODES, Survey
 
@@ -28,9 +28,9 @@ _FLOATS = ("bfloat16", "float16", "float32", "float64")
 
 def _check(node: Node, terms: Value, situation: Situation) -> None:
     if node.result.dtype.name not in _FLOATS:
-        raise Left(f"it works on {node.result.dtype}, and only real floats are rewritten")
+        raise NotRewritten(f"it works on {node.result.dtype}, and only real floats are rewritten")
     if terms.size < SIZEABLE and not situation.takes_all:
-        raise Left("it is too small to repay a kernel")
+        raise NotRewritten("it is too small to repay a kernel")
 
 
 def _gathers_again(piece: Piece, survey: Survey) -> bool:
@@ -43,12 +43,12 @@ def _gathers_again(piece: Piece, survey: Survey) -> bool:
 def _check_gain(pieces: Sequence[Piece], situation: Situation) -> None:
     moves_a_matmul = any(piece.dots and piece.gathers for piece in pieces)
     if situation.target.platform != "cpu" and not moves_a_matmul:
-        raise Left("on this device XLA already fuses it with the work that makes its operand")
+        raise NotRewritten("on this device XLA already fuses it with the work that makes its operand")
     tables = (leaf.value.size for piece in pieces for leaf in piece.leaves if leaf.border)
     if sum(piece.terms for piece in pieces) < max(tables, default=0):
-        raise Left("it reads only a part of a table, all of which would be copied")
+        raise NotRewritten("it reads only a part of a table, all of which would be copied")
     if all(_gathers_again(piece, situation.survey) for piece in pieces):
-        raise Left("its rows are narrow, and XLA gathers them in any case")
+        raise NotRewritten("its rows are narrow, and XLA gathers them in any case")
 
 
 def _cuts_a_reduction(region: Region) -> bool:
@@ -61,7 +61,7 @@ def _cuts_a_reduction(region: Region) -> bool:
 def _region(node: Node, term_of: Any, output: Any, situation: Situation) -> Region:
     region = region_of(term_of, output, situation.survey, situation.stored)
     if node.name[-3:] in ("max", "min") and _cuts_a_reduction(region):
-        raise Left("its terms are concatenated, and parts taken apart would share ties unevenly")
+        raise NotRewritten("its terms are concatenated, and parts taken apart would share ties unevenly")
     if not situation.takes_all:
         _check_gain(list(pieces_of(region)), situation)
     return region
@@ -95,7 +95,7 @@ def _scatter_labels(node: Node) -> list[str]:
     chosen, *more = numbers.scatter_dims_to_operand_dims or [None]
     lengths = [updates.shape[own[axis]] if axis in own else 1 for axis in range(len(old.shape))]
     if chosen is None or more or lengths != [1 if x == chosen else size for x, size in enumerate(old.shape)]:
-        raise Left("it has several indices, or does not write whole rows")
+        raise NotRewritten("it has several indices, or does not write whole rows")
     return [TARGET if axis == chosen else str(own.get(axis, f"unit{axis}")) for axis in range(len(old.shape))]
 
 
@@ -115,12 +115,12 @@ def scatter(node: Node, situation: Situation) -> Rewrite:
     border = Border(axis := output.index(TARGET), mode)
     rows, is_sum = old.shape[axis], reduction == "add"
     if mode.name not in MODES:
-        raise Left(f"its mode is {mode.name}")
+        raise NotRewritten(f"its mode is {mode.name}")
     if updates.size < old.size and not situation.takes_all:
-        raise Left("it has fewer updates than its result has places")
+        raise NotRewritten("it has fewer updates than its result has places")
     identity = REDUCTIONS[reduction].identity(old.dtype)
     if not (is_sum or old.is_filled_with(identity)):
-        raise Left("its old values could tie with the updates")
+        raise NotRewritten("its old values could tie with the updates")
 
     def term_of(puller: Puller) -> Expression:
         index = tuple(puller.domain.loop(str(axis), size) for axis, size in enumerate(updates.shape))
@@ -132,7 +132,7 @@ def scatter(node: Node, situation: Situation) -> Rewrite:
     region = _region(node, term_of, tuple(output), situation)
     is_wide = updates.size >= NARROWEST_ALONE * indices.size
     if not (is_wide or any(piece.gathers for piece in pieces_of(region)) or situation.takes_all):
-        raise Left("its rows are narrow and stored already, which XLA scatters as quickly")
+        raise NotRewritten("its rows are narrow and stored already, which XLA scatters as quickly")
 
     def emit(read: Read) -> jax.Array:
         total = Emitter(region, read, old.dtype, reduction).result(None if is_sum else "mul")

@@ -64,7 +64,7 @@ class Parts(NamedTuple):
 Region = Piece | Parts
 
 
-class Left(Exception):
+class NotRewritten(Exception):
     """Says why an equation stays as it is."""
 
 
@@ -99,15 +99,15 @@ def region_of(
             term = term_of(puller)
         except Refine as wish:
             if (count := count + len(wish.options) - 1) >= MOST_PIECES:
-                raise Left(f"it would take more than {MOST_PIECES} einsums") from None
+                raise NotRewritten(f"it would take more than {MOST_PIECES} einsums") from None
             parts = [(option, with_choices({**choices, wish.label: option})) for option in wish.options]
             return Parts(wish.label, parts, labels)
         # Each part would hold the whole of a sum that was cut and then not reached.
         if term is None or puller.domain.unused:
-            raise Left("no einsum has its layout")
+            raise NotRewritten("no einsum has its layout")
         piece = Piece(term, list(puller.lookups.values()), labels, puller.domain.sizes, list(puller.nodes))
         if any(size > 1 and x not in (*piece.labels, *labels) for x, size in piece.sizes.items()):
-            raise Left("it sums an array that is the same along that axis")
+            raise NotRewritten("it sums an array that is the same along that axis")
         return piece
 
     return with_choices({})

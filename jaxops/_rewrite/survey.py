@@ -19,26 +19,8 @@ MATMUL_EXTENT = 8
 # Storing an element and reading it back take about as long as so many additions.
 MOST_REPEATED = 24
 # What a function takes, in additions.
-_COSTS = dict.fromkeys(
-    [
-        "exp",
-        "exp2",
-        "expm1",
-        "log",
-        "log1p",
-        "tanh",
-        "logistic",
-        "erf",
-        "erfc",
-        "sin",
-        "cos",
-        "tan",
-        "pow",
-        "atan2",
-        "cbrt",
-    ],
-    8,
-)
+_SLOW = "exp exp2 expm1 log log1p tanh logistic erf erfc sin cos tan pow atan2 cbrt"
+_COSTS = dict.fromkeys(_SLOW.split(), 8)
 _COSTS["custom_jvp_call"] = 4  # between a relu and a softplus
 
 _CUTS = ("slice", "split", "unstack")

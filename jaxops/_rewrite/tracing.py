@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 
-class Traced(NamedTuple):
+class TracedCall(NamedTuple):
     closed: Any
     arrays: list[Any]
     result_of: Callable[..., Any]  # makes the function's result from those of the jaxpr
@@ -34,7 +34,7 @@ def arrays_apart(tree: Any, is_array: Callable[[Any], bool]) -> tuple[list[Any],
     return list(filter(is_array, leaves)), rebuilt
 
 
-def traced(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
+def traced_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> TracedCall:
     arrays, arguments_of = arrays_apart((args, kwargs), _is_argument)
     result_makers = []
 
@@ -52,4 +52,4 @@ def traced(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any
         result_makers.append(rebuilt)
         return results
 
-    return Traced(jax.make_jaxpr(on_arrays)(*arrays), arrays, result_makers[0])
+    return TracedCall(jax.make_jaxpr(on_arrays)(*arrays), arrays, result_makers[0])

@@ -17,13 +17,13 @@ from jaxops._ops.tracing import CUSTOM
 from jaxops._rewrite import reductions
 from jaxops._rewrite.contractions import contraction
 from jaxops._rewrite.graph import Node, Policy, Value, graph_of
-from jaxops._rewrite.regions import Left
+from jaxops._rewrite.regions import NotRewritten
 from jaxops._rewrite.rewrites import SIZEABLE, Rewrite, Situation
 from jaxops._rewrite.softmax import softmax_shift
 from jaxops._rewrite.survey import Survey, gather_refusal
-from jaxops._rewrite.tracing import Traced, traced
+from jaxops._rewrite.tracing import TracedCall, traced_call
 
-# A rule gives a rewrite, raises `Left` with its reason for none, or gives None if it has nothing to say.
+# A rule gives a rewrite, raises `NotRewritten` with a reason, or gives None if it has nothing to say.
 RULES: dict[str, Callable[[Node, Situation], Rewrite | None]] = {
     **dict.fromkeys(("scatter-add", "scatter-max", "scatter-min"), reductions.scatter),
     **dict.fromkeys(("reduce_sum", "reduce_max", "reduce_min"), reductions.reduce),
@@ -95,7 +95,7 @@ class Program:
         rewrite, reason = None, None
         try:
             rewrite = RULES[node.name](node, situation) if node.name in RULES and node.is_ordinary else None
-        except Left as left:
+        except NotRewritten as left:
             reason = str(left)
         if rewrite:
             situation.survey.note_computed(rewrite.nodes)
@@ -121,7 +121,7 @@ class Program:
         return jax.make_jaxpr(jax.jit(lambda *arrays: self(*arrays)))(*(x.aval for x in self.graph.inputs))
 
     def _rule(self, rule: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *arguments: run(traced(rule, arguments, {}), self.target, [])
+        return lambda *arguments: run(traced_call(rule, arguments, {}), self.target, [])
 
     def _bind(self, node: Node, bodies: dict[str, Any], operands: Sequence[Any]) -> Sequence[Any]:
         params = node.params
@@ -180,7 +180,7 @@ def _inner(closed: Any, target: Target, policy: Policy) -> Program:
     return known[key]
 
 
-def run(function: Traced, target: Target, findings: list[Finding]) -> Any:
+def run(function: TracedCall, target: Target, findings: list[Finding]) -> Any:
     """Its result. What was found on the way is added to `findings`."""
     closed, program = function.closed, Program(function.closed, target)
     findings += program.findings

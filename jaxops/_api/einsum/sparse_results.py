@@ -36,7 +36,7 @@ SPARSEST_HELD = 16
 
 
 @dataclasses.dataclass(frozen=True)
-class _Room(Bounds):
+class _NseBounds(Bounds):
     """For the count of a `Pattern`."""
 
     def check(self, *arrays: Any) -> None:
@@ -107,7 +107,7 @@ def pattern_of_terms(equation: Equation, operands: Sequence[Operand], given: Any
     coordinates, count = find_places(dataclasses.replace(spec, nse=nse), options, arrays)
     cure = 'Raise nse, or count them outside jit with nse="exact"'
     message = f"{equation}: {{places}} places have a term, but nse={nse}. {cure}"
-    room = _Room(0, nse + 1, ValueError, message, is_quiet=True)
+    room = _NseBounds(0, nse + 1, ValueError, message, is_quiet=True)
     if not isinstance(count, jax.core.Tracer):
         room.check(count)
     elif nse < min(volume(spec.axes, sizes), volume(distinct(*spec.inputs), sizes)):

@@ -28,13 +28,13 @@ from jaxops._core.producers import jit_inline
 from jaxops._core.sharding import (
     as_named_sharding,
     in_agreement,
+    placed_as,
     restricted_sharding,
     shard_counts,
 )
 from jaxops._ir.addressing import Addressing, Slice
 from jaxops._ir.labels import Term
 from jaxops._ir.reductions import ADD, EXP, MAX, MEAN, MIN, MUL, UPDATE, Reduction
-from jaxops._ops.index.keys import is_inside
 from jaxops._ops.index.primitive import Places
 
 REDUCTIONS = {reduction.name: reduction for reduction in (UPDATE, ADD, MUL, MEAN, MIN, MAX)}
@@ -79,7 +79,7 @@ class Selection(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class CheckedSelection:
     """A checked selection, less its arrays."""
 
     caller: str
@@ -102,11 +102,10 @@ class Request:
             apply_mode(array, x.shape[addressing.picks.index(number)], self.mode, self.wrap)
             for number, (array, _) in enumerate(given)
         ]
-        unwrapped = [(new, old.array) for new, old in zip(moded, given) if self.wrap and self.mode != "clip"]
+        unwrapped = [array for array, _ in given if self.wrap and self.mode != "clip"]
         addressing = dataclasses.replace(addressing, indices=tuple(index.term for index in given))
-        return Places(
-            addressing, moded, self.options, next(iter(indices[len(given) :]), None), unwrapped
-        ), sizes
+        order = next(iter(indices[len(given) :]), None)
+        return Places(addressing, moded, self.options, order, unwrapped), sizes
 
 
 def check_selection(
@@ -119,7 +118,7 @@ def check_selection(
     deterministic: bool | None = None,
     out_sharding: Any = None,
     reads: bool = False,
-) -> tuple[Request, list[Any]]:
+) -> tuple[CheckedSelection, list[Any]]:
     caller, addressing = selection.caller, selection.addressing
     mode, wrap = check_mode(mode, caller), check_flag("wrap_negative_indices", wrap_negative_indices)
     if jax.dtypes.issubdtype(getattr(x, "dtype", type(x)), jax.dtypes.prng_key):
@@ -144,7 +143,9 @@ def check_selection(
         addressing, in_bounds=in_bounds, is_sorted=is_sorted, is_unique=is_unique
     )
     placed = as_named_sharding(out_sharding, [x, *indices])
-    request = Request(caller, addressing, selection.shown, mode, wrap, current_options(deterministic), placed)
+    request = CheckedSelection(
+        caller, addressing, selection.shown, mode, wrap, current_options(deterministic), placed
+    )
     return request, indices if selection.order is None else [*indices, selection.order]
 
 
@@ -164,10 +165,7 @@ def _read_block(caller: str, places: Places, x: jax.Array, fill: bytes | None, p
         picks = tuple(None if label in whole else pick for label, pick in zip(addressing.x, addressing.picks))
         unsliced = dataclasses.replace(addressing, picks=picks, read=whole)
         x = dataclasses.replace(places, addressing=unsliced).read(x, fill)
-    sizes, counts = (
-        addressing.sizes(like, places.indices),
-        shard_counts(addressing.read, jax.typeof(x).sharding),
-    )
+    sizes, counts = places.sizes(like), shard_counts(addressing.read, jax.typeof(x).sharding)
     if not (uneven := [label for label, count in counts.items() if sizes[label] % count]):
         return x[key]
     if placed is None:
@@ -181,7 +179,7 @@ def _read_block(caller: str, places: Places, x: jax.Array, fill: bytes | None, p
 
 @jit_inline(static=2)
 def _read(
-    request: Request,
+    request: CheckedSelection,
     fill: bytes | None,
     x: Any,
     indices: Sequence[Any],
@@ -198,15 +196,14 @@ def _read(
         else _read_block(request.caller, places, x, fill, placed)
     )
     if traced_fill is not None:
-        inside = is_inside(places.addressing, x.shape, places.indices, term)
+        inside = places.inside(x)
         labels = tuple(label if size != 1 else "" for label, size in zip(term, inside.shape))
         _, inside = in_agreement([Labelled(values, term), Labelled(inside, labels)])
         values = jnp.where(inside, values, traced_fill)
     if block and block.fits is not None:
         outside = traced_fill if fill is None else np.frombuffer(fill, x.dtype)[0]
         values = with_weak_type(block.where_it_fits(values, outside), jax.typeof(x).weak_type)
-    values = align(values, term, request.shown)
-    return jax.reshard(values, request.out_sharding) if request.out_sharding else values
+    return placed_as(align(values, term, request.shown), request.out_sharding)
 
 
 def read(selection: Selection, x: Any, fill_value: Any = None, **settings: Any) -> jax.Array:
@@ -219,7 +216,7 @@ def read(selection: Selection, x: Any, fill_value: Any = None, **settings: Any) 
 
 @jit_inline(static=3)
 def _write(
-    request: Request,
+    request: CheckedSelection,
     reduction: Reduction,
     include_self: bool,
     x: Any,

@@ -13,7 +13,7 @@ from jaxops._api.indexing.bounds import check_mode
 from jaxops._api.indexing.by_products import DIVIDE, POWER
 from jaxops._api.indexing.numpy_style import getitem, setitem
 from jaxops._core.arrays import as_operand, cast
-from jaxops._core.sharding import as_named_sharding
+from jaxops._core.sharding import as_named_sharding, placed_as
 from jaxops._ir.types import accumulator_dtype
 
 _STRATEGIES = ("auto", "gather", "static_slice", "dynamic_slice")
@@ -66,8 +66,7 @@ class IndexedArray:
         x = jnp.asarray(as_operand(self.x, "at: x"))
         if jnp.issubdtype(x.dtype, jnp.inexact):
             return self._reduce(values, DIVIDE, settings)
-        placed = as_named_sharding(settings.get("out_sharding"), [x])
-        x = jax.reshard(x, placed) if placed else x
+        x = placed_as(x, as_named_sharding(settings.get("out_sharding"), [x]))
         return x / at(jnp.ones_like(x))[self.key].mul(values, **settings)
 
     def power(self, values: ArrayLike, **settings: Unpack[Settings]) -> jax.Array:

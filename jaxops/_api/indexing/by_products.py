@@ -6,20 +6,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops._core.arrays import cast, with_weak_type
+from jaxops._core.arrays import Labelled, cast, with_weak_type
+from jaxops._core.sharding import cotangent_sharding
 from jaxops._ir.reductions import ADD, MUL, Reduction
 from jaxops._ir.types import accumulator_dtype
 from jaxops._ops.index.factors import is_normal, power_of_two
+from jaxops._ops.index.primitive import Places
 
 # The front end forms these by ADD and MUL, so no backend meets them.
 DIVIDE = Reduction("divide", MUL.identity, rounds=True)
 POWER = Reduction("power", MUL.identity, rounds=True)
 
-# Takes an array like x, values laid out as the updates are, and a reduction.
-Scatter = Callable[[jax.Array, jax.Array, Reduction], jax.Array]
 
-
-def _quotient(x: jax.Array, values: jax.Array, scatter: Scatter) -> jax.Array:
+def _quotient(x: jax.Array, values: jax.Array, scatter: Callable[..., jax.Array]) -> jax.Array:
     """x over a product that may be out of range where the quotient is not. A rough logarithm scales it."""
     info = jnp.finfo(x.dtype)
     bits = scatter(jnp.zeros_like(x, info.dtype), jnp.log2(abs(jax.lax.stop_gradient(values))), ADD)
@@ -34,10 +33,14 @@ def _quotient(x: jax.Array, values: jax.Array, scatter: Scatter) -> jax.Array:
     return jnp.where(shift == 0, quotient, quotient * scale)
 
 
-def by_product(x: Any, values: Any, reduction: Reduction, scatter: Scatter) -> jax.Array:
+def by_product(places: Places, x: Any, updates: Labelled, reduction: Reduction) -> jax.Array:
     """It computes with every place of x, so an untouched one may not keep its bits."""
     wide = accumulator_dtype(x.dtype) if jnp.issubdtype(x.dtype, jnp.inexact) else x.dtype
-    base, values = cast(x, wide), cast(values, wide)
+    base, values = cast(x, wide), cast(updates.array, wide)
+
+    def scatter(start: jax.Array, values: jax.Array, each: Reduction) -> jax.Array:
+        return places.write(start, values, updates.term, each, cotangent_sharding(jax.typeof(x)))
+
     if reduction is DIVIDE:
         result = _quotient(base, values, scatter)
     else:

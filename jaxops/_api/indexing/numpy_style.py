@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 
 from jaxops._api.indexing.access import ReadSettings, Selection, WriteSettings, read, write
 from jaxops._api.indexing.bounds import check_mode, out_of_range
-from jaxops._api.indexing.selections import numbered, static_integer
+from jaxops._api.indexing.selections import numbered
 from jaxops._api.indexing.windows import Block, DynamicSlice, Window, dynamic_window, symbolic_window
-from jaxops._api.indices import as_indices, stacked
+from jaxops._api.indices import as_indices, stacked, static_integer
 from jaxops._core.arrays import as_operand
 from jaxops._core.options import check_flag, current_options
 from jaxops._ir.addressing import Addressing, Slice
@@ -80,16 +80,15 @@ def _slice(caller: str, item: slice, size: Any) -> Window | None:
     parts = (item.start, item.stop, item.step)
     if all(part is None for part in parts):
         return None
-    is_symbolic: Any = jax.export.is_symbolic_dim
     name = f"{caller}: a slice bound"
     if any(isinstance(x, jax.core.Tracer) for x in parts[:2]):
         raise TypeError(
             f"{name} must be a Python integer (static under jit); for a traced start use jax.ds(start, size)"
         )
-    start, stop = (x if x is None or is_symbolic(x) else static_integer(x, name) for x in parts[:2])
+    start, stop = (x if x is None else static_integer(x, name, may_be_symbolic=True) for x in parts[:2])
     if (step := 1 if item.step is None else static_integer(item.step, name)) == 0:
         raise ValueError(f"{caller}: a slice's step cannot be zero")
-    if any(map(is_symbolic, (start, stop, size))):
+    if not all(isinstance(x, int | None) for x in (start, stop, size)):
         return symbolic_window(slice(start, stop, step), size)
     positions = range(size)[start:stop:step]
     if len(positions) < 2:  # the step is never taken, and may be too large for an index

@@ -1,13 +1,12 @@
 """The three ONNX-style spellings of indexing, as selections."""
 
-import operator
 from typing import Any
 
 import numpy as np
 
 from jaxops._api.indexing.access import Selection
 from jaxops._api.indexing.one_hots import indices_of
-from jaxops._api.indices import as_indices
+from jaxops._api.indices import as_indices, static_integer
 from jaxops._api.operands.one_hot import OneHot
 from jaxops._core.arrays import as_operand
 from jaxops._ir.addressing import Addressing, Slice
@@ -16,13 +15,6 @@ from jaxops._ir.labels import Term
 
 def numbered(stem: str, count: int) -> Term:
     return tuple(f"{stem}{number}" for number in range(count))
-
-
-def static_integer(value: Any, name: str) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be a Python integer (static under jit), not {value!r}") from None
 
 
 def _arguments(caller: str, x: Any, indices: Any) -> tuple[tuple[Any, ...], Any]:

@@ -1,7 +1,6 @@
 """Reduce updates into an array. What is narrowed to its dtype is the result, never the updates."""
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
@@ -9,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._api.indexing.by_products import DIVIDE, POWER, by_product
-from jaxops._core.arrays import Labelled, align, cast
-from jaxops._core.sharding import cotangent_sharding, infer_sharding, is_sharded, only_splits
+from jaxops._core.arrays import Labelled, cast
+from jaxops._core.sharding import cotangent_sharding, infer_sharding, is_sharded, only_splits, placed_as
 from jaxops._ir.addressing import PAIR
+from jaxops._ir.labels import volume
 from jaxops._ir.nest import Old
 from jaxops._ir.reductions import ADD, EXP, MAX, MEAN, MIN, MUL, UPDATE, Reduction
 from jaxops._ir.types import accumulator_dtype
@@ -24,9 +24,7 @@ _WRAP_AROUND = (ADD, MUL, POWER)  # their integer updates are added or multiplie
 
 def _integer_mean(places: Places, x: Any, updates: Labelled, count: Any, include_self: bool) -> jax.Array:
     """Long division of the sum, in digits so short that no digit's sum can overflow."""
-    addressing, limits = places.addressing, jnp.iinfo(x.dtype)
-    sizes = addressing.sizes(x, places.indices)
-    most = 1 + math.prod(sizes[label] for label in addressing.entries if label not in addressing.batch)
+    limits, most = jnp.iinfo(x.dtype), 1 + volume(places.addressing.meeting, places.sizes(x))
     wide = jax.dtypes.canonicalize_dtype("uint64")
     word = 8 * wide.itemsize
     # With an offset nothing is negative, so division floors. Unlike dtypes need a bit beyond the word.
@@ -92,8 +90,7 @@ def maximum_and_sum(
 
 
 def _logsumexp_into(places: Places, x: Any, updates: Labelled, include_self: bool) -> jax.Array:
-    read, sizes = places.addressing.read, places.addressing.sizes(x, places.indices)
-    rows = Labelled(jnp.broadcast_to(align(*updates, read), [sizes[label] for label in read]), read)
+    rows = Labelled(places.spread(x, *updates), places.addressing.read)
     highest, total = jnp.unstack(maximum_and_sum(places, x.shape, rows, cotangent_sharding(jax.typeof(x))))
     highest = jax.lax.stop_gradient(highest)
     is_touched = places.counts(jax.typeof(x)) > 0
@@ -127,16 +124,12 @@ def reduce_into(
     elif reduction is EXP:
         result = _logsumexp_into(places, x, updates, old is Old.COMBINED)
     elif reduction in (DIVIDE, POWER):
-
-        def scatter(start: jax.Array, values: jax.Array, each: Reduction) -> jax.Array:
-            return places.write(start, values, updates.term, each, cotangent_sharding(jax.typeof(x)))
-
-        result = by_product(x, updates.array, reduction, scatter)
+        result = by_product(places, x, updates, reduction)
     elif reduction.compares and given != x.dtype:
         result = _integer_extreme(places, x, updates, reduction, old is Old.COMBINED)
     else:
         return places.write(x, updates.array, updates.term, reduction, placed, old)
-    return jax.reshard(result, placed) if placed else result
+    return placed_as(result, placed)
 
 
 def updates_for(caller: str, updates: Any, dtype: np.dtype, reduction: Reduction) -> jax.Array:

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxops._api.indexing.bounds import apply_mode, raise_if_outside
-from jaxops._api.indices import as_indices, narrowed
+from jaxops._api.indices import as_indices, narrowed, static_integer
 from jaxops._ops.index.bits import moved, replaced
 
 DynamicSlice: Any = type(jax.ds(0, 1))  # JAX does not export the class
@@ -37,17 +37,10 @@ class Window(NamedTuple):
         return start + self.step * jnp.arange(self.size, dtype=jnp.result_type(start))
 
 
-def _known_size(value: Any, name: str) -> Any:
-    try:
-        return value if jax.export.is_symbolic_dim(value) else operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be a Python integer (static under jit), not {value!r}") from None
-
-
 def dynamic_window(caller: str, item: Any, axis: int, axis_size: Any, mode: str, wrap: bool) -> Window:
     """That of `jax.ds`. As in JAX, `mode` moves or drops it as a whole."""
-    size = _known_size(item.size, f"{caller}: the size of a jax.ds")
-    step = _known_size(item.stride, f"{caller}: the stride of a jax.ds")
+    size = static_integer(item.size, f"{caller}: the size of a jax.ds", may_be_symbolic=True)
+    step = static_integer(item.stride, f"{caller}: the stride of a jax.ds", may_be_symbolic=True)
     start = jnp.asarray(item.start) if jax.export.is_symbolic_dim(item.start) else item.start
     if (start := as_indices(start, f"{caller}: the start of a jax.ds")).ndim:
         raise ValueError(f"{caller}: the start of a jax.ds must be a scalar, but its shape is {start.shape}")

@@ -10,19 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._api.indexing import selections
-from jaxops._api.indexing.access import Request, check_selection
+from jaxops._api.indexing.access import CheckedSelection, check_selection
 from jaxops._api.indexing.fill import fill_array
 from jaxops._api.indexing.one_hots import indices_of
 from jaxops._api.indexing.updates import maximum_and_sum, reduce_into
-from jaxops._api.indices import as_indices
+from jaxops._api.indices import as_indices, static_integer
 from jaxops._api.operands.one_hot import OneHot
 from jaxops._core.arrays import Labelled, as_operand, cast, ceil_div
 from jaxops._core.producers import jit_inline
+from jaxops._core.sharding import placed_as
 from jaxops._ir.labels import fresh_label
 from jaxops._ir.nest import Old
 from jaxops._ir.reductions import ADD, EXP, MEAN, MIN, MUL, Reduction
 from jaxops._ir.types import accumulator_dtype
-from jaxops._ops.index.keys import is_inside
 from jaxops._ops.index.primitive import Places
 from jaxops._ops.index.softmax import softmax_of
 
@@ -76,8 +76,7 @@ def _variance(places: Places, shape: Any, data: Any, bucket_size: int | None, dd
         data = cast(data - places.read(_combined(places, shape, data, MIN, None)), f"uint{8 * data.itemsize}")
     data = cast(data, accumulator_dtype(_result_dtype(EXP, data.dtype)))
     mean = _combined(places, shape, jax.lax.stop_gradient(data), MEAN, bucket_size)
-    inside = is_inside(places.addressing, shape, places.indices, places.addressing.read)
-    centred = jnp.where(inside, data - places.read(mean), 0)
+    centred = jnp.where(places.inside(mean), data - places.read(mean), 0)
     error, squares = (
         _combined(places, shape, x, ADD, bucket_size) for x in (centred, centred * centred.conj())
     )
@@ -96,7 +95,7 @@ def _result_dtype(reduction: Reduction, dtype: np.dtype) -> np.dtype:
 
 @jit_inline(static=5)
 def _reduce(
-    request: Request,
+    request: CheckedSelection,
     reduction: Reduction,
     segments: Any,
     bucket_size: int | None,
@@ -127,7 +126,7 @@ def _reduce(
         fill = jnp.zeros((), dtype) if fill is None else fill
         counts = cast(places.counts(jax.typeof(result)), jnp.float32)
         result = jnp.where(counts > max(ddof, 0), result, fill)
-    return jax.reshard(result, request.out_sharding) if request.out_sharding else result
+    return placed_as(result, request.out_sharding)
 
 
 def _segment_count(caller: str, ids: Any, num_segments: Any) -> Any:
@@ -139,7 +138,7 @@ def _segment_count(caller: str, ids: Any, num_segments: Any) -> Any:
         return max(int(np.asarray(ids).max()) + 1, 0) if ids.size else 0
     if jax.export.is_symbolic_dim(num_segments):
         return num_segments
-    if (count := selections.static_integer(num_segments, f"{caller}: num_segments")) < 0:
+    if (count := static_integer(num_segments, f"{caller}: num_segments")) < 0:
         raise ValueError(f"{caller}: num_segments cannot be negative, but is {count}")
     return count
 
@@ -173,7 +172,7 @@ def reduce_segments(
     if jnp.iscomplexobj(data) and reduction.compares:
         raise TypeError(f"{caller} needs real data, not {data.dtype}")
     if bucket_size is not None:
-        if (bucket_size := selections.static_integer(bucket_size, f"{caller}: bucket_size")) < 1:
+        if (bucket_size := static_integer(bucket_size, f"{caller}: bucket_size")) < 1:
             raise ValueError(f"{caller}: bucket_size must be 1 or more, not {bucket_size}")
         # A product rounds as much in any order, and that of a bucket could leave the range.
         bucket_size = None if reduction is MUL else min(bucket_size, 2**31 - 1)

@@ -39,6 +39,12 @@ def _unrounded(spec: Contraction, lhs: Any, rhs: Any, **params: Any) -> jax.Arra
     return contract(dataclasses.replace(spec, dtype=accumulator_dtype(spec.dtype)), lhs, rhs, **params)
 
 
+def unfused(*operands: Any, spec: Contraction, **params: Any) -> jax.Array:
+    """The same as the primitive, with the epilogue left to JAX."""
+    lhs, rhs, *epilogue = spec.unpack(operands)
+    return apply_epilogue(spec, _unrounded(spec, lhs, rhs, **params), *epilogue)
+
+
 # d(alpha l.r + beta c) = alpha (dl.r + l.dr) + dalpha l.r + dbeta c + beta dc
 def _contract_jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, spec: Contraction, **params: Any
@@ -123,12 +129,8 @@ def _contract_batch(
     lhs_axis, rhs_axis, alpha_axis, beta_axis, addend_axis = spec.unpack(axes)
     if alpha_axis is not None or beta_axis is not None or (lhs_axis is None and rhs_axis is None):
         # The epilogue takes one alpha and one beta, and a shared product should be formed once.
-        def unfused(*operands: Any) -> jax.Array:
-            lhs, rhs, *epilogue = spec.unpack(operands)
-            total = _unrounded(spec, lhs, rhs, out_sharding=out_sharding, **params)
-            return apply_epilogue(spec, total, *epilogue)
-
-        return jax.vmap(unfused, tuple(axes))(*operands), 0
+        each = functools.partial(unfused, spec=spec, out_sharding=out_sharding, **params)
+        return jax.vmap(each, tuple(axes))(*operands), 0
     label = fresh_label("vmap", *spec.inputs)
     spec = dataclasses.replace(
         spec,

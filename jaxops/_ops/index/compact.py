@@ -13,23 +13,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import ad, mlir
 
 from jaxops._compat.versions import Primitive
 from jaxops._core.arrays import align
-from jaxops._core.backend import FALLBACK
-from jaxops._core.options import Options
-from jaxops._core.sharding import is_sharded, vary_together
+from jaxops._core.sharding import is_sharded
 from jaxops._ir.addressing import Addressing
 from jaxops._ir.labels import fresh_label, volume
 from jaxops._ir.reductions import UPDATE
-from jaxops._ops.index.firsts import first_with_key_p
-from jaxops._ops.index.keys import PADDING, KeySpace, is_inside
+from jaxops._ops.index.addressed import bind, define, split
+from jaxops._ops.index.keys import PADDING, KeySpace, is_inside, sort_keys
 from jaxops._ops.index.primitive import Places
 
 # Costs in elements of a pass over x: of the extra steps, of sorting an entry, and of moving an element twice.
 FIXED_COST, ENTRY_COST, ELEMENT_COST = 1 << 13, 256, 8
-_PLAIN = Options(FALLBACK)  # a kernel may visit every place
+MOST_COMPARED = 64  # up to here, comparing all pairs takes fewer steps than a sort
 
 
 def are_few(addressing: Addressing, x: Any, indices: Sequence[Any]) -> bool:
@@ -45,11 +43,21 @@ def has_few_entries(places: Places, x: Any, updates: Any) -> bool:
     return are_few(places.addressing, x, places.indices) and not is_sharded([x, updates, *places.indices])
 
 
+@functools.partial(jax.checkpoint, prevent_cse=False)  # jet cannot sort, but skips a checkpoint of integers
+def _first_with_key(keys: jax.Array) -> jax.Array:
+    """For each key, where the first equal one is."""
+    if keys.size <= MOST_COMPARED:
+        return lax.argmax(keys[:, None] == keys, 1, jnp.int32)
+    ordered, origin = sort_keys(keys)
+    starts = lax.cummax(jnp.where(ordered != jnp.roll(ordered, 1), lax.iota(jnp.int32, keys.size), 0))
+    return jnp.zeros_like(origin).at[origin].set(origin[starts], unique_indices=True)
+
+
 @dataclasses.dataclass(frozen=True)
 class Compact:
     """A row for each entry. All the entries of one place meet in the row of the first."""
 
-    outer: Places  # in x, of those first entries; the others are padding
+    outer: Places  # in x, of those first entries; the others are padding. A kernel may visit every place
     inner: Places  # among the rows, of every entry
 
     @classmethod
@@ -59,7 +67,7 @@ class Compact:
         shape = [sizes[label] for label in entries]
         slots = own = lax.iota(jnp.int32, volume(entries, sizes)).reshape(shape)
         if not addressing.is_unique:
-            slots = first_with_key_p.bind(KeySpace(addressing, sizes).keys(indices, entries)).reshape(shape)
+            slots = _first_with_key(KeySpace(addressing, sizes).keys(indices, entries)).reshape(shape)
         checked = dataclasses.replace(addressing, in_bounds=False)
         slots = jnp.where(is_inside(checked, x.shape, indices, entries), slots, PADDING)
         terms, arrays = addressing.indices, list(indices)
@@ -70,74 +78,44 @@ class Compact:
         rows = (fresh_label("slot", addressing.x, addressing.read), *window)
         picks = (0, *[None] * len(window))
         inner = Addressing(rows, picks, (entries,), addressing.read, is_unique=addressing.is_unique)
-        return cls(Places(outer, arrays, _PLAIN), Places(inner, [slots], places.options))
+        return cls(Places(outer, arrays), Places(inner, [slots], places.options))
 
     def take_out(self, x: Any) -> tuple[jax.Array, jax.Array]:
-        x, rows = _bind(take_out_p, x, *self.outer.indices, addressing=self.outer.addressing)
+        x, rows = bind(take_out_p, x, *self.outer.indices, addressing=self.outer.addressing)
         return x, rows.reshape(-1, *rows.shape[self.inner.indices[0].ndim :])
 
     def put_back(self, x: Any, rows: Any) -> jax.Array:
         rows = rows.reshape((*self.inner.indices[0].shape, *rows.shape[1:]))
-        return _bind(put_back_p, x, rows, *self.outer.indices, addressing=self.outer.addressing)[0]
+        return bind(put_back_p, x, rows, *self.outer.indices, addressing=self.outer.addressing)[0]
 
 
 def _take_out(x: Any, *indices: Any, addressing: Addressing) -> list[jax.Array]:
     # Fused into a later reader, the gather would outlive the write, and XLA would copy x.
-    return [x, lax.optimization_barrier(Places(addressing, indices, _PLAIN).read(x))]
+    return [x, lax.optimization_barrier(Places(addressing, indices).read(x))]
 
 
 def _put_back(x: Any, rows: Any, *indices: Any, addressing: Addressing) -> list[jax.Array]:
-    return [Places(addressing, indices, _PLAIN).write(x, rows, addressing.read, UPDATE)]
-
-
-def _bind(primitive: Primitive, *operands: Any, addressing: Addressing) -> list[jax.Array]:
-    return primitive.bind(*vary_together(operands), addressing=addressing)
-
-
-def _split(operands: Sequence[Any], addressing: Addressing) -> tuple[Sequence[Any], Sequence[Any]]:
-    """x and any rows, then the indices."""
-    count = len(operands) - len(addressing.indices)
-    return operands[:count], operands[count:]
+    return [Places(addressing, indices).write(x, rows, addressing.read, UPDATE)]
 
 
 def _jvp(primitive: Primitive, primals: Sequence[Any], tangents: Sequence[Any], *, addressing: Any) -> Any:
-    moving = map(ad.instantiate_zeros, _split(tangents, addressing)[0])
-    bind = functools.partial(_bind, primitive, addressing=addressing)
-    return bind(*primals), bind(*moving, *_split(primals, addressing)[1])
+    moving, indices = map(ad.instantiate_zeros, split(tangents, addressing)[0]), split(primals, addressing)[1]
+    return tuple(bind(primitive, *x, addressing=addressing) for x in (primals, (*moving, *indices)))
 
 
 def _transpose(other: Primitive, cotangents: Sequence[Any], *operands: Any, addressing: Any) -> Any:
-    data, indices = _split(operands, addressing)
-    results = _bind(other, *map(ad.instantiate_zeros, cotangents), *indices, addressing=addressing)
+    data, indices = split(operands, addressing)
+    results = bind(other, *map(ad.instantiate_zeros, cotangents), *indices, addressing=addressing)
     wanted = (x if ad.is_undefined_primal(own) else None for x, own in zip(results, data))
     return [*wanted, *[None] * len(indices)]
-
-
-def _batch(
-    primitive: Primitive, axis_data: Any, operands: Sequence[Any], axes: Sequence[Any], *, addressing: Any
-) -> Any:
-    if all(axis is None for axis in axes):
-        results = _bind(primitive, *operands, addressing=addressing)
-        return results, [None] * len(results)
-    data, indices = _split(operands, addressing)
-    size, placed = axis_data.size, axis_data.explicit_mesh_axis
-    data = [batching.bdim_at_front(array, axis, size, placed) for array, axis in zip(data, axes)]
-    mapped = addressing.mapped(fresh_label("vmap", addressing.x, addressing.read), 0, axes[len(data) :])
-    results = _bind(primitive, *data, *indices, addressing=mapped)
-    return results, [0] * len(results)
 
 
 def _define(name: str, function: Any) -> Primitive:
     def types(*avals: Any, addressing: Addressing) -> Any:
         return jax.make_jaxpr(functools.partial(function, addressing=addressing))(*avals).out_avals
 
-    primitive = Primitive(name)
-    primitive.multiple_results = True
-    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
-    primitive.def_abstract_eval(types)
-    mlir.register_lowering(primitive, mlir.lower_fun(function), cacheable=False)
+    primitive = define(name, types, mlir.lower_fun(function))
     ad.primitive_jvps[primitive] = functools.partial(_jvp, primitive)
-    batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
     return primitive
 
 

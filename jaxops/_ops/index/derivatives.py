@@ -17,7 +17,6 @@ from jaxops._ir.reductions import ADD, EXP, MAX, MIN, MUL
 from jaxops._ir.types import accumulator_dtype
 from jaxops._ops.index.compact import Compact, has_few_entries
 from jaxops._ops.index.exponentials import weight_against
-from jaxops._ops.index.keys import is_inside
 from jaxops._ops.index.others import others
 from jaxops._ops.index.primitive import Places, scatter_p
 from jaxops._ops.tangents import no_tangent
@@ -38,8 +37,7 @@ class _Primal:
         return accumulator_dtype(self.result.dtype)
 
     def total(self, values: Any, dtype: Any = None) -> jax.Array:
-        addressing = self.spec.addressing
-        sizes = addressing.sizes(self.x, self.places.indices)
+        addressing, sizes = self.spec.addressing, self.places.sizes(self.x)
         varying = [axis for axis, label in enumerate(addressing.read) if values.shape[axis] == sizes[label]]
         term = tuple(addressing.read[axis] for axis in varying)
         values = values.squeeze([axis for axis in range(values.ndim) if axis not in varying])
@@ -69,14 +67,12 @@ def _extreme_tangent(primal: _Primal, d_x: Any, d_updates: Any) -> jax.Array:
 def _product_tangent(primal: _Primal, d_x: Any, d_updates: Any) -> jax.Array:
     """Each factor's tangent times the product of the others."""
     places, addressing = primal.places, primal.spec.addressing
-    inside = is_inside(addressing, primal.x.shape, places.indices, addressing.read)
-    takes_part, sizes = primal.x_takes_part(), addressing.sizes(primal.x, places.indices)
+    inside, takes_part = places.inside(primal.x), primal.x_takes_part()
     wide = primal.updates.dtype if primal.updates.dtype.itemsize > primal.wide.itemsize else primal.wide
     placed = cotangent_sharding(jax.typeof(primal.result))
 
     def taking_part(old: Any, new: Any, otherwise: int) -> tuple[jax.Array, jax.Array]:
-        new = jnp.where(inside, cast(new, wide), otherwise)
-        spread = jnp.broadcast_to(new, [sizes[label] for label in addressing.read])
+        spread = places.spread(primal.x, jnp.where(inside, cast(new, wide), otherwise), addressing.read)
         return jnp.where(takes_part, cast(old, wide), otherwise), spread
 
     x, updates = taking_part(primal.x, primal.updates, 1)
@@ -104,7 +100,7 @@ def _maximum_and_sum_tangent(primal: _Primal, _: Any, d_updates: Any) -> jax.Arr
     places, like = primal.places.without([PAIR], jax.typeof(primal.result))
     addressing = places.addressing
     shift = places.read(jax.lax.stop_gradient(jnp.unstack(primal.result, axis=axis)[0]))
-    counts = is_inside(addressing, like.shape, places.indices, addressing.read) & (shift != -jnp.inf)
+    counts = places.inside(like) & (shift != -jnp.inf)
     values = cast(primal.updates.squeeze(read_axis), primal.wide)
     # Masked on the way in too, so that no derivative holds a NaN.
     weights = jnp.where(counts, weight_against(jnp.where(counts, values, 0), jnp.where(counts, shift, 0)), 0)

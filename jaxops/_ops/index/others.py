@@ -17,34 +17,30 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import ad
 
-from jaxops._compat.versions import Primitive
 from jaxops._core.primitive import lower_with_xla
-from jaxops._core.sharding import cotangent_sharding, vary_together
+from jaxops._core.sharding import cotangent_sharding, placed_as
 from jaxops._ir.addressing import Addressing
-from jaxops._ir.labels import fresh_label
 from jaxops._ir.reductions import UPDATE
+from jaxops._ops.index.addressed import bind, define, split
 from jaxops._ops.index.factors import Extended, is_normal, multiply, polynomial
-from jaxops._ops.index.keys import clamped, is_inside
-from jaxops._ops.index.runs import Runs, plain_places
+from jaxops._ops.index.primitive import Places
+from jaxops._ops.index.runs import Runs
 from jaxops._ops.tangents import no_tangent
 
 Pair = Sequence[Any]
 
-others_p = Primitive("jaxops_others")
-others_p.multiple_results = True
-
 
 def others(addressing: Addressing, indices: Sequence[Any], product: Any, pairs: Sequence[Pair]) -> Pair:
     """`pairs` holds the factors, the weights and any directions. `product` is that of each place."""
-    operands = vary_together([*indices, product, *(array for pair in pairs for array in pair)])
-    return others_p.bind(*operands, addressing=addressing)
+    arrays = (array for pair in pairs for array in pair)
+    return bind(others_p, product, *arrays, *indices, addressing=addressing)
 
 
 def _unpack(addressing: Addressing, operands: Sequence[Any]) -> tuple[Sequence[Any], Any, list[Pair]]:
-    count = len(addressing.indices)
-    return operands[:count], operands[count], list(zip(operands[count + 1 :: 2], operands[count + 2 :: 2]))
+    (product, *arrays), indices = split(operands, addressing)
+    return indices, product, list(zip(arrays[::2], arrays[1::2]))
 
 
 def _evaluate(addressing: Addressing, *operands: Any) -> list[jax.Array]:
@@ -52,11 +48,8 @@ def _evaluate(addressing: Addressing, *operands: Any) -> list[jax.Array]:
     untouched = jnp.zeros_like(x) if directions else x_weights
     if 0 in (*x.shape, *updates.shape):
         return [untouched, jnp.zeros_like(updates)]
-    places, read = (
-        plain_places(addressing, indices),
-        plain_places(*clamped(addressing, x.shape, indices)).read,
-    )
-    inside = is_inside(addressing, x.shape, indices, addressing.read)
+    places = Places(addressing, indices)
+    read, inside = places.clamped(x).read, places.inside(x)
 
     def by_runs() -> list[jax.Array]:
         runs = Runs.of(places, x)
@@ -109,21 +102,8 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, addressing: Addressing
     results: list[Any] = [None] * len(operands)
     for side, (operand, found) in enumerate(zip(linear, others(addressing, indices, product, pairs))):
         if ad.is_undefined_primal(operand):
-            placed = cotangent_sharding(operand.aval)
-            results[len(indices) + 1 + 2 * at + side] = jax.reshard(found, placed) if placed else found
+            results[1 + 2 * at + side] = placed_as(found, cotangent_sharding(operand.aval))
     return results
-
-
-def _batch(axis_data: Any, operands: Sequence[Any], axes: Sequence[Any], *, addressing: Addressing) -> Any:
-    if all(axis is None for axis in axes):
-        return others_p.bind(*operands, addressing=addressing), [None, None]
-    count = len(addressing.indices)
-    arrays = [
-        batching.bdim_at_front(array, axis, axis_data.size, axis_data.explicit_mesh_axis)
-        for array, axis in zip(operands[count:], axes[count:])
-    ]
-    mapped = addressing.mapped(fresh_label("vmap", addressing.x, addressing.read), 0, axes[:count])
-    return others_p.bind(*operands[:count], *arrays, addressing=mapped), [0, 0]
 
 
 def _abstract_eval(*avals: Any, addressing: Addressing) -> list[Any]:
@@ -134,9 +114,6 @@ def _lower(ctx: Any, *operands: Any, addressing: Addressing) -> Any:
     return lower_with_xla(ctx, functools.partial(_evaluate, addressing), operands)
 
 
-others_p.def_impl(functools.partial(xla.apply_primitive, others_p))
-others_p.def_abstract_eval(_abstract_eval)
-mlir.register_lowering(others_p, _lower, cacheable=False)
+others_p = define("jaxops_others", _abstract_eval, _lower)
 ad.primitive_jvps[others_p] = _jvp
 ad.primitive_transposes[others_p] = _transpose
-batching.fancy_primitive_batchers[others_p] = _batch

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,15 +13,16 @@ from jax import lax
 from jax.interpreters import ad, batching
 
 from jaxops._core.arrays import Labelled, align, cast, cotangent_dtype, sum_to
+from jaxops._core.backend import FALLBACK
 from jaxops._core.operation import NEST, Operation
 from jaxops._core.options import Options
 from jaxops._core.primitive import batch_by_label, bind, define_primitive
-from jaxops._core.sharding import cotangent_sharding, in_agreement, restricted_sharding
+from jaxops._core.sharding import cotangent_sharding, in_agreement, placed_as, restricted_sharding
 from jaxops._ir.addressing import Addressing
-from jaxops._ir.labels import Term
+from jaxops._ir.labels import Label, Term
 from jaxops._ir.nest import Nest, Old
 from jaxops._ir.reductions import ADD, MAX, MUL, UPDATE, Reduction
-from jaxops._ops.index.keys import wrapped
+from jaxops._ops.index.keys import clamped, is_inside, wrapped
 from jaxops._ops.index.shards import join_shards
 from jaxops._ops.tangents import no_tangent
 
@@ -41,10 +43,10 @@ class Places:
 
     addressing: Addressing
     indices: Sequence[Any]
-    options: Options
+    # By default XLA does the work, since it fuses with what is around it and works on an automatic mesh.
+    options: Options = Options(FALLBACK)  # noqa: RUF009  (it is immutable)
     order: Any = None  # for one array of indices, the entry at each rank of its stable sort
-    # The indices, each paired with the array that was wrapped to make it. A kernel can wrap that as it reads.
-    unwrapped: Sequence[tuple[Any, Any]] = ()
+    unwrapped: Sequence[Any] = ()  # any arrays that were wrapped to make the indices, as a kernel can itself
 
     @classmethod
     def of(
@@ -55,17 +57,28 @@ class Places:
         indices = [wrapped(x, index.classes) if index.wraps else x for x, index in zip(given, nest.indices)]
         # vmap leaves an order for each member, which says nothing of all of them together.
         is_whole = any(index.order == index.sorted_along == index.term for index in nest.indices)
-        pairs = [pair for pair, index in zip(zip(indices, given), nest.indices) if index.wraps]
-        return cls(addressing or nest.addressing, indices, options, orders[0] if is_whole else None, pairs)
+        order, wraps = orders[0] if is_whole else None, any(index.wraps for index in nest.indices)
+        return cls(addressing or nest.addressing, indices, options, order, given if wraps else ())
 
     def _operands(self) -> tuple[list[Any], dict[str, Any]]:
         """Those that follow the data, and what a nest must know of them."""
-        wraps = bool(self.unwrapped) and [*map(id, self.indices)] == [id(pair[0]) for pair in self.unwrapped]
-        indices, has_order = (
-            [pair[1] for pair in self.unwrapped] if wraps else self.indices,
-            self.order is not None,
-        )
-        return [*indices, *[self.order] * has_order], {"wraps": wraps, "has_order": has_order}
+        known = {"wraps": bool(self.unwrapped), "has_order": self.order is not None}
+        return [*(self.unwrapped or self.indices), *[self.order] * known["has_order"]], known
+
+    def sizes(self, x: Any) -> dict[Label, Any]:
+        return self.addressing.sizes(x, self.indices)
+
+    def inside(self, x: Any) -> jax.Array:
+        """Which entries are not padding, laid out along what is read."""
+        return is_inside(self.addressing, x.shape, self.indices, self.addressing.read)
+
+    def clamped(self, x: Any) -> "Places":
+        return Places(*clamped(self.addressing, x.shape, self.indices))
+
+    def spread(self, x: Any, updates: Any, term: Term) -> jax.Array:
+        """In the shape of what is read."""
+        read, sizes = self.addressing.read, self.sizes(x)
+        return jnp.broadcast_to(align(updates, term, read), [sizes[label] for label in read])
 
     def read(self, x: Any, fill: bytes | None = None, out_sharding: Any = None) -> jax.Array:
         (indices, known), like = self._operands(), jax.typeof(x)
@@ -102,7 +115,8 @@ class Places:
         values = [updates, *map(Labelled, self.indices, addressing.indices)]
         leader = restricted_sharding(placed, addressing.x, addressing.read)
         array, *indices = in_agreement(values, leader, addressing.read, alike)
-        return dataclasses.replace(self, indices=indices), Labelled(array, updates.term)
+        unwrapped = self.unwrapped if all(map(operator.is_, indices, self.indices)) else ()
+        return dataclasses.replace(self, indices=indices, unwrapped=unwrapped), Labelled(array, updates.term)
 
     def total(self, like: Any, updates: Any, term: Term, dtype: Any) -> jax.Array:
         """The sum of the updates at each place of an array with the shape and sharding of the type `like`."""
@@ -127,7 +141,7 @@ class Places:
     def winners(self, like: Any) -> jax.Array:
         """Whether each entry is the last to address its place, laid out along what is read."""
         narrow, like = self.without(self.addressing.window, like)
-        entries, sizes = narrow.addressing.read, narrow.addressing.sizes(like, self.indices)
+        entries, sizes = narrow.addressing.read, narrow.sizes(like)
         shape = [sizes[label] for label in entries]
         positions = lax.iota(jnp.int32, math.prod(shape)).reshape(shape)
         last = narrow.write(jnp.full(like.shape, -1, jnp.int32), positions, entries, MAX)
@@ -175,8 +189,7 @@ def _scatter_transpose(
             kept = cotangent
         else:
             kept = places.write(cotangent, jnp.zeros((), cotangent.dtype), (), UPDATE)
-        placed = cotangent_sharding(x.aval)
-        cotangents[0] = jax.reshard(kept, placed) if placed else kept
+        cotangents[0] = placed_as(kept, cotangent_sharding(x.aval))
     if of_updates:
         placed = cotangent_sharding(updates.aval)
         each = places.read(
@@ -188,7 +201,7 @@ def _scatter_transpose(
         if spec.reduction is UPDATE and not addressing.is_unique:
             each = jnp.where(places.winners(jax.typeof(cotangent)), each, 0)
         total = cast(sum_to(each, addressing.read, spec.factors[0]), cotangent_dtype(updates.aval, cotangent))
-        cotangents[1] = jax.reshard(total, placed) if placed else total
+        cotangents[1] = placed_as(total, placed)
     return cotangents
 
 

@@ -28,9 +28,8 @@ from jaxops._ir.nest import Nest, Old
 from jaxops._ir.reductions import ADD, MAX, MUL, UPDATE, Reduction
 from jaxops._ir.types import accumulator_dtype, types_of
 from jaxops._ops.index.factors import Extended, is_normal
-from jaxops._ops.index.keys import clamped, is_inside
 from jaxops._ops.index.primitive import Places, scatter_p
-from jaxops._ops.index.runs import Runs, key_space, plain_places
+from jaxops._ops.index.runs import Runs, key_space
 
 _STEPS_PER_BIT = 1024
 
@@ -48,9 +47,7 @@ def _is_sparse(addressing: Addressing, x: Any, indices: Sequence[Any]) -> bool:
 
 def _touched(places: Places, x: jax.Array) -> jax.Array:
     """What each entry reads of x, and 1 for padding."""
-    addressing = places.addressing
-    inside = is_inside(addressing, x.shape, places.indices, addressing.read)
-    return jnp.where(inside, plain_places(*clamped(addressing, x.shape, places.indices)).read(x), 1)
+    return jnp.where(places.inside(x), places.clamped(x).read(x), 1)
 
 
 def _covering(places: Places, x: jax.Array) -> jax.Array:
@@ -60,11 +57,8 @@ def _covering(places: Places, x: jax.Array) -> jax.Array:
 
 def _spread(spec: Nest, places: Places, x: Any, updates: Any) -> jax.Array:
     """The updates in the shape of what is read, and in a dtype that holds x too."""
-    read, sizes = spec.addressing.read, spec.addressing.sizes(x, places.indices)
     wide = jnp.promote_types(accumulator_dtype(x.dtype), accumulator_dtype(updates.dtype))
-    return jnp.broadcast_to(
-        align(cast(updates, wide), spec.factors[0], read), [sizes[label] for label in read]
-    )
+    return places.spread(x, cast(updates, wide), spec.factors[0])
 
 
 def _only_shrinks(old: Any, updates: Any) -> jax.Array:
@@ -98,7 +92,7 @@ def _products(spec: Nest, places: Places, x: jax.Array, updates: jax.Array) -> j
 
 
 def _places(spec: Nest, indices: Sequence[Any]) -> Places:
-    return plain_places(spec.addressing, Places.of(spec, (None, None, *indices), Options()).indices)
+    return Places.of(spec, (None, None, *indices), Options(FALLBACK))
 
 
 def _mended_unless(is_right: jax.Array, mend: Callable[..., jax.Array], array: Any, *rest: Any) -> jax.Array:

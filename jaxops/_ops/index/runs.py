@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,22 +10,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._core.arrays import align
-from jaxops._core.backend import FALLBACK
-from jaxops._core.options import Options
-from jaxops._ir.addressing import Addressing
 from jaxops._ir.labels import Term
 from jaxops._ops.index.factors import Polynomial, multiply, polynomial
 from jaxops._ops.index.keys import KeySpace, sort_keys
 from jaxops._ops.index.primitive import Places
 
 
-def plain_places(addressing: Addressing, indices: Sequence[Any]) -> Places:
-    """Read and written by XLA, which fuses with what is around it and works on an automatic mesh."""
-    return Places(addressing, indices, Options(backend=FALLBACK))
-
-
 def key_space(places: Places, x: Any) -> KeySpace:
-    space = KeySpace(places.addressing, places.addressing.sizes(x, places.indices))
+    space = KeySpace(places.addressing, places.sizes(x))
     if not space.is_representable:
         raise ValueError(
             "scatter: products among 2^31 or more places need unique_indices=True or jax_enable_x64"
