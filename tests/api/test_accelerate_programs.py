@@ -32,11 +32,10 @@ def runs_on(name):
     return check
 
 
-def assert_same(found, expected, may_lack_nans):
+def assert_same(found, expected):
     for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         scale = max(np.abs(np.nan_to_num(theirs, posinf=0, neginf=0)).max(), 1)
-        ours = np.where(np.isnan(theirs), np.nan, ours) if may_lack_nans else ours
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-9 * scale)
 
 
@@ -49,6 +48,4 @@ def test_values_and_two_orders_of_derivative_agree(backend, seed, x64):
         arguments = program.floats, program.indices
         found = jax.jit(lambda *x: orders(jaxops.accelerate(program.function), *x))(*arguments)
     expected = jax.jit(lambda *x: orders(Program(program.seed, stores_scores=True).function, *x))(*arguments)
-    assert_same(found[0], expected[0], False)
-    # A term that loses an extreme gets no gradient, where JAX multiplies its NaN by 0.
-    assert_same(found[1:], expected[1:], program.takes_extremes)
+    assert_same(found, expected)

@@ -167,17 +167,18 @@ def test_a_product_among_too_many_places_is_refused():
         multiply.lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
 
 
-@pytest.mark.parametrize("length", [3, 400, 4000])
-def test_zeros_beside_underflows(rng, length):
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_zeros_beside_underflows(rng, dtype):
     """A 0 in the result may come from a factor, or from a partial product. Long runs of 1.4 overflow too."""
-    half = np.exp(rng.uniform(0.32, 0.34, (length, 4))) * [1, -1, 2.0**40, 2.0**-40]
-    data = np.float32(np.concatenate([half, 1 / half, [[0, 3, 3, 3]], np.ones((1, 4))]))
-    ids, old = (
-        np.append(np.zeros(2 * length + 1, int), 1),
-        np.float32([[2, 2, 2, 2], [0, 2, 0, 2], [np.nan] * 4]),
-    )
-    expected = old * [
-        np.append(0, 3 * (np.float64(data[:length]) * data[length:-2]).prod(0)[1:]),
-        *[[1] * 4] * 2,
-    ]
-    assert_rounds_to(jaxops.at(old)[ids].mul(data), expected, 1e-5)
+    ids = np.append(np.zeros(4096, int), 1)
+    old = np.array([[2, 2, 2, 2], [0, 2, 0, 2], [np.nan] * 4], dtype)
+    multiply = jax.jit(lambda data: jaxops.at(old)[ids].mul(data))
+    for length, scale in ((3, 1), (3, 2.0**60), (2000, 1)):
+        data = np.ones((len(ids), 4), dtype)
+        half = np.exp(rng.uniform(0.32, 0.34, (length, 4))) * [1, -1, scale, 1 / scale]
+        data[:length], data[-2 - length : -2], data[-2] = half, 1 / half, [0, 3, 3, 3]
+        exact = (np.float64(data[:length]) * np.float64(data[-2 - length : -2])).prod(0) * [0, 3, 3, 3]
+        found = multiply(data)
+        expected = np.float64(old) * [exact, [1] * 4, [1] * 4]
+        assert_rounds_to(found.astype("float32"), expected, 2**-8 if dtype == "bfloat16" else 1e-5)

@@ -206,7 +206,11 @@ def test_nor_does_a_quotient_or_a_power(rng, method):
     def update(x, ids, values):
         return getattr(jaxops.at(x)[ids], method)(values)
 
-    def with_gradients(x, ids, values):
+    def plain(x, _, values):
+        met = jnp.stack([values[1], jnp.ones(8), values[0] * values[2], jnp.ones(8)])
+        return getattr(jnp, method)(x, met)
+
+    def with_gradients(update, x, ids, values):
         result, pull = jax.vjp(lambda x, values: update(x, ids, values), x, values)
         d_x, d_values = pull(x)
         return result[:4], d_x[:4], d_values
@@ -214,7 +218,8 @@ def test_nor_does_a_quotient_or_a_power(rng, method):
     x, values = (rng.uniform(1, 2, (rows, 8)).astype("float32") for rows in (1 << 16, 4))
     ids = np.array([2, 0, 2, 1 << 16], "int32")
     assert temporaries(update, x, ids, values) < 1 << 16
-    assert_close(*(jax.jit(with_gradients)(table, ids, values) for table in (x, x[:4])))
+    each = jax.jit(with_gradients, static_argnums=0)
+    assert_close(each(update, x, ids, values), each(plain, x[:4], ids, values))
 
 
 @pytest.mark.backends("llvm")

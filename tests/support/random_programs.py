@@ -50,7 +50,6 @@ class Program:
         self.has_nan = self.draw.random() < 0.3
         if self.has_nan:
             self.floats[self.draw.choice("xye")][self.draw.randrange(NODES), 0] = np.nan
-        self.takes_extremes = False
         self.function = self._controlled(self._sink(self._rows(self.draw.randint(1, 3))))
 
     def _gathered(self):
@@ -108,9 +107,7 @@ class Program:
             lambda f, i: jnp.einsum("ef,eg->gf", rows(f, i), f["e"]),
             lambda f, i: jnp.tanh(rows(f, i)[:, :1] - f["gate"]).sum(1),
         ]
-        sink = self.draw.choice([*extreme, *sums])
-        self.takes_extremes = sink in extreme
-        return sink
+        return self.draw.choice([*extreme, *sums])
 
     def _controlled(self, inner):
         def scanned(f, i):

@@ -32,6 +32,8 @@ from jaxops._ops.index.primitive import Places, scatter_p
 from jaxops._ops.index.runs import Runs, key_space
 
 _STEPS_PER_BIT = 1024
+# With fewer updates, `_by_parts` saves microseconds and takes half a second to compile.
+FEWEST_BY_PARTS = 1 << 14
 
 
 def _steps_from_one(values: jax.Array) -> jax.Array:
@@ -164,10 +166,12 @@ def _after_backend(spec: Nest, flushes: bool, result: Any, x: Any, updates: Any,
     places, addressing = _places(spec, indices), spec.addressing
     if not flushes:
         return [_by_bounds(spec, places, result, x, updates)]
-    reach = volume(addressing.meeting, addressing.sizes(x, indices)) * jnp.finfo(updates.dtype).maxexp
-    sums_fit = isinstance(reach, int) and reach < 2**31  # those of the exponents
+    count = volume(addressing.read, sizes := places.sizes(x))
+    # The sum of a place's exponents must fit int32.
+    most = volume(addressing.meeting, sizes) * jnp.finfo(updates.dtype).maxexp
+    has_the_size = isinstance(count, int) and count >= FEWEST_BY_PARTS and most < 2**31
     may_pass_over_x = spec.is_blank or not _is_sparse(addressing, x, indices)
-    method = _by_parts if sums_fit and may_pass_over_x else _by_bounds
+    method = _by_parts if has_the_size and may_pass_over_x else _by_bounds
 
     def mend(result: Any, x: Any, updates: Any, *indices: Any) -> jax.Array:
         return method(spec, _places(spec, indices), result, result if x is None else x, updates)
