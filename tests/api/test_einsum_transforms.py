@@ -2,6 +2,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxops
@@ -137,3 +138,14 @@ def test_a_gradient_keeps_a_weak_type():
 def test_an_integer_product_has_an_empty_transpose():
     x = jnp.ones((2, 2), "int32")
     assert jax.linear_transpose(lambda a: jaxops.einsum("ij,jk", a, x), x)(x)[0].dtype == jax.dtypes.float0
+
+
+def test_derivatives_at_python_numbers():
+    x = np.float32([[1, 2], [3, 4]])
+
+    def total(t):
+        scaled = jaxops.einsum("ij,kj->ik", x, x, alpha=t, addend=t, beta=t)
+        return scaled.sum() + jaxops.einsum(",->", t, t, combine=lambda a, b: a * jnp.sin(b))
+
+    found = jax.jit(lambda: jax.jvp(total, [0.5], [1.0])[1])()
+    assert_close(found, (x @ x.T).sum() + 4 + np.sin(0.5) + np.cos(0.5) / 2)

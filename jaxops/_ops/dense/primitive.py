@@ -49,11 +49,11 @@ def unfused(*operands: Any, spec: Contraction, **params: Any) -> jax.Array:
 def _contract_jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, spec: Contraction, **params: Any
 ) -> Any:
-    primals, params["masks"] = split_masks(primals, params["masks"])
+    primals, params["masks"] = split_masks(list(map(jax.numpy.asarray, primals)), params["masks"])
     result = bind(einsum_p, primals, spec, **params)
     lhs, rhs, alpha, beta, addend = spec.unpack(primals)
     d_lhs, d_rhs, d_alpha, d_beta, d_addend = spec.unpack(
-        [None if type(t) is ad.Zero else t for t in tangents[: len(primals)]]
+        [None if type(t) is ad.Zero else jax.numpy.asarray(t) for t in tangents[: len(primals)]]
     )
     tangent_type = jax.typeof(result).to_tangent_aval()
     if tangent_type.dtype == jax.dtypes.float0:
