@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
@@ -41,7 +42,7 @@ def accelerate(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
     Arguments and results are any pytrees, whose leaves are static unless they are arrays. `fn` is traced in
     every call, so put `jax.jit` around the result. `explain` shows what is rewritten, and what is not.
-    As for `jax.jit`, it must be traceable. One that changes an argument in place is refused.
+    A function that cannot be traced, or that changes an argument in place, runs as it is, with a warning.
 
     >>> layer = jaxops.accelerate(lambda x, src, dst: jax.ops.segment_sum(jnp.square(x[src]), dst, 2))
     >>> print(jax.jit(layer)(jnp.array([1.0, 2.0]), jnp.array([0, 1, 1]), jnp.array([1, 1, 0])))
@@ -54,10 +55,13 @@ def accelerate(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     def accelerated(*args: Any, **kwargs: Any) -> Any:
         try:
             program = traced_call(fn, args, kwargs)
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-            error.add_note("accelerate traces its function, as jax.jit does. Wrap only the part that can be.")
-            raise
-        listener = _listener.value or _Listener(current_target())
-        return run(program, listener.target, listener.findings)
+        except Exception as error:  # if tracing is not to blame, the plain call raises it again
+            obstacle = str(error).strip().partition("\n")[0] or type(error).__name__
+        else:
+            listener = _listener.value or _Listener(current_target())
+            return run(program, listener.target, listener.findings)
+        result, name = fn(*args, **kwargs), getattr(fn, "__name__", type(fn).__name__)
+        warnings.warn(f"accelerate left {name} as it is, since it cannot be traced: {obstacle}", stacklevel=2)
+        return result
 
     return accelerated

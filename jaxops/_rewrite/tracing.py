@@ -45,10 +45,7 @@ def traced_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str
         results, rebuilt = arrays_apart(fn(*args, **kwargs), lambda leaf: isinstance(leaf, jax.Array))
         # It was given copies, so its caller would never see the change.
         if len(after := jax.tree.leaves(copies)) != len(before) or any(map(operator.is_not, before, after)):
-            raise TypeError(
-                "accelerate takes a pure function, and this one changes an argument in place. Return the new "
-                "value instead; for an NNX model, pass its state in and out with nnx.split and nnx.merge"
-            )
+            raise TypeError("it changes an argument in place")
         result_makers.append(rebuilt)
         return results
 

@@ -262,19 +262,17 @@ def test_arguments_and_results_are_any_pytrees(graph):
         jaxops.accelerate(graph)
 
 
-@pytest.mark.parametrize(
-    ("function", "error", "words"),
-    [
-        (lambda state: state.update(x=-state["x"]), TypeError, "changes an argument in place"),
-        (lambda state: state["x"][state["x"] > 0], IndexError, "accelerate traces"),
-        (lambda _: 1 / 0, ZeroDivisionError, "division by zero"),
-    ],
-)
-def test_what_cannot_be_traced_is_refused_after_one_call(function, error, words):
-    calls = []
-    with pytest.raises(error, match=words):
-        jaxops.accelerate(lambda state: calls.append(None) or function(state))({"x": jnp.arange(3.0)})
-    assert len(calls) == 1
+def test_what_cannot_be_traced_runs_as_it_is():
+    def count(state):
+        state["steps"] += 1
+
+    state, x = {"steps": jnp.zeros(())}, jnp.arange(3.0)
+    with pytest.warns(UserWarning, match="left count as it is.* in place"):
+        jaxops.accelerate(count)(state)
+    with pytest.warns(UserWarning, match="must be concrete"):
+        assert (len(jaxops.accelerate(lambda x: x[x > 0])(x)), state["steps"]) == (2, 1)
+    with pytest.raises(ZeroDivisionError):
+        jaxops.accelerate(lambda x: 1 / 0)(x)
 
 
 def test_a_numpy_result_stays_one():
