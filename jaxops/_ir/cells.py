@@ -23,8 +23,9 @@ class Cell(NamedTuple):
 
 
 def cell_of(spec: Nest, sizes: Mapping[Label, int]) -> Cell | None:
-    # The row kernels would need the several indices of a scatter as one key.
-    is_sum = spec.old is Old.BLANK and spec.reduction is ADD and len(spec.indices) > 1
+    # The row kernels would need a scatter's several indices as one key, and check each key in a pass apart.
+    has_costly_keys = len(spec.indices) > 1 or volume(spec.window, sizes) == 1
+    is_sum = spec.old is Old.BLANK and spec.reduction is ADD and has_costly_keys
     if (
         not ((spec.factors[2:] or (spec.indices and spec.factors)) and (spec.is_product or is_sum))
         or spec.slices

@@ -27,6 +27,7 @@ LOOKUP = 1  # to read, check and follow an index
 SCATTERED = 3  # for each element
 SCATTERED_ROW = 8
 SORTED = 64
+CROSSED, STREAMS = 6, 64  # for each element of a row, if it lies in more places than a cache can follow
 FOUND = 4  # to mark the row that an entry reads
 TEMPORARY = 3  # beyond its write and its read, for the memory that it holds until the gradient
 CACHED = 1 << 16  # elements, which cost nothing to read again
@@ -53,6 +54,12 @@ def _touched(spec: Nest, term: Term, sizes: Mapping[Label, int]) -> int:
         else:
             walked += entries
     return min(part * volume(set(walked), sizes), volume(spec.reach(term), sizes))
+
+
+def _crossing(spec: Nest, term: Term, sizes: Mapping[Label, int]) -> int:
+    """If a tensor's entries lie along memory, each number of a long row has a cache line of its own."""
+    is_across = any(label in spec.entries for label in [x for x in term if sizes[x] > 1][-1:])
+    return CROSSED if is_across and volume((x for x in term if x in spec.window), sizes) > STREAMS else 1
 
 
 def _arithmetic(spec: Nest, sizes: Mapping[Label, int]) -> float:
@@ -87,7 +94,7 @@ def _cell_work(spec: Nest, cell: Cell, sizes: Mapping[Label, int]) -> float:
 
 
 def _fused_time(spec: Nest, sizes: Mapping[Label, int]) -> float:
-    moved = [_touched(spec, term, sizes) for term in spec.tensors]
+    moved = [_touched(spec, term, sizes) * _crossing(spec, term, sizes) for term in spec.tensors]
     indices = sum(volume(index.term, sizes) for index in spec.indices)
     if cell := cell_of(spec, sizes):
         moved[-1] = moved[-1] * spec.scatters + volume(spec.output, sizes) * (

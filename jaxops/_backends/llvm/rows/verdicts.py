@@ -23,6 +23,7 @@ FRESH_BYTES = 32 << 20
 NARROWEST_EXPONENTIAL = 3
 TOO_NARROW = Verdict(False, "XLA takes the exponentials of several such narrow rows at once")
 MOST_KEY_BYTES = 64 << 20  # or an operand's size
+SPARSEST_ACROSS = 4  # targets for each row
 UPDATES = 1  # among the operands
 
 
@@ -86,6 +87,12 @@ def _terms(problem: Problem[Nest], work: RowWork) -> Verdict:
         return Verdict(True, "it scores and reduces the terms in registers, on every core")
     if not nest.reduces and effort(work.body) >= 1 and work.width < NARROWEST_EXPONENTIAL:
         return TOO_NARROW
+    if (
+        extent(work.targets) > SPARSEST_ACROSS * extent(work.rows)
+        and work.width >= 4
+        and work.columns[-1].strides[-1] > 1
+    ):
+        return Verdict(False, "the result's rows do not lie along memory, and most get no term")
     # XLA would copy a long window that one entry reads, which takes as long as the kernel's sum.
     is_window = bool(work.indices) and work.terms_a_place <= volume(nest.window, problem.sizes)
     if work.terms_a_place > LONGEST_ROW and extent(work.rows) < FEWEST_LONG_ROWS and not is_window:
