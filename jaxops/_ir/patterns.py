@@ -11,6 +11,7 @@ from jaxops._ir.nest import Nest
 NARROWEST = 8
 # With fewer rows to a matrix, reading it again for each costs less than sorting and padding.
 FEWEST_ROWS = 4
+FEWEST_OWN_ROWS = 16  # if entries have matrices of their own, which then stay in the cache unsorted
 # A block is cleared and stored whole, so it must stay in the cache, and enough of it must be used.
 LARGEST_BLOCK, SPARSEST_BLOCK, FEWEST_BLOCKS = 1 << 15, 4, 64
 # A kernel is written out for up to so many constant entries, where each serves at least so many terms.
@@ -43,6 +44,7 @@ def _groupings(spec: Nest, sizes: Mapping[Label, int]) -> Iterator[Grouping]:
         # A label that the matrix lacks, such as one that vmap adds to the data, makes more rows.
         rows = (*spec.entries, *(label for label in spec.window if label not in window))
         groups = volume((label for label in term if label not in window), sizes)
+        is_own = not set(term).isdisjoint(spec.entries)
         for left, right in itertools.combinations(others, 2):
             batch = others[left] & others[right]
             depth, column = (
@@ -51,7 +53,7 @@ def _groupings(spec: Nest, sizes: Mapping[Label, int]) -> Iterator[Grouping]:
             if (
                 all(labels <= batch for at, labels in others.items() if at not in (left, right))
                 and min(volume(depth, sizes), volume(column, sizes)) >= NARROWEST
-                and volume(rows, sizes) >= FEWEST_ROWS * groups
+                and volume(rows, sizes) >= (FEWEST_OWN_ROWS if is_own else FEWEST_ROWS) * groups
             ):
                 shared = tuple(label for label in window if label in batch)
                 yield Grouping(left, matrix, right, rows, shared, depth, column, groups)

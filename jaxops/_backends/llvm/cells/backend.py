@@ -26,7 +26,7 @@ MOST_INSTRUCTIONS = 2048  # take about half a second to compile
 # A copy of the result is cleared and joined, which must cost less than the sums that go into it.
 SUMS_FOR_EACH_COPIED, FEWEST_TERMS_A_COPY = 8, 1 << 14
 WAYS, LIGHTEST_ALONE = 4, 8  # the second in terms of a cell, which then hide the wait for an addition
-FEWEST_TERMS = 1 << 13  # with fewer, a kernel saves microseconds and takes 0.1 s to compile
+FEWEST_TERMS = 1 << 12  # with fewer, a kernel saves microseconds and takes 0.1 s to compile
 
 
 def _with_copies(work: CellWork) -> CellWork:

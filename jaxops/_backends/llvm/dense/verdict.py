@@ -45,6 +45,8 @@ def _elementwise_verdict(work: DenseWork, computes_much: bool) -> Verdict:
     is_short = work.extents["K"] <= (SHORTEST_SUM if computes_much else SHORT_SUM)
     if is_short and any(axis.group == "K" for axis in innermost):
         return Verdict(True, "XLA takes short sums one at a time")
+    if work.extents["K"] > 2 and not computes_much and all(axis.group != "K" for axis in innermost):
+        return Verdict(True, "XLA is slow to sum along an outer axis")
     return Verdict(False, "XLA fuses elementwise work and plain sums with their neighbours")
 
 

@@ -13,7 +13,7 @@ from jaxops._ir.reductions import EXP, UPDATE
 from jaxops._ops.index.keys import KeySpace
 
 # With fewer terms, a kernel saves microseconds and takes 0.1 s to compile.
-FEWEST_MOVED, FEWEST_COMPUTED, FEWEST_SCORED = 1 << 19, 1 << 15, 1 << 12
+FEWEST_MOVED, FEWEST_COMPUTED, FEWEST_COMBINED = 1 << 19, 1 << 15, 1 << 12
 # Sorting a row costs about as much as XLA spends on this many of its elements.
 NARROWEST_SORTED = 32
 LONGEST_ROW, FEWEST_LONG_ROWS = 1 << 14, 16  # the first in terms
@@ -23,7 +23,6 @@ FRESH_BYTES = 32 << 20
 NARROWEST_EXPONENTIAL = 3
 TOO_NARROW = Verdict(False, "XLA takes the exponentials of several such narrow rows at once")
 MOST_KEY_BYTES = 64 << 20  # or an operand's size
-SPARSEST_ACROSS = 4  # targets for each row
 UPDATES = 1  # among the operands
 
 
@@ -32,6 +31,10 @@ def _across_memory(work: RowWork) -> Verdict | None:
     if work.width >= 4 and not {work.columns[-1].strides[array] for array in (0, -1)} <= {0, 1}:
         return Verdict(False, "its rows do not lie along memory")
     return None
+
+
+def _term_count(problem: Problem[Nest]) -> int:
+    return volume((*problem.spec.entries, *problem.spec.window), problem.sizes)
 
 
 def _is_fresh(problem: Problem) -> bool:
@@ -87,12 +90,9 @@ def _terms(problem: Problem[Nest], work: RowWork) -> Verdict:
         return Verdict(True, "it scores and reduces the terms in registers, on every core")
     if not nest.reduces and effort(work.body) >= 1 and work.width < NARROWEST_EXPONENTIAL:
         return TOO_NARROW
-    if (
-        extent(work.targets) > SPARSEST_ACROSS * extent(work.rows)
-        and work.width >= 4
-        and work.columns[-1].strides[-1] > 1
-    ):
-        return Verdict(False, "the result's rows do not lie along memory, and most get no term")
+    is_narrow = work.width < NARROWEST_SORTED or bool(_across_memory(work))
+    if nest.is_product and nest.scatters and is_narrow and 2 * _term_count(problem) < problem.result.size:
+        return Verdict(False, "the kernel visits every place, and most get no term")
     # XLA would copy a long window that one entry reads, which takes as long as the kernel's sum.
     is_window = bool(work.indices) and work.terms_a_place <= volume(nest.window, problem.sizes)
     if work.terms_a_place > LONGEST_ROW and extent(work.rows) < FEWEST_LONG_ROWS and not is_window:
@@ -107,14 +107,14 @@ def _terms(problem: Problem[Nest], work: RowWork) -> Verdict:
 def _fewest_terms(nest: Nest, work: RowWork) -> int:
     if (nest.is_gather and not _looks_up_numbers(nest, work)) or (nest.old and not work.pair):
         return FEWEST_MOVED // min(max(work.schedule.copies, 1), 4)
-    if work.schedule.follows_pointers or not (nest.indices or nest.old or nest.is_product):
-        return FEWEST_SCORED
+    if not nest.old and (len(work.factors) > 1 or not (nest.indices or nest.is_product)):
+        return FEWEST_COMBINED
     return FEWEST_COMPUTED if work.factors or work.pair else FEWEST_MOVED
 
 
 def verdict(problem: Problem[Nest], work: RowWork) -> Verdict:
     nest = problem.spec
-    if volume((*nest.entries, *nest.window), problem.sizes) < _fewest_terms(nest, work):
+    if _term_count(problem) < _fewest_terms(nest, work):
         return TOO_SMALL
     if nest.old or nest.is_gather:
         return _across_memory(work) or (_scatter if nest.old else _gather)(problem, work)
