@@ -12,6 +12,7 @@ WIDEST = 15  # a wider row fills vectors by itself
 MOST_TERMS, MOST_LOOKUPS = 1024, 64  # of a cell
 FEWEST_CELLS = 64
 SPARSEST = 2  # elements of a shared result for each sum that goes into it
+SMALL_RESULT = 1 << 17  # elements, which stay in the cache however few sums there are
 
 
 class Cell(NamedTuple):
@@ -48,7 +49,9 @@ def cell_of(spec: Nest, sizes: Mapping[Label, int]) -> Cell | None:
         spec.reach(spec.output),
     )
     shares = spec.scatters or not set(outer) <= set(kept)
-    is_sparse = shares and volume(spec.output, sizes) > SPARSEST * volume({*outer, *kept}, sizes)
+    is_sparse = shares and volume(spec.output, sizes) > max(
+        SPARSEST * volume({*outer, *kept}, sizes), SMALL_RESULT
+    )
     # A long sum for each result belongs in a register, and not in a copy.
     is_long = not spec.scatters and shares and bool(set(outer) & set(kept))
     if not (inner or spec.scatters) or volume(outer, sizes) < FEWEST_CELLS or is_sparse or is_long:

@@ -28,6 +28,7 @@ from jaxops._plan.choice import Planner
 from jaxops._plan.epilogue import Epilogue
 from jaxops._plan.indexed_steps import Selector, Stepper, arrays_of, hots_of
 from jaxops._plan.limits import Limit, Plan
+from jaxops._plan.lone_labels import with_read_rows
 from jaxops._plan.presence import Presence, projected
 from jaxops._plan.scored_steps import ScoredStepper
 from jaxops._plan.slices import sliced
@@ -102,6 +103,9 @@ class Contractor:
         limit = (
             planner.default_limit(values, itemsize, optimize) if nbytes is None else Limit(nbytes, itemsize)
         )
+        if self.algebra == PLAIN and nbytes is None:
+            stepper = Stepper(sizes, self.precision, self.options)
+            values = with_read_rows(values, self.output, stepper, self.batches, self.working)
         values = self._trimmed(values, sizes)
         if limit.nbytes < math.inf:
             limit = limit._replace(whole=self._whole_labels(values, sizes).union(self.batches.sizes))

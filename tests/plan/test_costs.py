@@ -103,6 +103,20 @@ def test_a_limit_holds_for_the_whole_batch(rng, around):
         jax.eval_shape(jax.vmap(functools.partial(layer, limit=16)), ids)
 
 
+def test_only_the_rows_that_are_read_are_summed(rng):
+    ids, table, weights = np.array([3, -1, 3, 99]), normal(rng, (100, 4, 5)), normal(rng, (100,))
+    table[4] = weights[4] = np.nan
+
+    def scores(table, weights):
+        return jaxops.einsum("et,tij,t->ei", jaxops.one_hot(ids, 100), table, weights)
+
+    value, back = jax.vjp(scores, table, weights)
+    assert_close(value, (ids >= 0)[:, None] * np.float64(table[ids]).sum(-1) * weights[ids, None])
+    counts = (ids[:, None] == np.arange(100)).sum(0)
+    assert_close(back(np.ones((4, 4), "float32"))[1], counts * np.nan_to_num(np.float64(table)).sum((1, 2)))
+    assert steps(scores, table, weights)[0].name == "gather"
+
+
 @pytest.mark.parametrize("extra", ["", ",cd"])
 def test_a_dense_plan_does_not_store_every_term(extra):
     terms = f"ab,ac,ad,bc,bd,cd{extra}"

@@ -4,7 +4,7 @@ import dataclasses
 
 from jaxops._core.operation import Problem
 from jaxops._ir.join import is_join
-from jaxops._ir.labels import Term, volume
+from jaxops._ir.labels import Term, distinct, volume
 from jaxops._ir.nest import PART, Nest
 from jaxops._ir.patterns import written_out
 from jaxops._ir.types import ArrayType
@@ -15,19 +15,19 @@ NARROWEST = 4
 
 def with_rows_last(problem: Problem[Nest]) -> Problem[Nest]:
     nest, sizes = problem.spec, problem.sizes
-    if nest.old or nest.is_gather or PART in nest.output or is_join(nest.indices) or written_out(nest, sizes):
+    is_special = nest.is_gather or nest.slices or nest.reduction.leader or PART in nest.output
+    if is_special or not nest.is_blank or is_join(nest.indices) or written_out(nest, sizes):
         return problem
+
+    largest = max(nest.tensors, key=lambda term: volume(term, sizes))
 
     def last(term: Term) -> Term:
         return tuple(label for label in term if sizes[label] > 1)[-1:]
 
     def better(term: Term) -> Term:
-        row, uses = tuple(x for x in term if x in nest.window), volume(nest.reach(term), sizes)
-        if (
-            volume(row, sizes) < NARROWEST
-            or last(term) == last(row)
-            or uses < FEWEST_USES * volume(term, sizes)
-        ):
+        row = tuple(x for x in distinct(largest, term) if x in term and x in nest.window)
+        uses, is_in_rows = volume(nest.reach(term), sizes), set(last(term)) <= set(nest.window)
+        if volume(row, sizes) < NARROWEST or is_in_rows or uses < FEWEST_USES * volume(term, sizes):
             return term
         # Any tensor that such vectors would cross must be touched far less often.
         crossed = (x for x in nest.tensors if last(row)[0] in x and last(x) != last(row))
@@ -37,6 +37,8 @@ def with_rows_last(problem: Problem[Nest]) -> Problem[Nest]:
         return (*(label for label in term if label not in row), *row)
 
     *factors, output = map(better, nest.tensors)
-    moved = (ArrayType(tuple(sizes[x] for x in term), y.dtype) for term, y in zip(factors, problem.operands))
     spec = dataclasses.replace(nest, factors=tuple(factors), output=output)
-    return dataclasses.replace(problem, spec=spec, operands=(*moved, *problem.operands[len(factors) :]))
+    moved = (
+        ArrayType(tuple(sizes[x] for x in term), y.dtype) for term, y in zip(spec.inputs, problem.operands)
+    )
+    return problem if spec == nest else dataclasses.replace(problem, spec=spec, operands=tuple(moved))

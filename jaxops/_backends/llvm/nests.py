@@ -68,9 +68,10 @@ def _verdict(problem: Problem[Nest], cpu: Cpu) -> Verdict:
 
 def _run(problem: Problem[Nest], work: Any, launch: Launcher, *given: Any) -> jax.Array:
     rest, operands = _with_stored_orders(problem, given)
-    rest = with_rows_last(rest)
-    for at, (old, new) in enumerate(zip(problem.spec.factors, rest.spec.factors)):
-        operands[at] = operands[at] if old == new else align(operands[at], old, new)
+    terms, rest = rest.spec.inputs, with_rows_last(rest)
+    operands = [
+        x if old == new else align(x, old, new) for x, old, new in zip(operands, terms, rest.spec.inputs)
+    ]
     return align(
         _BY_WORK[type(work)].run(rest, work, launch, *operands), rest.spec.output, problem.spec.output
     )

@@ -88,10 +88,9 @@ def with_masks(
     sizes = [array.size for array in (*factors, problem.result)]
     marked = [MARKING * x.size for mask in unmade if mask.recipe.make for x in mask.sources]
     is_fixed = are_fixed((*sizes, *marked))
-    # On a GPU a branch waits for the host, and XLA fuses a mask with its neighbours.
-    if not any(spans) and not (
-        is_fixed and problem.platform == "cpu" and max(*sizes, *marked) >= CACHED_ELEMENTS
-    ):
+    # On a GPU a branch waits for the host. XLA fuses a mask with elementwise work on any device.
+    saves = is_fixed and problem.platform == "cpu" and max(*sizes, *marked) >= CACHED_ELEMENTS
+    if not any(spans) and not (saves and (spec.reduces or spec.indices or sum(marked) > max(sizes))):
         return exactly()
     suspects = {at for term in terms for at in _suspects(spec, term)}
     if is_fixed and sum(sizes[at] for at in suspects) <= sizes[-1]:

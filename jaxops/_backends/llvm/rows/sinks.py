@@ -11,6 +11,7 @@ LONGEST_SUM = 1 << 20  # of one row, which is added up in one run
 ROWS_FOR_EACH_COPIED, ROWS_FOR_TWO_COPIES = 8, 3
 FEWEST_ROWS_A_COPY, MOST_COPIES = 1 << 13, 64
 MOST_COPIED_BYTES = 32  # for each row
+CACHED_COPY_BYTES = 1 << 19  # are cleared in less time than a sort takes to visit their targets
 # For at least so many copies, the bytes of the widest row. A sort serves wider ones, and has more threads.
 WIDEST_COPIED_BYTES = {1: 64, 2: 128, 8: 256}
 MOST_ROWS_IN_FLOAT32 = 1 << 16  # of one copy; few of them are likely to meet at one target
@@ -35,7 +36,7 @@ def _in_copies(work: RowWork) -> RowWork | None:
         work = work.scheduled(
             copies=copies, sums_in_float64=work.schedule.sums_in_float64 or (sums and is_long)
         )
-    while work.schedule.copies * targets * work.row_bytes > MOST_COPIED_BYTES * rows:
+    while work.schedule.copies * targets * work.row_bytes > max(MOST_COPIED_BYTES * rows, CACHED_COPY_BYTES):
         work = work.scheduled(copies=work.schedule.copies // 2)
     return work if work.schedule.copies else None
 

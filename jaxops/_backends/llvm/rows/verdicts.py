@@ -90,8 +90,16 @@ def _terms(problem: Problem[Nest], work: RowWork) -> Verdict:
         return Verdict(True, "it scores and reduces the terms in registers, on every core")
     if not nest.reduces and effort(work.body) >= 1 and work.width < NARROWEST_EXPONENTIAL:
         return TOO_NARROW
+    if nest.is_product and not nest.reduces and work.width == 1 < volume(nest.window, problem.sizes):
+        return Verdict(False, "the result's rows do not lie along memory")
     is_narrow = work.width < NARROWEST_SORTED or bool(_across_memory(work))
-    if nest.is_product and nest.scatters and is_narrow and 2 * _term_count(problem) < problem.result.size:
+    if (
+        nest.is_product
+        and nest.scatters
+        and is_narrow
+        and not work.schedule.copies
+        and 2 * _term_count(problem) < problem.result.size
+    ):
         return Verdict(False, "the kernel visits every place, and most get no term")
     # XLA would copy a long window that one entry reads, which takes as long as the kernel's sum.
     is_window = bool(work.indices) and work.terms_a_place <= volume(nest.window, problem.sizes)
