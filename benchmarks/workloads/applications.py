@@ -34,6 +34,11 @@ def _interpolate(add_up: Any, n: Any, *arrays: Any) -> Any:
     return add_up(values * jnp.expand_dims(weights, range(2, values.ndim)), 1)
 
 
+def _material_points(n: Any, x: Any, y: Any, a: Any, b: Any, momentum: Any) -> Any:
+    values = (a[:, :, None] * b[:, None])[..., None] * momentum[:, None, None]
+    return summed(values, x[:, :, None] * n["y"] + y[:, None], n["x"] * n["y"]).reshape(n["x"], n["y"], -1)
+
+
 def _stiffness(name: str, nodes: int, sweep: tuple[int, ...]) -> Application:
     return Application(
         name,
@@ -80,6 +85,14 @@ MECHANICS = (
         "----",
         lambda e: {"e": e, "ijk": 6, "abc": 8},
         (20, 300, 4_000),
+    ),
+    Application(
+        "material_points",
+        "pax,pby,pa,pb,pd->xyd",
+        "ww---",
+        lambda p: {"p": p, "ab": 3, "d": 2, "xy": 128},
+        (2_000, 30_000, 300_000),
+        [_material_points],
     ),
 )
 PLASMA = (
@@ -139,6 +152,14 @@ GRAPHICS = (
         LONG,
         [lambda n, v, angle, normal: summed(angle[..., None] * normal[:, None], v, n["v"])],
     ),
+    Application(
+        "spline_curves",
+        "pkc,pk,cd->pd",
+        "w--",
+        lambda p: {"p": p, "k": 4, "c": 500, "d": 3},
+        (2_000, 30_000, 300_000),
+        with_either_sum(lambda add_up, n, c, basis, points: add_up(points[c] * basis[..., None], 1)),
+    ),
 )
 LANGUAGE = (
     Application(
@@ -177,6 +198,14 @@ LANGUAGE = (
         lambda n: {"nm": n, "h": 4, "de": 32},
         (100, 1_000, 10_000),
     ),
+    Application(
+        "topic_counts",
+        "ed,ew,e,dk,kw->dk",
+        "su---",
+        lambda e: {"e": e, "d": e // 50 + 1, "w": 5_000, "k": 20},
+        (2_000, 30_000, 300_000),
+        [lambda n, d, w, count, theta, phi: theta * summed(count[:, None] * phi.T[w], d, n["d"], True)],
+    ),
 )
 RECOMMENDERS = (
     Application(
@@ -194,6 +223,16 @@ RECOMMENDERS = (
         lambda b: {"b": b, "l": 20, "v": 50_000, "f": 16},
         (100, 1_000, 20_000),
         with_either_sum(lambda add_up, n, v, w, table: add_up(table[v] * w[..., None], 1)),
+    ),
+    Application(
+        "product_quantisation",
+        "nmc,qmc->qn",
+        "u-",
+        lambda n: {"n": n, "m": 8, "c": 256, "q": 16},
+        (500, 8_000, 60_000),
+        with_either_sum(
+            lambda add_up, n, c, tables: add_up(tables.transpose(1, 2, 0)[jnp.arange(n["m"]), c], 1).T
+        ),
     ),
 )
 KNOWLEDGE_GRAPHS = (
@@ -299,6 +338,20 @@ STATISTICS = (
     Application(
         "mahalanobis", "nki,kij,nkj->nk", "---", lambda n: {"n": n, "k": 8, "ij": 10}, (200, 2_000, 20_000)
     ),
+    Application(
+        "portfolio_risk",
+        "pa,af,fg,bg,pb->p",
+        "-----",
+        lambda p: {"p": p, "ab": 500, "fg": 20},
+        (30, 500, 5_000),
+    ),
+    Application(
+        "tucker_reconstruction",
+        "abc,ia,jb,kc->ijk",
+        "----",
+        lambda n: {"ijk": n, "abc": n // 5 + 1},
+        (24, 64, 160),
+    ),
 )
 GRAPHICAL_MODELS = (
     Application(
@@ -311,6 +364,14 @@ GRAPHICAL_MODELS = (
     ),
     Application(
         "mapped_chain", "bi,ij,jk,kl,lm->bm", "v----", lambda b: {"b": b, "ijklm": 96}, (16, 512, 8_192)
+    ),
+    Application(
+        "bellman_backup",
+        "sakt,sak,t->sa",
+        "u--",
+        lambda s: {"st": s, "a": 4, "k": 5},
+        (500, 8_000, 60_000),
+        with_either_sum(lambda add_up, n, t, p, v: add_up(p * v[t], -1)),
     ),
 )
 QUANTUM = (
@@ -325,6 +386,38 @@ IMAGING = (
         lambda p: {"p": p, "a": 60, "t": 256},
         (256, 4_096, 32_768),
         [lambda n, t, w, sinogram: (w * sinogram[jnp.arange(n["a"]), t]).sum(1)],
+    ),
+    Application(
+        "camera_hessians",
+        "oc,ori,orj->cij",
+        "u--",
+        lambda o: {"o": o, "c": 200, "r": 2, "ij": 9},
+        (500, 8_000, 60_000),
+        [
+            *with_either_sum(
+                lambda add_up, n, c, a, b: summed(add_up(a[..., None] * b[:, :, None], 1), c, n["c"])
+            ),
+            lambda n, c, a, b: summed(jnp.einsum("ori,orj->oij", a, b), c, n["c"]),
+        ],
+    ),
+    Application(
+        "hexagonal_convolution",
+        "nkm,mi,kio->no",
+        "m--",
+        lambda n: {"nm": n, "k": 7, "io": 16},
+        (500, 8_000, 60_000),
+        [lambda n, m, x, w: jnp.einsum("nki,kio->no", x[m], w)],
+    ),
+    Application(
+        "sparse_voxel_convolution",
+        "es,ed,ek,si,kio->do",
+        "mmu--",
+        lambda e: {"e": e, "sd": e // 10 + 1, "k": 27, "i": 4, "o": 16},
+        (500, 8_000, 60_000),
+        [
+            lambda n, s, d, k, x, w: summed(jnp.einsum("ei,eio->eo", x[s], w[k]), d, n["d"]),
+            lambda n, s, d, k, x, w: summed(jnp.einsum("si,kio->sko", x, w)[s, k], d, n["d"]),
+        ],
     ),
 )
 GENOMICS = (

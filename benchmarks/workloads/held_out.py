@@ -11,99 +11,115 @@ from benchmarks.case import Case, Setting
 LONG, WIDE = (2_000, 30_000, 300_000), (500, 8_000, 60_000)
 
 
-def _material_points(n: Any, x: Any, y: Any, a: Any, b: Any, momentum: Any) -> Any:
-    values = (a[:, :, None] * b[:, None])[..., None] * momentum[:, None, None]
-    return summed(values, x[:, :, None] * n["y"] + y[:, None], n["x"] * n["y"]).reshape(n["x"], n["y"], -1)
+def _four_corners(n: Any, x: Any, y: Any, a: Any, b: Any, image: Any) -> Any:
+    return (image[:, x[:, :, None], y[:, None]] * a[:, :, None] * b[:, None]).sum((2, 3)).T
+
+
+def _over_edges(n: Any, s: Any, d: Any, blocks: Any, x: Any) -> Any:
+    return summed(jnp.einsum("eij,ejk->eik", blocks, x[s]), d, n["d"], True)
 
 
 APPLICATIONS = (
     Application(
-        "material_points",
-        "pax,pby,pa,pb,pd->xyd",
+        "region_pooling",
+        "pax,pby,pa,pb,cxy->pc",
         "ww---",
-        lambda p: {"p": p, "ab": 3, "d": 2, "xy": 128},
-        LONG,
-        [_material_points],
-    ),
-    Application(
-        "spline_curves",
-        "pkc,pk,cd->pd",
-        "w--",
-        lambda p: {"p": p, "k": 4, "c": 500, "d": 3},
-        LONG,
-        with_either_sum(lambda add_up, n, c, basis, points: add_up(points[c] * basis[..., None], 1)),
-    ),
-    Application(
-        "camera_hessians",
-        "oc,ori,orj->cij",
-        "u--",
-        lambda o: {"o": o, "c": 200, "r": 2, "ij": 9},
+        lambda p: {"p": p, "ab": 2, "xy": 64, "c": 32},
         WIDE,
         [
-            *with_either_sum(
-                lambda add_up, n, c, a, b: summed(add_up(a[..., None] * b[:, :, None], 1), c, n["c"])
+            _four_corners,
+            lambda n, x, y, a, b, image: jnp.einsum(
+                "pabc,pa,pb->pc", image.transpose(1, 2, 0)[x[:, :, None], y[:, None]], a, b
             ),
-            lambda n, c, a, b: summed(jnp.einsum("ori,orj->oij", a, b), c, n["c"]),
         ],
     ),
     Application(
-        "bellman_backup",
-        "sakt,sak,t->sa",
-        "u--",
-        lambda s: {"st": s, "a": 4, "k": 5},
-        WIDE,
-        with_either_sum(lambda add_up, n, t, p, v: add_up(p * v[t], -1)),
+        "pose_graph",
+        "es,ed,eij,sjk->dik",
+        "ms--",
+        lambda e: {"e": e, "sd": e // 6 + 1, "ijk": 4},
+        LONG,
+        [
+            _over_edges,
+            *with_either_sum(
+                lambda add_up, n, s, d, m, x: summed(add_up(m[..., None] * x[s][:, None], 2), d, n["d"], True)
+            ),
+        ],
     ),
     Application(
-        "product_quantisation",
-        "nmc,qmc->qn",
-        "u-",
-        lambda n: {"n": n, "m": 8, "c": 256, "q": 16},
+        "kalman_covariances",
+        "ij,njk,lk->nil",
+        "---",
+        lambda n: {"n": n, "ijkl": 4},
         WIDE,
         with_either_sum(
-            lambda add_up, n, c, tables: add_up(tables.transpose(1, 2, 0)[jnp.arange(n["m"]), c], 1).T
+            lambda add_up, n, f, p, g: add_up(add_up(f[..., None] * p[:, None], 2)[:, :, None] * g, -1)
         ),
     ),
     Application(
-        "portfolio_risk",
-        "pa,af,fg,bg,pb->p",
-        "-----",
-        lambda p: {"p": p, "ab": 500, "fg": 20},
-        (30, 500, 5_000),
-    ),
-    Application(
-        "topic_counts",
-        "ed,ew,e,dk,kw->dk",
-        "su---",
-        lambda e: {"e": e, "d": e // 50 + 1, "w": 5_000, "k": 20},
-        LONG,
-        [lambda n, d, w, count, theta, phi: theta * summed(count[:, None] * phi.T[w], d, n["d"], True)],
-    ),
-    Application(
-        "hexagonal_convolution",
-        "nkm,mi,kio->no",
-        "m--",
-        lambda n: {"nm": n, "k": 7, "io": 16},
+        "field_interactions",
+        "bfv,bgw,vd,wd,fg->b",
+        "uu---",
+        lambda b: {"b": b, "fg": 6, "vw": 10_000, "d": 8},
         WIDE,
-        [lambda n, m, x, w: jnp.einsum("nki,kio->no", x[m], w)],
+        [lambda n, v, w, p, q, r: jnp.einsum("bfd,bgd,fg->b", p[v], q[w], r)],
     ),
     Application(
-        "tucker_reconstruction",
-        "abc,ia,jb,kc->ijk",
-        "----",
-        lambda n: {"ijk": n, "abc": n // 5 + 1},
-        (24, 64, 160),
-    ),
-    Application(
-        "sparse_voxel_convolution",
-        "es,ed,ek,si,kio->do",
-        "mmu--",
-        lambda e: {"e": e, "sd": e // 10 + 1, "k": 27, "i": 4, "o": 16},
+        "tensor_train_lookup",
+        "nu,nv,nw,ua,vab,wb->n",
+        "uuu---",
+        lambda n: {"n": n, "uvw": 200, "ab": 12},
         WIDE,
         [
-            lambda n, s, d, k, x, w: summed(jnp.einsum("ei,eio->eo", x[s], w[k]), d, n["d"]),
-            lambda n, s, d, k, x, w: summed(jnp.einsum("si,kio->sko", x, w)[s, k], d, n["d"]),
+            lambda n, u, v, w, a, b, c: jnp.einsum("na,nab,nb->n", a[u], b[v], c[w]),
+            lambda n, u, v, w, a, b, c: ((a[u][..., None] * b[v]).sum(1) * c[w]).sum(1),
         ],
+    ),
+    Application(
+        "regridding",
+        "tks,tk,ls->lt",
+        "m--",
+        lambda t: {"t": t, "s": t // 2 + 1, "k": 4, "l": 24},
+        WIDE,
+        [
+            *with_either_sum(lambda add_up, n, s, w, levels: add_up(levels[:, s] * w, -1)),
+            *with_either_sum(lambda add_up, n, s, w, levels: add_up(levels.T[s] * w[..., None], 1).T),
+        ],
+    ),
+    Application(
+        "tree_histograms",
+        "nfb,nl,ng->lfbg",
+        "uu-",
+        lambda n: {"n": n, "f": 20, "b": 64, "l": 8, "g": 2},
+        WIDE,
+        [
+            lambda n, b, leaf, g: (
+                jnp.zeros([n[x] for x in "lfbg"]).at[leaf[:, None], jnp.arange(n["f"]), b].add(g[:, None])
+            ),
+        ],
+    ),
+    Application(
+        "reaction_rates",
+        "ra,rb,a,b,r,rks,rk->s",
+        "uu---u-",
+        lambda r: {"r": r, "abs": r // 20 + 1, "k": 4},
+        LONG,
+        [lambda n, a, b, x, y, rate, s, change: summed((x[a] * y[b] * rate)[:, None] * change, s, n["s"])],
+    ),
+    Application(
+        "antenna_gains",
+        "va,vb,afi,bfi,vfi->vf",
+        "uu---",
+        lambda v: {"v": v, "ab": 64, "f": 32, "i": 2},
+        WIDE,
+        with_either_sum(lambda add_up, n, a, b, g, h, seen: add_up(g[a] * h[b] * seen, -1)),
+    ),
+    Application(
+        "bilinear_pooling",
+        "bpi,bpj,ijo->bo",
+        "---",
+        lambda b: {"b": b, "p": 49, "ij": 24, "o": 50},
+        (4, 64, 1_000),
     ),
 )
 

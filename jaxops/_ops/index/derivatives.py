@@ -1,25 +1,31 @@
 """The JVP of `jaxops_scatter`: a scatter of tangents, each weighted by what its update contributed."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.interpreters import ad
 
 from jaxops._core.arrays import align, cast
 from jaxops._core.primitive import bind
-from jaxops._core.sharding import cotangent_sharding
+from jaxops._core.sharding import cotangent_sharding, mesh_of
 from jaxops._ir.addressing import PAIR
-from jaxops._ir.nest import Nest, Old
+from jaxops._ir.body import Body
+from jaxops._ir.labels import volume
+from jaxops._ir.nest import Index, Nest, Old
 from jaxops._ir.reductions import ADD, EXP, MAX, MIN, MUL
 from jaxops._ir.types import accumulator_dtype
 from jaxops._ops.index.compact import Compact, has_few_entries
 from jaxops._ops.index.exponentials import weight_against
 from jaxops._ops.index.others import others
 from jaxops._ops.index.primitive import Places, scatter_p
+from jaxops._ops.nest import sparse_p
 from jaxops._ops.tangents import no_tangent
+from jaxops._ops.tracing import traced
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,18 +55,43 @@ class _Primal:
         return self.places.counts(jax.typeof(self.result)) == 0
 
 
+def _ties(value: Any, best: Any) -> Any:
+    """A NaN result comes from the NaNs."""
+    return (value == best) | (value != value)
+
+
+@functools.cache
+def _where_tied(*dtypes: Any) -> Body:
+    """Of an update, the result at its place, and a value. It is that value if they tie, and else 0."""
+    return traced(lambda update, best, value: jnp.where(_ties(update, best), value, 0), dtypes)
+
+
+def _total_of_tied(primal: _Primal, values: Any, dtype: Any) -> jax.Array:
+    """The sum at each place of those `values` whose updates tie for it. A scalar stands for all."""
+    spec, places, read = primal.spec, primal.places, primal.spec.addressing.read
+    arrays = [primal.updates, primal.result, values, *places.indices]
+    has_rows = (
+        set(spec.factors[0]) == set(read) and volume(spec.window, dict(zip(read, primal.updates.shape))) != 1
+    )
+    if spec.slices or not has_rows or not mesh_of(map(jax.typeof, arrays)).empty:
+        return primal.total(jnp.where(_ties(primal.updates, places.read(primal.result)), values, 0), dtype)
+    # As one nest, neither this nor its transpose stores anything for each update.
+    is_sorted = spec.promises.is_sorted and len(spec.indices) == 1 and not places.addressing.batch
+    indices = tuple(
+        Index(x.label, x.term, x.classes, places.addressing.entries if is_sorted else None)
+        for x in spec.indices
+    )
+    body = _where_tied(primal.wide, primal.wide, np.dtype(dtype))
+    nest = Nest((read, spec.output, read[: values.ndim]), indices, spec.output, np.dtype(dtype), body)
+    return bind(sparse_p, [*map(jax.lax.stop_gradient, arrays[:2]), *arrays[2:]], nest, places.options)
+
+
 def _extreme_tangent(primal: _Primal, d_x: Any, d_updates: Any) -> jax.Array:
-    """The mean tangent of the values that tie for the result. A NaN result comes from the NaNs."""
-
-    def ties(value: Any, best: Any) -> Any:
-        return (value == best) | (value != value)
-
-    update_ties = ties(primal.updates, primal.places.read(primal.result))
-    x_ties = ties(primal.x, primal.result) & primal.x_takes_part()
-    count = primal.total(update_ties.astype(jnp.int32), jnp.int32) + x_ties.astype(jnp.int32)
+    """The mean tangent of the values that tie for the result."""
+    x_ties = _ties(primal.x, primal.result) & primal.x_takes_part()
+    count = _total_of_tied(primal, jnp.int32(1), jnp.int32) + x_ties.astype(jnp.int32)
     parts = [] if d_x is None else [cast(jnp.where(x_ties, d_x, 0), primal.wide)]
-    if d_updates is not None:
-        parts.append(primal.total(jnp.where(update_ties, d_updates, 0)))
+    parts += [] if d_updates is None else [_total_of_tied(primal, d_updates, primal.wide)]
     return sum(parts[1:], parts[0]) / jnp.maximum(count, 1).astype(primal.wide)
 
 
