@@ -39,6 +39,10 @@ def _material_points(n: Any, x: Any, y: Any, a: Any, b: Any, momentum: Any) -> A
     return summed(values, x[:, :, None] * n["y"] + y[:, None], n["x"] * n["y"]).reshape(n["x"], n["y"], -1)
 
 
+def _four_corners(n: Any, x: Any, y: Any, a: Any, b: Any, image: Any) -> Any:
+    return (image[:, x[:, :, None], y[:, None]] * a[:, :, None] * b[:, None]).sum((2, 3)).T
+
+
 def _stiffness(name: str, nodes: int, sweep: tuple[int, ...]) -> Application:
     return Application(
         name,
@@ -418,6 +422,27 @@ IMAGING = (
             lambda n, s, d, k, x, w: summed(jnp.einsum("ei,eio->eo", x[s], w[k]), d, n["d"]),
             lambda n, s, d, k, x, w: summed(jnp.einsum("si,kio->sko", x, w)[s, k], d, n["d"]),
         ],
+    ),
+    Application(
+        "region_pooling",
+        "pax,pby,pa,pb,cxy->pc",
+        "ww---",
+        lambda p: {"p": p, "ab": 2, "xy": 64, "c": 32},
+        (500, 8_000, 60_000),
+        [
+            _four_corners,
+            lambda n, x, y, a, b, image: jnp.einsum(
+                "pabc,pa,pb->pc", image.transpose(1, 2, 0)[x[:, :, None], y[:, None]], a, b
+            ),
+        ],
+    ),
+    Application(
+        "antenna_gains",
+        "va,vb,afi,bfi,vfi->vf",
+        "uu---",
+        lambda v: {"v": v, "ab": 64, "f": 32, "i": 2},
+        (500, 8_000, 60_000),
+        with_either_sum(lambda add_up, n, a, b, g, h, seen: add_up(g[a] * h[b] * seen, -1)),
     ),
 )
 GENOMICS = (

@@ -11,27 +11,28 @@ from benchmarks.case import Case, Setting
 LONG, WIDE = (2_000, 30_000, 300_000), (500, 8_000, 60_000)
 
 
-def _four_corners(n: Any, x: Any, y: Any, a: Any, b: Any, image: Any) -> Any:
-    return (image[:, x[:, :, None], y[:, None]] * a[:, :, None] * b[:, None]).sum((2, 3)).T
-
-
 def _over_edges(n: Any, s: Any, d: Any, blocks: Any, x: Any) -> Any:
     return summed(jnp.einsum("eij,ejk->eik", blocks, x[s]), d, n["d"], True)
 
 
 APPLICATIONS = (
     Application(
-        "region_pooling",
-        "pax,pby,pa,pb,cxy->pc",
-        "ww---",
-        lambda p: {"p": p, "ab": 2, "xy": 64, "c": 32},
-        WIDE,
-        [
-            _four_corners,
-            lambda n, x, y, a, b, image: jnp.einsum(
-                "pabc,pa,pb->pc", image.transpose(1, 2, 0)[x[:, :, None], y[:, None]], a, b
-            ),
-        ],
+        "factor_messages",
+        "fu,fv,fij,uj->vi",
+        "mm--",
+        lambda f: {"f": f, "uv": f // 3 + 1, "ij": 5},
+        LONG,
+        with_either_sum(
+            lambda add_up, n, u, v, table, belief: summed(add_up(table * belief[u][:, None], -1), v, n["v"])
+        ),
+    ),
+    Application(
+        "station_corrections",
+        "rs,re,sc,ec,rc->r",
+        "su---",
+        lambda r: {"r": r, "s": 300, "e": r // 40 + 1, "c": 3},
+        LONG,
+        with_either_sum(lambda add_up, n, s, e, site, source, ray: add_up(site[s] * source[e] * ray, -1)),
     ),
     Application(
         "pose_graph",
@@ -105,14 +106,6 @@ APPLICATIONS = (
         lambda r: {"r": r, "abs": r // 20 + 1, "k": 4},
         LONG,
         [lambda n, a, b, x, y, rate, s, change: summed((x[a] * y[b] * rate)[:, None] * change, s, n["s"])],
-    ),
-    Application(
-        "antenna_gains",
-        "va,vb,afi,bfi,vfi->vf",
-        "uu---",
-        lambda v: {"v": v, "ab": 64, "f": 32, "i": 2},
-        WIDE,
-        with_either_sum(lambda add_up, n, a, b, g, h, seen: add_up(g[a] * h[b] * seen, -1)),
     ),
     Application(
         "bilinear_pooling",

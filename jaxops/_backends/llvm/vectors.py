@@ -28,6 +28,12 @@ def _parts(dtype: np.dtype) -> int:
     return 2 if dtype.kind == "c" else 1
 
 
+def _short_step(pieces: Pieces, itemsize: int) -> int | None:
+    """2 or 3, if the numbers lie so far apart. A shuffle is then quicker than a load for each."""
+    distances = [piece.distance_from(pieces[0]) for piece in pieces]
+    return next((x for x in (2, 3) if distances == [at * x * itemsize for at in range(len(pieces))]), None)
+
+
 def _filled(kind: ir.Type, lanes: int, number: float) -> Value:
     return ir.VectorType(kind, lanes)([kind(number)] * lanes)
 
@@ -145,10 +151,23 @@ class Arithmetic:
         kind = ir.VectorType(_STORED[dtype.name], count * _parts(dtype))
         return self.builder.load(self.code.pointer(address, kind), align=1)
 
+    def _every_few(self, first: Int, step: int, width: int) -> Value:
+        """From whole vectors, of which the last moves back to end at the last number."""
+        starts = [min(at * width, (width - 1) * (step - 1)) for at in range(step)]
+        vectors = [self._load(first + start * self.dtype.itemsize, self.dtype, width) for start in starts]
+        holders = ((at, at // width) for at in range(0, step * width, step))
+        return self.take(self._joined(vectors), None, (own * width + at - starts[own] for at, own in holders))
+
     def load(self, pieces: Pieces, dtype: np.dtype, width: int) -> Value:
         """One vector, from memory that holds `dtype`."""
         if len(pieces) == width and all(piece.distance_from(pieces[0]) == 0 for piece in pieces):
             return self.repeated(self._widened(self._load(pieces[0], dtype, 1), dtype), width)
+        if (
+            len(pieces) == width >= 4
+            and dtype == self.dtype
+            and (step := _short_step(pieces, dtype.itemsize))
+        ):
+            return self._every_few(pieces[0], step, width)
         return self._widened(
             self._joined([self._load(at, dtype, width // len(pieces)) for at in pieces]), dtype
         )
