@@ -73,7 +73,7 @@ KINDS = (
         "Each equation is swept from small to large, alone and with its gradient, beside the best of its "
         "plain spellings. The planner and the kernels were tuned on `applications`, and not on `held_out`.",
         {
-            "applications": "36 equations from 13 fields",
+            "applications": "48 equations from 13 fields",
             "held_out": "ten more, written after the tuning",
         },
     ),
