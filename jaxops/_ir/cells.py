@@ -10,7 +10,7 @@ from jaxops._ir.reductions import ADD
 
 WIDEST = 15  # a wider row fills vectors by itself
 MOST_TERMS, MOST_LOOKUPS = 1024, 64  # of a cell
-FEWEST_CELLS = 64
+FEWEST_CELLS, FEWEST_IN_A_BIN = 64, 3
 SPARSEST = 2  # elements of a shared result for each sum that goes into it
 SMALL_RESULT = 1 << 17  # elements, which stay in the cache however few sums there are
 
@@ -25,7 +25,10 @@ class Cell(NamedTuple):
 
 def cell_of(spec: Nest, sizes: Mapping[Label, int]) -> Cell | None:
     # The row kernels would need a scatter's several indices as one key, and check each key in a pass apart.
-    has_costly_keys = len(spec.indices) > 1 or volume(spec.window, sizes) == 1
+    is_histogram = volume(spec.window, sizes) == 1 and volume(
+        spec.entries, sizes
+    ) >= FEWEST_IN_A_BIN * volume(spec.output, sizes)
+    has_costly_keys = len(spec.indices) > 1 or is_histogram
     is_sum = spec.old is Old.BLANK and spec.reduction is ADD and has_costly_keys
     if (
         not ((spec.factors[2:] or (spec.indices and spec.factors)) and (spec.is_product or is_sum))

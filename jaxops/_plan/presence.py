@@ -21,7 +21,8 @@ from jaxops._core.backend import FALLBACK
 from jaxops._core.masks import Mask, deferred
 from jaxops._core.sharding import in_agreement, mesh_of, passing_sharding
 from jaxops._ir.labels import Term, distinct
-from jaxops._plan.indexed_steps import Selector, Stepper, arrays_of
+from jaxops._plan.indexed_steps import Selector, Stepper, arrays_of, hots_of
+from jaxops._plan.joins import needs_join
 from jaxops._plan.steps import Step
 
 Condition = Labelled | Selector  # a mask of bools, or a one-hot
@@ -128,7 +129,11 @@ class Presence:
     def for_product(self, result: int) -> list[Mask]:
         """The masks of a step that needs them only where its data are not finite."""
         arrays = [x.indices for x in self._given if isinstance(x, Selector)]
-        if not 1 < len(self._steps) <= MOST_DEFERRING_STEPS or not mesh_of(map(jax.typeof, arrays)).empty:
+        own = [hot for at, hot in hots_of(self._given).items() if at in self._makers[result].inputs]
+        is_deferred = 1 < len(self._steps) <= MOST_DEFERRING_STEPS and not needs_join(
+            own, self._stepper.sizes
+        )
+        if not is_deferred or not mesh_of(map(jax.typeof, arrays)).empty:
             return list(map(Mask.given, self.masks(result)))
         # They seldom run, and XLA's operations are the quickest to compile.
         options = dataclasses.replace(self._stepper.options, backend=FALLBACK)

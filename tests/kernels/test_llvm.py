@@ -69,7 +69,8 @@ def only_step(fn, *args):
         ("i,ij->j", {"i": 8, "j": 10**6}, "float32", "xla", "with a vector"),
         ("i,j->ij", dict.fromkeys("ij", 2048), "float32", "xla", "fuses"),
         ("ij,ij->i", dict.fromkeys("ij", 2048), "float32", "xla", "fuses"),
-        ("ij->j", dict.fromkeys("ij", 2048), "float32", "xla", "fuses"),
+        ("ij->i", dict.fromkeys("ij", 2048), "float32", "xla", "fuses"),
+        ("ij->j", dict.fromkeys("ij", 2048), "float32", "llvm", "an outer axis"),
         ("ijkl->ljik", dict.fromkeys("ijkl", 40), "float32", "llvm", "each cache line"),
     ],
 )

@@ -114,3 +114,17 @@ def test_a_small_table_whose_last_axis_is_indexed_is_read_in_rows(llvm, rng, que
     assert_close(llvm.run(with_gradient, codes, tables), expected)
     with llvm.options():
         assert f"tensor<8x6x{queries}xf32>" in jax.jit(with_gradient).lower(codes, tables).as_text()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("step", "width"), [(2, 16), (3, 21), (2, 21)])
+def test_numbers_that_lie_a_few_apart_are_loaded_as_vectors(llvm, x64, rng, step, width, dtype):
+    ids, table, x = (
+        rng.integers(-1, 5, 30),
+        normal(rng, (5, width, step), dtype),
+        normal(rng, (30, width, step), dtype),
+    )
+    found = llvm.run(
+        lambda ids, *xs: jaxops.einsum("va,afi,vfi->vf", jaxops.one_hot(ids, 5), *xs), ids, table, x
+    )
+    assert_close(found, (ids >= 0)[:, None] * (np.float64(table[ids]) * x).sum(-1))

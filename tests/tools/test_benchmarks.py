@@ -197,10 +197,10 @@ def test_a_slow_contender_gets_few_calls_and_a_slow_first_call_does_not_count():
     def contender(name, first, seconds):
         return timing.Contender(lambda count: batches.append((name, count)) or seconds, first)
 
-    contenders = {"quick": contender("quick", 0.5, 0.001), "slow": contender("slow", 0.9, 0.8)}
-    contenders["slowest"] = contender("slowest", 3, None)
+    contenders = {"quick": contender("quick", 0.5, 0.001), "slow": contender("slow", 3, 1.1)}
+    contenders["slowest"] = contender("slowest", 9, None)
     samples = timing.time_in_turn(contenders, timing.Schedule(rounds=3, batch_seconds=0.03, seconds=2))
-    assert samples == {"quick": [0.001] * 3, "slow": [0.8] * 2, "slowest": [3]}
+    assert samples == {"quick": [0.001] * 3, "slow": [1.1] * 2, "slowest": [9]}
     assert batches == [("quick", 1), ("quick", 2), ("slow", 1), ("slow", 1), ("quick", 2), ("quick", 2)]
 
 
