@@ -18,7 +18,7 @@ import jaxops
 from benchmarks.cross_compile import cross_compile
 from benchmarks.selection import positive_count
 from jaxops._plan.limits import DEFAULT_BYTES, Limit, best_plan
-from jaxops._plan.loops import Hot
+from jaxops._plan.loops import Hot, Network
 from jaxops._tools.measure import time_in_turn
 
 LARGEST_ARRAY = 1 << 24
@@ -60,7 +60,9 @@ class SparseEquation:
     def modelled_time(self, optimize: Any) -> float:
         terms = [tuple(term) for term in (*self.hots, *self.dense)]
         hots = {at: Hot(x[:-1], x[-1], self.sizes[x[-1]]) for at, x in enumerate(terms[: len(self.hots)])}
-        plan = best_plan(terms, hots, tuple(self.output), self.sizes, optimize, Limit(DEFAULT_BYTES, 4))
+        plan = best_plan(
+            Network(terms, hots, tuple(self.output), self.sizes), optimize, Limit(DEFAULT_BYTES, 4)
+        )
         return plan.time if plan.fits(Limit(DEFAULT_BYTES, 4)) else math.inf
 
 

@@ -23,7 +23,7 @@ from jaxops._plan.batches import Batches
 from jaxops._plan.indexed_steps import arrays_of, hots_of
 from jaxops._plan.joins import needs_join
 from jaxops._plan.limits import DEFAULT_BYTES, Limit, Plan, best_plan
-from jaxops._plan.loops import Hot
+from jaxops._plan.loops import Network
 from jaxops._plan.rewrites import Rewrite, rewrites, unchanged
 from jaxops._plan.search import SPLIT, promising_paths
 from jaxops._plan.steps import Step, known_sizes
@@ -54,14 +54,15 @@ class Planner:
     def _sizes(self) -> dict[Label, Any]:
         return self.sizes | self.batches.sizes
 
-    def _as_mapped(self, values: Sequence[Any]) -> tuple[list[Term], dict[int, Hot], Term]:
-        """The terms, the one-hots and the output, with the labels of the batches."""
+    def _as_mapped(self, values: Sequence[Any]) -> Network:
+        """With the labels of the batches."""
         batches = list(map(self.batches.of_value, values))
         hots = {
             at: hot._replace(entries=(*batches[at], *hot.entries), known=None) if batches[at] else hot
             for at, hot in hots_of(values).items()
         }
-        return [(*batch, *x.term) for batch, x in zip(batches, values)], hots, distinct(*batches, self.output)
+        terms = [(*batch, *x.term) for batch, x in zip(batches, values)]
+        return Network(terms, hots, distinct(*batches, self.output), known_sizes(self._sizes))
 
     def default_limit(self, values: Sequence[Any], itemsize: int, optimize: Hashable) -> Limit:
         """It is of the whole array where that is sharded, and so grows with the devices."""
@@ -75,7 +76,7 @@ class Planner:
             x.size * volume(self.batches.of_array(x), self._sizes) * accumulator_dtype(x.dtype).itemsize
             for x in arrays
         ]
-        held.append(volume(self._as_mapped(values)[2], self._sizes) * itemsize)
+        held.append(volume(self._as_mapped(values).output, self._sizes) * itemsize)
         least = DEFAULT_BYTES * (devices if is_sharded(arrays) else 1)
         return Limit(
             max([least, *(x for x in held if isinstance(x, int))]), itemsize, is_binding=not is_dense
@@ -83,12 +84,11 @@ class Planner:
 
     def _offer(self, form: Rewrite, optimize: Hashable, limit: Limit) -> Offer:
         functions = [at for at, value in enumerate(form.values) if isinstance(value, Applied)]
-        plan = best_plan(*self._as_mapped(form.values), self._sizes, optimize, limit, self.algebra, functions)
-        return Offer(plan, form)
+        return Offer(best_plan(self._as_mapped(form.values), optimize, limit, self.algebra, functions), form)
 
     def _runners_up(self, forms: Sequence[Rewrite], limit: Limit) -> Iterator[Offer]:
         for form in forms:
-            paths = promising_paths(*self._as_mapped(form.values), known_sizes(self._sizes), limit.elements)
+            paths = promising_paths(self._as_mapped(form.values), limit.elements)
             yield from (self._offer(form, tuple(path), limit) for path in paths[:TRIED])
 
     def _tuned(self, best: Offer, forms: Sequence[Rewrite], limit: Limit) -> Offer:
@@ -101,7 +101,7 @@ class Planner:
             return found
 
         def question() -> tuple[str, Any]:
-            terms, hots, output = self._as_mapped(forms[0].values)
+            terms, hots, output, _ = self._as_mapped(forms[0].values)
             sizes = ", ".join(f"{x}={self._sizes[x]}" for x in distinct(*terms))
             dtypes = [array.dtype.name for array, _ in arrays_of(forms[0].values)]
             bodies = [x.body for x in forms[0].values if isinstance(x, Applied)]
@@ -113,13 +113,13 @@ class Planner:
 
     def _in_cells(self, form: Rewrite) -> list[Offer]:
         """A dense equation as one step, if it is a long batch of tiny ones, as for 3 x 3 matrices."""
-        terms, hots, output = self._as_mapped(form.values)
+        terms, hots, output, sizes = self._as_mapped(form.values)
         is_real = (
             isinstance(x, Labelled) and jnp.issubdtype(x.array.dtype, jnp.floating) for x in form.values
         )
         if self.algebra != PLAIN or len(terms) < 3 or not all(is_real):
             return []
-        sizes, step = known_sizes(self._sizes), Step(tuple(range(len(terms))), output)
+        step = Step(tuple(range(len(terms))), output)
         cell = cell_of(Nest.sum_of_products(terms, (), output, np.dtype("float32")), sizes)
         is_small = cell and volume(cell.inner, sizes) <= MOST_DENSE_TERMS
         return [Offer(Plan(terms, hots, sizes, [step]), form)] if is_small else []

@@ -7,14 +7,14 @@ fits has a gradient that is cheap and fits.
 import dataclasses
 import math
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxops._core.arrays import ceil_div
 from jaxops._ir.labels import Label, Term, show, show_equation, volume
 from jaxops._plan.algebra import PLAIN, Algebra
 from jaxops._plan.costs import STEP, TEMPORARY, hiding_time, marking_time, price
-from jaxops._plan.loops import Hot
-from jaxops._plan.steps import Step, function_first, known_sizes, plan_steps, without_outer_steps
+from jaxops._plan.loops import Hot, Network
+from jaxops._plan.steps import Step, function_first, plan_steps, without_outer_steps
 
 DEFAULT_BYTES = 256 << 20
 MOST_SLICES = 1 << 20
@@ -128,28 +128,26 @@ class Plan:
 
 
 def best_plan(
-    terms: Sequence[Term],
-    hots: Mapping[int, Hot],
-    output: Term,
-    sizes: dict[Label, Any],
+    network: Network,
     optimize: Hashable,
     limit: Limit,
     algebra: Algebra = PLAIN,
     functions: Collection[int] = (),
 ) -> Plan:
-    """One that does not fit is returned only if none does. `functions` are among `terms`, by position."""
-
-    most_stored = DEFAULT_BYTES / limit.itemsize
+    """One that does not fit is returned only if none does. `functions` are among the terms, by position."""
+    terms, hots, output, sizes = network
 
     def planned(most: float) -> Plan:
         steps = [Step(tuple(range(len(terms))), output)]
-        if not hots and (early := function_first(terms, output, sizes, optimize, functions, most_stored)):
-            return Plan(terms, hots, known_sizes(sizes), early)
+        if not hots and (
+            early := function_first(network, optimize, functions, DEFAULT_BYTES / limit.itemsize)
+        ):
+            return Plan(terms, hots, sizes, early)
         if algebra.splits and not (functions and len(terms) == 1):
-            steps = plan_steps(terms, hots, output, sizes, optimize, most)
+            steps = plan_steps(network, optimize, most)
         if algebra.reduction.compares or functions:
-            steps = without_outer_steps(steps, terms, sizes, functions)
-        return Plan(terms, hots, known_sizes(sizes), steps)
+            steps = without_outer_steps(steps, network, functions)
+        return Plan(terms, hots, sizes, steps)
 
     free = planned(math.inf)
     if free.fits(limit):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxops._ir.labels import Label, Term, distinct, fresh_label
@@ -23,6 +23,15 @@ class Hot(NamedTuple):
     @property
     def term(self) -> Term:
         return distinct(self.entries, [self.label])
+
+
+class Network(NamedTuple):
+    """All that a plan is made from. `hots` has the one-hots among the terms, by position."""
+
+    terms: Sequence[Term]
+    hots: Mapping[int, Hot]
+    output: Term
+    sizes: Mapping[Label, int]
 
 
 @dataclasses.dataclass(frozen=True)

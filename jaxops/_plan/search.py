@@ -5,12 +5,12 @@ import heapq
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxops._ir.labels import Label, Term, distinct, volume
 from jaxops._plan.costs import TEMPORARY, hiding_time, marking_time, price
-from jaxops._plan.loops import Hot
+from jaxops._plan.loops import Network
 
 # Every plan of this many values is tried: for a whole equation, and for a part of a larger one.
 SEARCHED, SEARCHED_PART = 6, 5
@@ -51,15 +51,9 @@ def _partitions(values: Values) -> Iterator[list[Values]]:
 
 
 class _Search:
-    def __init__(
-        self,
-        terms: Sequence[Term],
-        hots: Mapping[int, Hot],
-        output: Term,
-        sizes: Mapping[Label, int],
-        most: float,
-    ) -> None:
-        self.terms, self.output, self.sizes, self.most = terms, output, sizes, most
+    def __init__(self, network: Network, most: float) -> None:
+        terms, hots, self.output, self.sizes = network
+        self.terms, self.most = terms, most
         self.hots, self.everything = {1 << at: hot for at, hot in hots.items()}, (1 << len(terms)) - 1
         self.holders = dict.fromkeys(distinct(*terms), 0)
         for at, term in enumerate(terms):
@@ -241,27 +235,18 @@ def _path_of(tree: Tree, count: int) -> Path:
     return path
 
 
-def _trees(new_search: Callable[[], _Search], starts: Sequence[Path], are_several: bool) -> Iterator[Tree]:
-    for counted in _to_count(new_search()):
-        search = new_search()
+def _trees(network: Network, most: float, starts: Sequence[Path], are_several: bool) -> Iterator[Tree]:
+    for counted in _to_count(_Search(network, most)):
+        search = _Search(network, most)
         yield from map(search.counted(counted).then, search.trees(starts, are_several))
 
 
-def cheapest_path(
-    terms: Sequence[Term],
-    hots: Mapping[int, Hot],
-    output: Term,
-    sizes: Mapping[Label, int],
-    most: float = math.inf,
-    starts: Sequence[Path] = (),
-) -> Path:
+def cheapest_path(network: Network, most: float = math.inf, starts: Sequence[Path] = ()) -> Path:
     """It avoids any array of more than `most` elements if it can. `starts` are dense paths to improve on."""
-    return _path_of(min(_trees(lambda: _Search(terms, hots, output, sizes, most), starts, False)), len(terms))
+    return _path_of(min(_trees(network, most, starts, False)), len(network.terms))
 
 
-def promising_paths(
-    terms: Sequence[Term], hots: Mapping[int, Hot], output: Term, sizes: Mapping[Label, int], most: float
-) -> list[Path]:
+def promising_paths(network: Network, most: float) -> list[Path]:
     """The cheapest first."""
-    trees = sorted(set(_trees(lambda: _Search(terms, hots, output, sizes, most), (), True)))
-    return [_path_of(tree, len(terms)) for tree in trees if tree.cost < math.inf]
+    trees = sorted(set(_trees(network, most, (), True)))
+    return [_path_of(tree, len(network.terms)) for tree in trees if tree.cost < math.inf]

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import math
 import numbers
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import opt_einsum
 
 from jaxops._ir.labels import Term, distinct, volume
-from jaxops._plan.loops import Hot
+from jaxops._plan.loops import Network
 from jaxops._plan.search import SEARCHED, SPLIT, cheapest_path
 
 SYMBOLIC_SIZE = 64  # what a size that is unknown until run time counts as
@@ -67,19 +68,12 @@ def checked_path(path: Path, operands: int) -> Path:
     return path
 
 
-def _find_path(
-    terms: Sequence[Term],
-    hots: Mapping[int, Hot],
-    output: Term,
-    sizes: dict[str, Any],
-    optimize: Any,
-    most: float,
-) -> Path:
+def _find_path(network: Network, optimize: Any, most: float) -> Path:
+    terms, hots, output, known = network
     if isinstance(optimize, tuple) and (optimize or not hots):
         return optimize
-    known = known_sizes(sizes)
     if hots or (optimize == "auto" and 2 < len(terms) <= SEARCHED):
-        return cheapest_path(terms, hots, output, known, most)
+        return cheapest_path(network, most)
     if optimize is None or len(terms) <= 2:
         return [range(len(terms))]
     symbols = {label: opt_einsum.get_symbol(number) for number, label in enumerate(distinct(*terms))}
@@ -94,7 +88,7 @@ def _find_path(
     if optimize != "auto" or len(terms) > SPLIT:
         return path_by(optimize)
     # opt_einsum counts only arithmetic, so its paths are merely where the search starts.
-    return cheapest_path(terms, hots, output, known, most, [path_by("auto"), path_by("greedy")])
+    return cheapest_path(network, most, [path_by("auto"), path_by("greedy")])
 
 
 def stored_outer_products(steps: Sequence[Step], terms: Sequence[Term], sizes: dict[str, Any]) -> set[Step]:
@@ -115,14 +109,12 @@ def stored_outer_products(steps: Sequence[Step], terms: Sequence[Term], sizes: d
     return found
 
 
-def without_outer_steps(
-    steps: Sequence[Step], terms: Sequence[Term], sizes: dict[str, Any], functions: Collection[int]
-) -> list[Step]:
+def without_outer_steps(steps: Sequence[Step], network: Network, functions: Collection[int]) -> list[Step]:
     """Leave to its user each step that reduces nothing and outgrows its operands: it holds all its terms.
 
-    Where some of `terms` are `functions`, which no array holds, this is for the steps that take those.
+    Where some terms are `functions`, which no array holds, this is for the steps that take those.
     """
-    known, values = known_sizes(sizes), list(terms)
+    terms, known, values = network.terms, network.sizes, list(network.terms)
     parts: dict[int, tuple[int, ...]] = {at: (at,) for at in range(len(terms))}
     kept: list[Step] = []
     for number, step in enumerate(steps, len(terms)):
@@ -139,18 +131,12 @@ def without_outer_steps(
     return kept
 
 
-def plan_steps(
-    terms: Sequence[Term],
-    hots: Mapping[int, Hot],
-    output: Term,
-    sizes: dict[str, Any],
-    optimize: Any,
-    most: float,
-) -> list[Step]:
-    """`terms` repeat no label. Those that are not `hots` hold none that nothing else needs.
+def plan_steps(network: Network, optimize: Any, most: float = math.inf) -> list[Step]:
+    """No term repeats a label. Those that are not one-hots hold none that nothing else needs.
 
     The search avoids arrays of more than `most` elements.
     """
+    terms, hots, output, _ = network
     values, waiting = list(terms), list(range(len(terms)))
     uses = collections.Counter(label for term in (*terms, output) for label in term)
     steps: list[Step] = []
@@ -169,7 +155,7 @@ def plan_steps(
         steps.append(Step(inputs, values[-1]))
         return len(values) - 1
 
-    for group in checked_path(_find_path(terms, hots, output, sizes, optimize, most), len(terms)):
+    for group in checked_path(_find_path(network, optimize, most), len(terms)):
         inputs = [waiting[at] for at in sorted(group)]
         waiting = [value for at, value in enumerate(waiting) if at not in group]
         waiting.append(contract(*inputs) if hots.keys() & inputs else functools.reduce(contract, inputs))
@@ -177,23 +163,18 @@ def plan_steps(
 
 
 def function_first(
-    terms: Sequence[Term],
-    output: Term,
-    sizes: dict[str, Any],
-    optimize: Any,
-    functions: Collection[int],
-    most: float,
+    network: Network, optimize: Any, functions: Collection[int], most: float
 ) -> list[Step] | None:
     """Dense steps that start by summing a function over the labels that only it has, if that saves work.
 
     It does where other operands bring more labels, for each value of which the sum would be repeated.
     """
-    known, count = known_sizes(sizes), len(terms)
+    (terms, _, output, known), count = network, len(network.terms)
     for at in functions:
         others = distinct(*terms[:at], *terms[at + 1 :])
         kept = tuple(label for label in terms[at] if label in (*others, *output))
         if kept != terms[at] and set(others) - set(terms[at]) and volume(kept, known) <= most:
-            rest = plan_steps([*terms[:at], kept, *terms[at + 1 :]], {}, output, sizes, optimize, most)
+            rest = plan_steps(network._replace(terms=[*terms[:at], kept, *terms[at + 1 :]]), optimize, most)
             moved = [tuple(count if x == at else x + (x >= count) for x in step.inputs) for step in rest]
             return [Step((at,), kept), *(Step(inputs, step.output) for inputs, step in zip(moved, rest))]
     return None

@@ -14,6 +14,7 @@ from jaxops._ir.types import ArrayType
 from jaxops._ops.dense.primitive import einsum_p
 from jaxops._plan.costs import MATMUL_LANES, MATMUL_TERMS, STEP, TEMPORARY
 from jaxops._plan.limits import Plan
+from jaxops._plan.loops import Network
 from jaxops._plan.search import SEARCHED, cheapest_path
 from jaxops._plan.steps import plan_steps
 from jaxops._rewrite.emit import Emitter
@@ -69,8 +70,8 @@ def _chain(node: Node, situation: Situation) -> Region | None:
     if len(terms) < 3 or len(terms) != len(piece.dots) + 1:
         return None
     output, sizes = tuple(x for x in piece.output if x in piece.labels), dict(piece.sizes)
-    piece.path = tuple(cheapest_path(terms, {}, output, sizes))
-    plan = Plan(terms, {}, sizes, plan_steps(terms, {}, output, sizes, piece.path, float("inf")))
+    piece.path = tuple(cheapest_path(network := Network(terms, {}, output, sizes)))
+    plan = Plan(terms, {}, sizes, plan_steps(network, piece.path))
     return region if LEAST_GAIN * plan.time <= _time_as_written(piece.dots) else None
 
 

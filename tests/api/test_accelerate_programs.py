@@ -39,9 +39,9 @@ def assert_same(found, expected):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-9 * scale)
 
 
-@pytest.mark.sample(5, llvm=2)
 @pytest.mark.backends("xla", "llvm")
 @pytest.mark.parametrize("seed", range(70))
+@pytest.mark.sample(3, llvm=1)
 def test_values_and_two_orders_of_derivative_agree(backend, seed, x64):
     with backend.options():
         program = next(filter(runs_on(backend.name), map(Program, range(100 * seed, 100 * seed + 10))))

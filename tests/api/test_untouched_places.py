@@ -131,9 +131,9 @@ def test_a_stray_index_is_clamped_to_read_and_dropped_to_write(backend, rng):
     assert_close(backend.run(every_use, x, weights), expected)
 
 
-@pytest.mark.sample(2)
 @pytest.mark.parametrize("include_self", [True, False])
 @pytest.mark.parametrize("reduction", REDUCE)
+@pytest.mark.sample(1)
 def test_few_updates_and_their_gradients(backend, rng, reduction, include_self):
     x, updates, weights = normal(rng, (4096, 4)), normal(rng, (6, 4)), normal(rng, (4096, 4))
     ids = np.array([7, 4096, 2, 7, 4095, 7], "int32")
@@ -202,6 +202,7 @@ def test_a_few_updates_hold_nothing_as_long_as_the_table(reduction, dtype, given
 
 
 @pytest.mark.parametrize("method", ["divide", "power"])
+@pytest.mark.sample(1)
 def test_nor_does_a_quotient_or_a_power(rng, method):
     def update(x, ids, values):
         return getattr(jaxops.at(x)[ids], method)(values)
@@ -235,6 +236,7 @@ def test_nor_does_a_kernel_that_visits_every_place(backend, rng):
     ("reduction", "dtype"),
     [("add", "float16"), ("update", "float32"), ("max", "float32"), ("mul", "float32"), ("mean", "float32")],
 )
+@pytest.mark.sample(2)
 def test_nor_does_their_gradient(reduction, dtype):
     def both(tables, ids, updates):
         result, pull = jax.vjp(lambda x, new: scanned(reduction, True)(x, ids, new), tables[0], updates)

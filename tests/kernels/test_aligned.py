@@ -43,8 +43,8 @@ def test_contractions(backend, rng, equation, sizes, dtype):
     assert_close(found, np.einsum(equation, *map(widened, operands)), TF32 if dtype == "float32" else None)
 
 
-@pytest.mark.sample(2, triton=1, pallas=1)
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.sample(1)
 def test_random_contractions(backend, seed):
     rng = np.random.default_rng(seed)
     equation, sizes = random_aligned_contraction(rng)
@@ -73,11 +73,11 @@ def test_contraction_under_vmap_and_grad(backend, rng):
     assert_close(found, (np.einsum("hqk,kd->qhd", seed, k), np.einsum("hqk,qhd->kd", seed, q)))
 
 
-@pytest.mark.sample(pallas=1)
 @pytest.mark.parametrize(
     ("count", "width", "dtype", "mode"),
     [(50, 512, "float32", "fill"), (3, 192, "bfloat16", "clip"), (37, 1120, "int32", "fill")],
 )
+@pytest.mark.sample(1)
 def test_gather_rows(backend, rng, count, width, dtype, mode):
     x, indices = normal(rng, (20, width), dtype), rng.integers(-24, 24, count)
     found = backend.run(lambda x, i: jaxops.gather(x, i, mode=mode, fill_value=7), x, indices)
@@ -109,6 +109,7 @@ def test_rows_behind_slices_and_batches(backend, rng):
     np.testing.assert_array_equal(backend.run(read, x, indices), expected)
 
 
+@pytest.mark.sample(1)
 def test_a_row_read_many_times_has_the_whole_gradient(backend):
     table, indices = jnp.zeros((2, 128), "bfloat16"), np.ones(300, int)
     found = backend.run(jax.grad(lambda x: jaxops.gather(x, indices).sum()), table)

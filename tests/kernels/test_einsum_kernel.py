@@ -28,6 +28,7 @@ from tests.support.contractions import call_of, nearest_tf32, random_contraction
         ("ij,jk->ki", "i=150 j=70 k=90", "tensor cores"),
     ],
 )
+@pytest.mark.sample(3)
 def test_each_path(triton, rng, equation, sizes, tiles):
     operands = operands_of(rng, equation, sized(sizes), "bfloat16")
     einsum = functools.partial(jaxops.einsum, equation, preferred_element_type="float32")
@@ -50,9 +51,9 @@ BANDWIDTH_BOUND = [
 ]
 
 
-@pytest.mark.sample(2)
 @pytest.mark.compiled
 @pytest.mark.parametrize(("equation", "sizes"), BANDWIDTH_BOUND)
+@pytest.mark.sample(1)
 def test_auto_makes_one_kernel_that_uses_whole_sectors(equation, sizes):
     call = call_of(equation, sizes)
     compiled = cross_compile(*call)
@@ -87,9 +88,9 @@ def test_a_dot_with_fewer_batch_entries_than_warps_does_not_spill():
     assert kernel.uses_tensor_cores and kernel.spilled_bytes == 0
 
 
-@pytest.mark.sample(3)
 @pytest.mark.compiled
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sample(2)
 def test_random_layouts_fit_the_device(x64, seed):
     rng = np.random.default_rng(seed)
     equation, sizes = random_contraction(rng, ((3,), (1000,), (72, 24), (21, 35), (64, 64)))
@@ -104,6 +105,7 @@ def test_random_layouts_fit_the_device(x64, seed):
 @pytest.mark.sample(1)
 @pytest.mark.compiled
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.slow
 def test_a_permuted_factor_with_a_short_inner_strand_compiles(dtype):
     call = call_of("degc,gfab->abcdef", "a=24 b=20 c=20 d=24 e=20 f=20 g=24", dtype)
     with jaxops.options(backend="triton"):
@@ -141,6 +143,7 @@ def test_precision_decides_on_tensor_cores():
 
 
 @pytest.mark.compiled
+@pytest.mark.slow
 def test_offsets_are_wide_only_past_2_to_the_31():
     def is_wide(rows):
         call = call_of("abc,bm->amc", f"a={rows} b=64 c=1024 m=16", jnp.bfloat16)

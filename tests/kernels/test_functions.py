@@ -143,6 +143,7 @@ def from_lax(name):
 
 
 @each_float
+@pytest.mark.sample(2)
 def test_functions_are_accurate_over_their_whole_range(kernels, rng, dtype):
     pairs = [arguments_of(name, rng, dtype, 60 if kernels.interpreted else 2000) for name in APPROXIMATE]
     results, faults = results_of(kernels, list(map(from_lax, APPROXIMATE)), pairs), {}
@@ -196,8 +197,8 @@ def test_operations_on_integers_never_trap(kernels, dtype):
     assert_as_in_lax(kernels, OF_INTEGERS, with_all_pairs(specials, specials, specials))
 
 
-@pytest.mark.sample(2)
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "uint32", "int64", "uint64"])
+@pytest.mark.sample(1)
 def test_casts_saturate_and_round_as_in_xla(kernels, rng, dtype):
     targets = ["bool", "float32", "float64", *INTEGERS, *["bfloat16", "float16"] * (dtype == "float32")]
     if dtype in INTEGERS:

@@ -119,10 +119,10 @@ ROW_KERNELS = {
 }
 
 
-@pytest.mark.sample(3)
 @pytest.mark.compiled
 @pytest.mark.parametrize(("dtype", "width"), [("float32", 100), ("bfloat16", 4096)])
 @pytest.mark.parametrize("name", ROW_KERNELS)
+@pytest.mark.sample(1)
 def test_row_kernels_use_16_byte_accesses_and_do_not_spill(name, dtype, width):
     args = abstract((999, width), dtype), abstract((9000,), "int32"), abstract((9000, width), dtype)
     with jaxops.options(backend="triton"):

@@ -146,6 +146,7 @@ def test_a_later_major_version_of_the_ffi_is_named_with_its_cure(monkeypatch, tm
     assert "version 1.0 of XLA's FFI" in fault and "Upgrade jaxops" in fault and "llvmlite" not in fault
 
 
+@pytest.mark.slow
 def test_without_llvmlite_auto_uses_xla_and_says_why():
     program = f"""
 import sys
@@ -322,6 +323,7 @@ def test_a_result_past_2_to_the_31_elements():
     np.testing.assert_array_equal(widened(np.asarray(result)[:, -1]), x * y[-1])
 
 
+@pytest.mark.slow
 def test_many_threads_and_devices_at_once(rng):
     x, y = operands_of(rng, EQUATION, SIZES | {"a": 512})
     mesh = jax.make_mesh((8,), ("a",))
@@ -388,6 +390,7 @@ def test_a_kernel_that_cannot_be_compiled_on_loading_raises():
         call(jnp.ones(4), description="later []", key=np.int64(launch._key("later []"))).block_until_ready()
 
 
+@pytest.mark.slow
 def test_autotune_keeps_a_winner_for_this_cpu(rng, tmp_path, monkeypatch):
     monkeypatch.setenv("JAXOPS_CACHE_DIR", str(tmp_path))
     operands = operands_of(rng, EQUATION, SIZES)

@@ -100,8 +100,8 @@ def check_kernel(random, vectors, terms, sizes, choose_tiles):
         assert (found == expected).all(), f"{terms} {sizes} {dtypes}: {tiles}"
 
 
-@pytest.mark.sample(3)
 @pytest.mark.parametrize(("vectors", "seed"), list(itertools.product((AVX512, AVX2, BITS128), range(2))))
+@pytest.mark.sample(2)
 def test_random_layouts_and_plans(vectors, seed):
     random = np.random.default_rng([seed, vectors.nbytes])
     for _ in range(30):

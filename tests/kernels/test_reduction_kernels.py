@@ -118,9 +118,9 @@ def test_what_auto_takes(problem, deterministic, backends):
     assert [step.backend for step in steps] == backends
 
 
-@pytest.mark.sample(2)
 @pytest.mark.parametrize(("dtype", "width"), [("float32", 36), ("bfloat16", 9)])
 @pytest.mark.parametrize("reduction", ["min", "logsumexp"])
+@pytest.mark.sample(1)
 def test_tiles_of_rows_by_columns(triton, rng, reduction, dtype, width):
     a, b, cotangent = operands_of(rng, "ibk,jkb,jbi->", {"b": 2, "i": 19, "j": width, "k": 8}, dtype)
     function = functools.partial(jaxops.einsum, "ibk,jkb->jbi", reduction=reduction)

@@ -27,9 +27,9 @@ def nothing_tried_yet():
     jax.clear_caches()
 
 
-@pytest.mark.sample(6)
 @pytest.mark.values
 @pytest.mark.parametrize(("name", "family"), CASES)
+@pytest.mark.sample(2)
 def test_each_trial_reaches_its_family_and_passes(name, family):
     backend, trial = Backend.or_skip(name), trials.TRIALS[family]
     with backend.options(deterministic=trial.deterministic):

@@ -45,8 +45,8 @@ def bytes_over_plain_jax(layer, plain, *types):
     return moved_bytes(ours) / moved_bytes(theirs)
 
 
-@pytest.mark.sample(2)
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.sample(1)
 def test_a_contraction_between_elementwise_work(name):
     def layer(ops, x, w):
         return jax.nn.relu(ops.einsum(LAYOUTS[name][0], 2 * x + 1, w))

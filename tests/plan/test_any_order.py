@@ -11,7 +11,8 @@ from tests.support.function_layers import FEW, FEW_ENDS, LAYERS, check
 @pytest.mark.sample(0, xla=1)
 @pytest.mark.parametrize("seed", range(40))
 def test_any_plan_gives_the_same(backend, monkeypatch, seed):
-    def random_path(terms, *_):
+    def random_path(network, *_):
+        terms = network.terms
         return [tuple(rng.choice(count, 2, replace=False).tolist()) for count in range(len(terms), 1, -1)]
 
     rng, names = (

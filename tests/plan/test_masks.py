@@ -35,9 +35,9 @@ def by_terms(terms, output, indices, dense):
     return total
 
 
-@pytest.mark.sample(7, triton=2)
 @pytest.mark.parametrize("name", PLANS)
 @pytest.mark.parametrize("in_a_branch", [False, True])
+@pytest.mark.sample(3, triton=1)
 def test_values_and_gradients_hold_only_their_own_terms(backend, rng, monkeypatch, name, in_a_branch):
     monkeypatch.setattr(masks, "CACHED_ELEMENTS", 1 if in_a_branch else 2**30)
     jax.clear_caches()

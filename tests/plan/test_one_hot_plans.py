@@ -80,6 +80,7 @@ def test_matrix_work_fits_smaller_gpus(gpu, dtype, precision):
 
 
 @pytest.mark.compiled
+@pytest.mark.slow
 def test_matrix_work_on_unaligned_rows_does_not_spill():
     example = abstract_example(*EXAMPLES["experts"], FULL_SIZE["experts"][0] | {"i": 515}, "bfloat16")
     with jaxops.options(backend="triton"):
@@ -169,6 +170,7 @@ def test_a_long_chain_of_hops(rng):
 
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("name", ["sparse_times_dense", "edge_types"])
+@pytest.mark.slow
 def test_deterministic_in_any_order_of_programs(triton, rng, name):
     from jaxops._backends.triton.interpret import grid_order
 

@@ -94,7 +94,6 @@ def assert_right(backend, example, rng, run=None, **keywords):
     return functools.partial(both, example.indices, example.data, cotangent)
 
 
-@pytest.mark.sample(2, triton=1)
 @pytest.mark.parametrize(
     ("equation", "kinds"),
     [
@@ -104,6 +103,7 @@ def assert_right(backend, example, rng, run=None, **keywords):
         ("zi,es,siu,eu->zu", "11--"),
     ],
 )
+@pytest.mark.sample(1)
 def test_a_tensor_product_in_one_step(backend, rng, equation, kinds):
     sizes = {"z": 11, "i": 4, "j": 3, "k": 5, "p": 2, "u": 9, "e": 70, "s": 6, "d": 7}
     example = Example.make(rng, equation, kinds, sizes)

@@ -140,6 +140,7 @@ def test_strict_promotion_rejects_no_candidate(clock):
 
 
 @pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
+@pytest.mark.sample(1)
 def test_a_kernel_that_fails_within_the_function_is_not_left_in_force(clock, monkeypatch, error):
     scripted = timing.microseconds
 
@@ -174,6 +175,7 @@ def test_gradients_in_a_loop_are_tuned_on_the_real_indices(clock, monkeypatch):
         np.testing.assert_array_equal(sighting.values[max(sighting.values)], 8 - INDICES)
 
 
+@pytest.mark.slow
 def test_tuning_keeps_determinism_and_precision(clock):
     def backends(fn, *args):
         return {
@@ -250,6 +252,7 @@ def test_a_gpu_that_is_only_compiled_for_is_not_tuned(path):
     assert "H100" not in path.read_text()
 
 
+@pytest.mark.slow
 def test_processes_that_write_at_once_lose_nothing(path):
     program = """
 import sys

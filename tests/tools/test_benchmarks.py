@@ -70,6 +70,7 @@ def cells(text, first):
     return [line[1:] for line in lines if line[:1] == [first]]
 
 
+@pytest.mark.slow
 def test_built_in_cases_have_their_own_names_and_agree_in_type_with_jax():
     cases = built_in_cases(Setting(scale=1e-4))
     assert len(set(map(str, cases))) == len(cases)
@@ -177,6 +178,7 @@ def test_a_bad_line_is_named(tmp_path, line, message):
         (["--scale", "0"], "must be over 0"),
     ],
 )
+@pytest.mark.sample(2)
 def test_bad_arguments_are_explained(capsys, arguments, message):
     with pytest.raises(SystemExit):
         command.main(arguments)

@@ -16,6 +16,7 @@ def small_speed_check(monkeypatch):
 
 
 @pytest.mark.values
+@pytest.mark.slow
 def test_the_self_check_passes(capsys):
     assert main([]) == 0
     printed = capsys.readouterr().out

@@ -119,6 +119,7 @@ def does_not_fit(monkeypatch):
 
 @pytest.mark.compiled
 @pytest.mark.parametrize(("spoil", "length"), [(fails_to_lower, 33), (does_not_fit, 35)])
+@pytest.mark.sample(1)
 def test_a_kernel_that_does_not_compile_warns_once_and_leaves_it_to_xla(monkeypatch, spoil, length):
     message, arrays = spoil(monkeypatch), (abstract((length, 64, 128, 64)), abstract((128, 16)))
     with pytest.warns(RuntimeWarning, match=f"did not compile.*{message}") as caught:

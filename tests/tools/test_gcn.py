@@ -48,6 +48,7 @@ def test_both_models_learn_along_one_curve(path, capsys):
     [lambda y: 0.9 * y + 0.1 * jax.lax.stop_gradient(y), lambda y: y * np.nan],
     ids=["gradient", "nan"],
 )
+@pytest.mark.sample(1)
 def test_a_wrong_layer_fails_the_run(path, spoil, monkeypatch, capsys):
     layer = gcn.jaxops_layer
     monkeypatch.setattr(gcn, "jaxops_layer", lambda *operands: spoil(layer(*operands)))

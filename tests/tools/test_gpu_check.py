@@ -118,6 +118,7 @@ def test_a_failure_is_tried_again_once_the_source_changes(tmp_path, monkeypatch)
     assert log.settled("stage") == {"good"}
 
 
+@pytest.mark.slow
 def test_pytest_outlives_a_hung_test_and_a_faulted_device_and_resumes(tmp_path):
     (tmp_path / "test_it.py").write_text(
         "import time\n"

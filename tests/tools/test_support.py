@@ -92,6 +92,7 @@ def test_a_worker_takes_the_seed_of_its_controller(monkeypatch):
     assert controller.option.cases_seed == worker.option.cases_seed == "a commit"
 
 
+@pytest.mark.slow
 def test_a_quiet_run_follows_its_seed_and_says_how_to_repeat_it(tmp_path):
     (tmp_path / "test_many.py").write_text(
         "import pytest\n@pytest.mark.parametrize('number', range(500))\ndef test(number): pass\n"
