@@ -97,7 +97,7 @@ class KernelCheck:
 
     def __init__(self, name: str, elements: int) -> None:
         kernel = KERNEL_CASES[name]
-        self.case = case = kernel.build(elements)
+        self.case = case = kernel.build(elements if on_gpu() else min(elements, kernel.most_rehearsed))
         way = on_backend(case, kernel.backend, interpret=not on_gpu(), deterministic=kernel.deterministic)
         self.compiled = compiled_untuned(lambda *arrays: way.run(*way.prepare(*arrays)), *case.types)
         self.checker = Checker(case)

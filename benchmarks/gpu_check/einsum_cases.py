@@ -127,7 +127,7 @@ def two_hops(elements: int) -> Case:
     """A join of two lists of edges, whose pairs the kernel takes in chunks."""
     nodes = elements // WIDTH + 1
     counts = (nodes // 8 + 1, nodes, nodes, nodes)
-    ids = [pattern_ids("uniform", (nodes + 100,), max(count, 32), seed) for seed, count in enumerate(counts)]
+    ids = [pattern_ids("uniform", (nodes + 20,), max(count, 32), seed) for seed, count in enumerate(counts)]
 
     def oracle(i: Any, j: Any, middle: Any, k: Any, x: Any) -> Any:
         return jax.ops.segment_sum(jax.ops.segment_sum(x[k], middle, ids[1].targets)[j], i, ids[0].targets)

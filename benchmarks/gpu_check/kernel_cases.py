@@ -20,6 +20,8 @@ class KernelCase(NamedTuple):
     build: Callable[[int], Case]
     # Whether this kernel is the one that runs under deterministic=True.
     deterministic: bool = True
+    # A limit on the count in a rehearsal, for the kernels whose work far exceeds their largest array.
+    most_rehearsed: int = 1 << 31
 
 
 def _einsum(equation: str, long_label: str, sizes: Mapping[str, int], dtype: str) -> Callable[[int], Case]:
@@ -115,16 +117,18 @@ KERNEL_CASES = {
     "many_arrays_atomic": KernelCase("triton", einsum_cases.many_scattered, deterministic=False),
     "many_arrays_sorted": KernelCase("triton", einsum_cases.many_scattered),
     "many_arrays_grouped": KernelCase("triton", einsum_cases.many_grouped),
-    "scored_tiles": KernelCase("triton", _dense("add", "max", 24)),
-    "scored_tiles_ties": KernelCase("triton", _gradient(_dense("add", "min", 21), 0)),
-    "scored_tiles_exponentials": KernelCase("triton", _gradient(_dense("mul", "logsumexp", 24), 0)),
+    "scored_tiles": KernelCase("triton", _dense("add", "max", 24), most_rehearsed=1 << 12),
+    "scored_tiles_ties": KernelCase("triton", _gradient(_dense("add", "min", 21), 0), most_rehearsed=1),
+    "scored_tiles_exponentials": KernelCase(
+        "triton", _gradient(_dense("mul", "logsumexp", 24), 0), most_rehearsed=1
+    ),
     "scored_bags": KernelCase("triton", einsum_cases.highest_of_bags),
     "scored_atomic": KernelCase("triton", _pooling("max", "zipf")),
     "scored_sorted": KernelCase("triton", _pooling("max", "sorted_zipf")),
     "scored_atomic_ties": KernelCase("triton", _gradient(_pooling("max", "zipf"), 2), deterministic=False),
     "scored_sorted_exponentials": KernelCase("triton", _gradient(_pooling("logsumexp", "sorted_zipf"), 2)),
-    "join_atomic": KernelCase("triton", einsum_cases.two_hops, deterministic=False),
-    "join_sorted": KernelCase("triton", einsum_cases.two_hops),
+    "join_atomic": KernelCase("triton", einsum_cases.two_hops, deterministic=False, most_rehearsed=1),
+    "join_sorted": KernelCase("triton", einsum_cases.two_hops, most_rehearsed=1),
     "function_atomic": KernelCase("triton", _gated("zipf"), deterministic=False),
     "function_sorted": KernelCase("triton", _gated("sorted_zipf")),
     "function_stores": KernelCase("triton", _gradient(_gated("zipf"), 3)),
