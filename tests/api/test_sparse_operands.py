@@ -246,6 +246,26 @@ def test_a_large_scipy_matrix_is_taken_as_it_lies(rng, kind):
     assert_close(einsum("ij,ij->ij", matrix, matrix, sparse_like=matrix).todense(), dense * dense)
 
 
+def test_a_csr_matrix_of_symbolic_shape(rng):
+    matrix = scipy.sparse.random_array((5, 7), density=0.5, format="csr", rng=rng, dtype="float32")
+    arrays = matrix.data, matrix.indices, matrix.indptr, normal(rng, 7)
+
+    def product(values, columns, pointers, x):
+        return jaxops.matmul(BCSR((values, columns, pointers), shape=(pointers.size - 1, x.size)), x)
+
+    shapes = jax.export.symbolic_args_specs(arrays, ("e", "e", "m + 1", "n"))
+    assert_close(jax.export.export(jax.jit(product))(*shapes).call(*arrays), matrix @ arrays[-1])
+
+
+def test_rows_that_have_no_pointers_are_empty(backend, rng):
+    matrix = scipy.sparse.random_array((150, 170), density=0.2, format="csr", rng=rng, dtype="float32")
+    x = normal(rng, 170)
+    expected, pointers = np.pad(matrix @ x, (0, 2850)), matrix.indptr
+    matrix.resize(3000, 170)
+    matrix.indptr = pointers
+    assert_close(backend.run(lambda x: jaxops.matmul(matrix, x), x), expected)
+
+
 def test_nothing_stored():
     x = np.full((3, 2), np.nan, "float32")
     for matrix in (coo(np.zeros(0), ([], []), (4, 3)), scipy.sparse.csr_array((4, 3))):

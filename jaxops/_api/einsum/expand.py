@@ -68,7 +68,7 @@ def _selector(given: OneHot, term: Term, sizes: dict[Label, Any], is_trusted: bo
     order = operand.order.reshape(indices.shape) if is_prepared else None
     hot = Hot(entries, label, operand.num_classes, operand.is_sorted, is_prepared, known if entries else None)
     if is_trusted and given.pointers is not None and entries:
-        sizes[along := fresh_label("pointer", sizes)] = len(given.pointers)
+        sizes[along := fresh_label("pointer", sizes)] = given.pointers.shape[0]
         hot, order = hot._replace(pointers=(along,)), given.pointers
     return Selector(hot, indices, order)
 

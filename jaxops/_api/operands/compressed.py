@@ -36,9 +36,11 @@ class Compressed:
 
     @functools.cached_property
     def one_hots(self) -> tuple[OneHot, OneHot]:
-        ids = bind(row_ids_p, [self.pointers], RowIds((), len(self.indices)), self.options)
+        ids = bind(row_ids_p, [self.pointers], RowIds((), self.indices.shape[0]), self.options)
         ordered = one_hot(ids, self.shape[self.axis], indices_are_sorted=True)
-        vars(ordered).update(pointers=None if is_sharded(jax.tree.leaves(self)) else self.pointers)
+        # A kernel reads a pointer for each row, and nothing checks a matrix whose arrays were replaced.
+        if self.pointers.shape == (self.shape[self.axis] + 1,) and not is_sharded(jax.tree.leaves(self)):
+            vars(ordered).update(pointers=self.pointers)
         other = one_hot(self.indices, self.shape[1 - self.axis])
         return (other, ordered) if self.axis else (ordered, other)
 
