@@ -20,7 +20,7 @@ from jaxops._ir.reductions import Reduction
 
 FORMAT = 1
 # Raise it when a kernel, its tiles or a spec changes enough to outdate measurements.
-KERNEL_VERSION = 3
+KERNEL_VERSION = 4
 LOCK_SECONDS = 30
 
 

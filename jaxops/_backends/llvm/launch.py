@@ -41,7 +41,7 @@ from jaxops._backends.llvm.tables import RowsOfEntries, Sort, Starts, StartsOfPo
 from jaxops._compat.versions import installed_version
 
 # The number changes when an old description would be misread.
-TARGET = "jaxops_llvm_2"
+TARGET = "jaxops_llvm_3"
 GENERATORS: dict[type, Callable[[Any, Processor], Program]] = {
     CellWork: cells.generate,
     TiledWork: dense.generate,
