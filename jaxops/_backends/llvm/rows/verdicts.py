@@ -92,14 +92,9 @@ def _terms(problem: Problem[Nest], work: RowWork) -> Verdict:
         return TOO_NARROW
     if nest.is_product and not nest.reduces and work.width == 1 < volume(nest.window, problem.sizes):
         return Verdict(False, "the result's rows do not lie along memory")
-    is_narrow = work.width < NARROWEST_SORTED or bool(_across_memory(work))
-    if (
-        nest.is_product
-        and nest.scatters
-        and is_narrow
-        and not work.schedule.copies
-        and 2 * _term_count(problem) < problem.result.size
-    ):
+    is_light = not work.depth and (work.width < NARROWEST_SORTED or bool(_across_memory(work)))
+    is_sparse = nest.is_product and nest.scatters and 2 * _term_count(problem) < problem.result.size
+    if is_light and is_sparse and not work.schedule.copies:
         return Verdict(False, "the kernel visits every place, and most get no term")
     # XLA would copy a long window that one entry reads, which takes as long as the kernel's sum.
     is_window = bool(work.indices) and work.terms_a_place <= volume(nest.window, problem.sizes)
