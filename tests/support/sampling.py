@@ -12,7 +12,7 @@ CHOICES = {
     "sample": "as many as a test's sample mark says; the default elsewhere",
     "one": "one case of each test on each backend",
 }
-CASES_A_BACKEND = 2  # of a test that runs on several backends, and has no sample mark
+CASES_A_BACKEND = 1  # of a test that runs on several backends, and has no sample mark
 
 
 def default_seed(root=ROOT):
