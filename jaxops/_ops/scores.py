@@ -56,8 +56,9 @@ def _against_next(function: Any, scores: Body, count: int) -> Body:
     return composed(function, count + 1, scores, Body((Op(OPERAND, scores.dtype.name, value=count),)))
 
 
-def _rounds(op: Op) -> bool:
-    return op.dtype in ("float32", "float64") and op.name not in _EXACT
+def _rounds(op: Op, body: Body) -> bool:
+    is_modulus = op.name == "abs" and "complex" in body.ops[op.arguments[0]].dtype
+    return op.dtype in ("float32", "float64") and (op.name not in _EXACT or is_modulus)
 
 
 def is_reproducible(body: Body) -> bool:
@@ -72,16 +73,17 @@ def is_reproducible(body: Body) -> bool:
     return all(
         op.name in ("add", "sub", "mul")
         and not any(
-            _rounds(x) and ((x.name == "mul" != op.name) or (has_constant(x) and has_constant(op)))
+            _rounds(x, body) and ((x.name == "mul" != op.name) or (has_constant(x) and has_constant(op)))
             for x in map(source, op.arguments)
         )
-        for op in filter(_rounds, body.ops)
+        for op in body.ops
+        if _rounds(op, body)
     )
 
 
 def _doubt(body: Body, factors: Sequence[Any]) -> jax.Array:
     """How far the score moves, to first order, if each operation is off by DOUBTED_ULPS."""
-    doubted = {at: np.zeros((), op.dtype) for at, op in enumerate(body.ops) if _rounds(op)}
+    doubted = {at: np.zeros((), op.dtype) for at, op in enumerate(body.ops) if _rounds(op, body)}
 
     def with_errors(errors: dict[int, Any]) -> jax.Array:
         def change(at: int, op: Op, value: Any) -> Any:
@@ -106,7 +108,7 @@ def pinned(scores: Body) -> Body:
         at = ops.add(op._replace(arguments=tuple(moved[at] for at in op.arguments)))
         if op.name == OPERAND:
             at = ops.apply(still, at)
-        elif op.name == "mul" and _rounds(op):
+        elif op.name == "mul" and _rounds(op, scores.plain):
             at = ops.apply("select_n", ops.add(Op("ne", "bool", (at, at))), at, ops.apply("add", at, at))
         moved.append(at)
     return ops.finished(ops.apply(with_tangent, ops.cast(moved[-1], scores.dtype.name), *ops.include(scores)))
