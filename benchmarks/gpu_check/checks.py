@@ -144,7 +144,12 @@ def autotune_baselines(names: Sequence[str], selection: Mapping[str, Any], **bat
 def check_benchmarks(names: Sequence[str], selection: Mapping[str, Any], **batch: Any) -> None:
     """Compiles beside other processes, then waits for the device to be its own."""
     cases, known = Batch(**batch), _cases(**selection)
-    prepared = cases.prepare(names, lambda name: Measurement(known[name], interpret=not on_gpu()))
+
+    def traced(name: str) -> Measurement:
+        with known[name].enabling_dtypes():
+            return Measurement(known[name], interpret=not on_gpu())
+
+    prepared = cases.prepare(names, traced)
     cases.take_device(fcntl.LOCK_SH)
     cases.prepare(list(prepared), lambda name: prepared[name].compile())
     cases.take_device(fcntl.LOCK_EX)
@@ -152,7 +157,8 @@ def check_benchmarks(names: Sequence[str], selection: Mapping[str, Any], **batch
     ceilings = Ceilings(json.loads(stored.read_text()) if stored.exists() else {})
 
     def measure(measurement: Measurement) -> str:
-        row = measurement.run(device_schedule(None if on_gpu() else 1))
+        with measurement.case.enabling_dtypes():
+            row = measurement.run(device_schedule(None if on_gpu() else 1))
         row |= ceilings.floor_fields(measurement.case)
         write_atomically(stored, ceilings.rates)
         ResultsFile(cases.folder).add(row, selection["scale"], ceilings.rates)
