@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from jaxops._ir.labels import Label, Term, distinct, volume
+from jaxops._ir.labels import Label, Term, distinct, innermost, volume
 from jaxops._ir.nest import Nest, Old
 from jaxops._ir.patterns import written_out
 from jaxops._ir.reductions import ADD
@@ -36,7 +36,7 @@ def cell_of(spec: Nest, sizes: Mapping[Label, int]) -> Cell | None:
     ):
         return None
     labels = [x for x in distinct(spec.entries, spec.window) if sizes[x] > 1]
-    lasts = {x for term in spec.tensors for x in [x for x in term if sizes[x] > 1][-1:]}
+    lasts = {x for term in spec.tensors for x in innermost(term, sizes)}
     # What lies along memory must be inside a cell, and the longest label is left to count them.
     inner = [x for x in labels if x in lasts and x in spec.window]
     if any(sizes[x] > WIDEST for x in inner) or volume(inner, sizes) > MOST_TERMS:

@@ -42,3 +42,8 @@ def with_label(term: Term, axis: int | None, label: Label) -> Term:
 
 def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def innermost(term: Term, sizes: Mapping[Label, int]) -> Term:
+    """The label that lies along memory, or none if the array has one element."""
+    return tuple(label for label in term if sizes[label] > 1)[-1:]

@@ -120,7 +120,7 @@ def _compared(scores: Body, count: int, more: int, function: Any) -> Body:
 
     def whole(*factors: Any) -> Any:
         score, (best, *rest) = evaluate(plain, factors := lax.stop_gradient(factors)), factors[count:]
-        gap = jnp.where((score == best) | (score != score), 0, abs(score - best))
+        gap = jnp.where(is_tied(score, best), 0, abs(score - best))
         return function(gap, gap <= _doubt(plain, factors), *rest)
 
     return traced(
@@ -141,14 +141,19 @@ def census(scores: Body, count: int) -> list[Body]:
     ]
 
 
+def is_tied(score: Any, best: Any) -> Any:
+    """A NaN extreme comes from the NaNs."""
+    return (score == best) | (score != score)
+
+
 @functools.lru_cache(1024)
 def ties(scores: Body, count: int) -> Body:
-    """Whether a score is the one that the next factor holds. A NaN extreme comes from the NaNs.
+    """Whether a score is the one that the next factor holds.
 
     Unless it `is_reproducible`, one more factor holds the slack.
     """
     if is_reproducible(scores.plain):
-        return _against_next(lambda score, best: (score == best) | (score != score), scores, count)
+        return _against_next(is_tied, scores, count)
     return _compared(scores, count, 1, lambda gap, is_near, slack: is_near & (gap <= slack))
 
 

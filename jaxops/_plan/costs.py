@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxops._ir.body import Body
 from jaxops._ir.cells import Cell, cell_of
-from jaxops._ir.labels import Label, Term, distinct, volume
+from jaxops._ir.labels import Label, Term, distinct, innermost, volume
 from jaxops._ir.nest import Nest
 from jaxops._ir.patterns import grouping_of, inner_entries
 from jaxops._plan.joins import join_time, needs_join
@@ -58,21 +58,21 @@ def _touched(spec: Nest, term: Term, sizes: Mapping[Label, int]) -> int:
 
 def _crossing(spec: Nest, term: Term, sizes: Mapping[Label, int]) -> int:
     """If a tensor's entries lie along memory, each number of a long row has a cache line of its own."""
-    is_across = any(label in spec.entries for label in [x for x in term if sizes[x] > 1][-1:])
+    is_across = any(label in spec.entries for label in innermost(term, sizes))
     return CROSSED if is_across and volume((x for x in term if x in spec.window), sizes) > STREAMS else 1
 
 
 def _arithmetic(spec: Nest, sizes: Mapping[Label, int]) -> float:
     """Vectors run along the result's last label, or along a sum."""
     entries, terms = volume(spec.entries, sizes), volume((*spec.entries, *spec.window), sizes)
-    lasts = [[x for x in term if sizes[x] > 1][-1:] for term in spec.tensors]
+    lasts = [innermost(term, sizes) for term in spec.tensors]
     columns = [label for label in spec.output if label in spec.window and sizes[label] > 1][-1:]
     sums = [x for last in lasts[:-1] for x in last if x in spec.window and x not in spec.output]
 
     def along(label: Label) -> float:
         holders = [last for term, last in zip(spec.tensors, lasts) if label in term]
         vectors = terms / sizes[label] * math.ceil(sizes[label] / LANES)
-        return sum(vectors if last == [label] else terms for last in holders) + vectors
+        return sum(vectors if last == (label,) else terms for last in holders) + vectors
 
     loads = min(map(along, [*columns, *sums]), default=0) + entries * len(spec.factors)
     return VECTOR * loads + LOOKUP * entries * len(spec.indices)
@@ -82,7 +82,7 @@ def _cell_work(spec: Nest, cell: Cell, sizes: Mapping[Label, int]) -> float:
     """A cell loads each of its numbers once, and in vectors where they lie side by side."""
 
     def moves(term: Term) -> float:
-        last = [x for x in term if sizes[x] > 1][-1:]
+        last = innermost(term, sizes)
         lanes = min(sizes[last[0]], LANES) if last and last[0] in cell.inner else 1
         return volume((x for x in spec.reach(term) if x in cell.inner), sizes) / lanes
 

@@ -1,11 +1,12 @@
 """Transpose small tensors that indices address along their last axis, so that vectors can run along rows."""
 
 import dataclasses
+import functools
 
 from jaxops._core.operation import Problem
 from jaxops._ir.axes import strides_of
 from jaxops._ir.join import is_join
-from jaxops._ir.labels import Term, distinct, volume
+from jaxops._ir.labels import Term, distinct, innermost, volume
 from jaxops._ir.nest import PART, Nest
 from jaxops._ir.patterns import written_out
 from jaxops._ir.types import ArrayType
@@ -23,9 +24,7 @@ def with_rows_last(problem: Problem[Nest]) -> Problem[Nest]:
     if is_special or not nest.is_blank or is_join(nest.indices) or written_out(nest, sizes):
         return problem
     largest = max(nest.tensors, key=lambda term: volume(term, sizes))
-
-    def last(term: Term) -> Term:
-        return tuple(label for label in term if sizes[label] > 1)[-1:]
+    last = functools.partial(innermost, sizes=sizes)
 
     def better(term: Term) -> Term:
         row = tuple(x for x in distinct(largest, term) if x in term and x in nest.window)

@@ -24,6 +24,7 @@ from jaxops._ops.index.exponentials import weight_against
 from jaxops._ops.index.others import others
 from jaxops._ops.index.primitive import Places, scatter_p
 from jaxops._ops.nest import sparse_p
+from jaxops._ops.scores import is_tied
 from jaxops._ops.tangents import no_tangent
 from jaxops._ops.tracing import traced
 
@@ -55,26 +56,19 @@ class _Primal:
         return self.places.counts(jax.typeof(self.result)) == 0
 
 
-def _ties(value: Any, best: Any) -> Any:
-    """A NaN result comes from the NaNs."""
-    return (value == best) | (value != value)
-
-
 @functools.cache
 def _where_tied(*dtypes: Any) -> Body:
     """Of an update, the result at its place, and a value. It is that value if they tie, and else 0."""
-    return traced(lambda update, best, value: jnp.where(_ties(update, best), value, 0), dtypes)
+    return traced(lambda update, best, value: jnp.where(is_tied(update, best), value, 0), dtypes)
 
 
 def _total_of_tied(primal: _Primal, values: Any, dtype: Any) -> jax.Array:
     """The sum at each place of those `values` whose updates tie for it. A scalar stands for all."""
     spec, places, read = primal.spec, primal.places, primal.spec.addressing.read
     arrays = [primal.updates, primal.result, values, *places.indices]
-    has_rows = (
-        set(spec.factors[0]) == set(read) and volume(spec.window, dict(zip(read, primal.updates.shape))) != 1
-    )
+    has_rows = set(spec.factors[0]) == set(read) and volume(spec.window, places.sizes(primal.x)) != 1
     if spec.slices or not has_rows or not mesh_of(map(jax.typeof, arrays)).empty:
-        return primal.total(jnp.where(_ties(primal.updates, places.read(primal.result)), values, 0), dtype)
+        return primal.total(jnp.where(is_tied(primal.updates, places.read(primal.result)), values, 0), dtype)
     # As one nest, neither this nor its transpose stores anything for each update.
     is_sorted = spec.promises.is_sorted and len(spec.indices) == 1 and not places.addressing.batch
     indices = tuple(
@@ -88,7 +82,7 @@ def _total_of_tied(primal: _Primal, values: Any, dtype: Any) -> jax.Array:
 
 def _extreme_tangent(primal: _Primal, d_x: Any, d_updates: Any) -> jax.Array:
     """The mean tangent of the values that tie for the result."""
-    x_ties = _ties(primal.x, primal.result) & primal.x_takes_part()
+    x_ties = is_tied(primal.x, primal.result) & primal.x_takes_part()
     count = _total_of_tied(primal, jnp.int32(1), jnp.int32) + x_ties.astype(jnp.int32)
     parts = [] if d_x is None else [cast(jnp.where(x_ties, d_x, 0), primal.wide)]
     parts += [] if d_updates is None else [_total_of_tied(primal, d_updates, primal.wide)]
